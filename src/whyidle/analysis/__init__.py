@@ -1,0 +1,1 @@
+"""Works out, with hindsight, where the time went."""

@@ -1,0 +1,54 @@
+"""Puts the device's clock on the host's axis, and reads from their gap who waited for whom."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from whyidle.model.run import Floats, Mask, Stamps, Timeline
+
+# The most that NTP may slew the host's clock; crystals differ by less.
+MOST_DRIFT = 500e-6
+
+# A device this close behind the host at the end of a phase had nothing left in its queue.
+CAUGHT_UP_SHARE = 0.01
+CAUGHT_UP_US = 50
+# One this far behind was never short of work, unless its kernels are very uneven.
+FAR_BEHIND_SHARE = 0.2
+# A full launch queue caps the lag, however long the phase is.
+FULL_QUEUE_US = 2000
+
+
+def device_times_us(timeline: Timeline, stamps: Stamps) -> Floats:
+    """When the device reached each mark, on the host's clock."""
+    device_us = stamps.device_us.astype(float)
+    # The device reaches no mark before the host does, nor while its event still reads as
+    # pending. So each stamp gives a lower bound on the offset, which drift loosens with distance.
+    bound_us = timeline.host_us[stamps.mark] + stamps.pending_us - device_us
+    slack_us = device_us * MOST_DRIFT
+    from_earlier = np.maximum.accumulate(bound_us + slack_us) - slack_us
+    from_later = np.maximum.accumulate((bound_us - slack_us)[::-1])[::-1] + slack_us
+    times_us = timeline.host_us.astype(float)
+    times_us[stamps.mark] = device_us + np.maximum(from_earlier, from_later)
+    return np.maximum.accumulate(times_us)
+
+
+class Supply(NamedTuple):
+    """How much of the model's time the device may have spent waiting for kernels, by evidence."""
+
+    starved: float
+    unclear: float
+
+
+def kernel_supply_us(host_us: Floats, device_us: Floats, segments: Mask) -> Supply:
+    at = np.flatnonzero(segments[:-1])
+    span_us = device_us[at + 1] - device_us[at]
+    lag_before_us, lag_us = device_us[at] - host_us[at], device_us[at + 1] - host_us[at + 1]
+    # Once the host has launched a phase's last kernel, the device has no reason to idle.
+    idle_bound_us = np.clip(host_us[at + 1] - device_us[at], 0, span_us)
+    starved = lag_us <= np.maximum(CAUGHT_UP_SHARE * span_us, CAUGHT_UP_US)
+    fed = (lag_us >= FAR_BEHIND_SHARE * span_us) | (
+        (lag_before_us >= FULL_QUEUE_US) & (lag_us >= 0.8 * lag_before_us)
+    )
+    return Supply(float(idle_bound_us[starved].sum()), float(idle_bound_us[~starved & ~fed].sum()))

@@ -1,0 +1,27 @@
+"""Looks backwards and forwards along a timeline's columns."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from whyidle.model.run import Ints, Mask
+
+
+def latest(where: Mask, value: Mask) -> Mask:
+    """At each mark, `value` as it was at the last mark of `where` up to here; False before any."""
+    at = np.flatnonzero(where)
+    values = np.concatenate(([False], value[at]))
+    return np.repeat(values, np.diff(at, prepend=0, append=len(where)))
+
+
+def upcoming(where: Mask, value: Mask) -> Mask:
+    """At each mark, `value` as it will be at the next mark of `where` after it; else False."""
+    at = np.flatnonzero(where)
+    values = np.concatenate((value[at], [False]))
+    return np.repeat(values, np.diff(at, prepend=0, append=len(where)))
+
+
+def any_between(where: Mask, after: Ints, before: Ints) -> Mask:
+    """For each pair of indices, whether a mark of `where` lies strictly between them."""
+    at = np.flatnonzero(where)
+    return np.searchsorted(at, before, "left") > np.searchsorted(at, after, "right")

@@ -1,0 +1,79 @@
+"""Cuts a timeline into steps: each lasts from its first piece of work to the next step's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis.scan import upcoming
+from whyidle.analysis.turns import MODEL, Turns, main_model_calls
+from whyidle.model.run import Ints, Mask, Timeline
+
+BY_HAND = "whyidle.step()"
+
+
+@dataclass(frozen=True)
+class Steps:
+    edges: Ints  # Mark indices: step `i` lasts from `edges[i]` to `edges[i + 1]`.
+    last_is_whole: bool  # False when nothing shows where the last step would have ended.
+    found_by: str
+
+    def __len__(self) -> int:
+        return max(len(self.edges) - 1, 0)
+
+
+def find_steps(timeline: Timeline, turns: Turns, validation: Mask) -> Steps:
+    if timeline.begins(marks.STEP).any():
+        return _declared(timeline, validation)
+    if not len(turns.done):
+        return Steps(turns.done, False, turns.found_by)
+
+    comes_up_empty = timeline.begins(marks.INPUT) & upcoming(
+        timeline.ends(marks.INPUT), timeline.has(marks.RAISED)
+    )
+    work = np.flatnonzero(_work(timeline, validation) & ~comes_up_empty)
+    following = np.searchsorted(work, turns.done, "right")
+    # A replayed graph's update has no beginning, so a turn may have no work of its own.
+    next_starts = np.append(work, len(timeline))[following]
+    next_starts[:-1] = np.minimum(next_starts[:-1], turns.done[1:])
+    edges = np.append(_first_start(timeline, work, int(turns.done[0]), validation), next_starts)
+    if edges[-1] < len(timeline):
+        return Steps(edges, True, turns.found_by)
+
+    loop_ends = np.flatnonzero(
+        timeline.ends(marks.INPUT) & np.roll(comes_up_empty & ~validation, 1)
+    )
+    loop_ends = loop_ends[loop_ends > turns.done[-1]]
+    edges[-1] = loop_ends[0] if len(loop_ends) else turns.done[-1]
+    return Steps(edges, bool(len(loop_ends)), turns.found_by)
+
+
+def _work(timeline: Timeline, validation: Mask) -> Mask:
+    others = timeline.begins(marks.INPUT, marks.H2D, marks.BACKWARD, marks.OPTIMIZER)
+    return (others | (main_model_calls(timeline) & timeline.begins(*MODEL))) & ~validation
+
+
+def _first_start(timeline: Timeline, work: Ints, first_done: int, validation: Mask) -> int:
+    """Peeking at a batch, or a pass to compute statistics, is start-up and not the first step."""
+    opened = timeline.begins(marks.INPUT) & timeline.has(marks.OPENING) & ~validation
+    openings = np.flatnonzero(opened[:first_done])
+    if len(openings):
+        return int(openings[-1])
+    return min(int(work[0]), first_done) if len(work) else first_done
+
+
+def _declared(timeline: Timeline, validation: Mask) -> Steps:
+    """whyidle.step() may be called at the end of each turn, at its start, or around it."""
+    calls = np.flatnonzero(timeline.begins(marks.STEP))
+    exits = np.flatnonzero(timeline.ends(marks.STEP))
+    if len(exits):
+        finished = calls[calls < exits[-1]]
+        return Steps(np.append(finished, exits[-1]), False, BY_HAND)
+    work = np.flatnonzero(_work(timeline, validation))
+    computing = work[timeline.about(*MODEL, marks.BACKWARD, marks.OPTIMIZER)[work]]
+    if len(computing) and computing[0] > calls[0] and computing[-1] > calls[-1]:
+        return Steps(np.append(calls, len(timeline) - 1), False, BY_HAND)
+    first = _first_start(timeline, work, int(calls[0]), validation)
+    return Steps(np.append(first, calls), True, BY_HAND)

@@ -1,0 +1,82 @@
+"""Tells validation from training. A teacher or a GAN's generator also runs without gradients."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis.scan import latest, upcoming
+from whyidle.analysis.turns import MODEL, Turns
+from whyidle.model.run import Mask, Timeline
+
+SPAN_NAME = "validation"
+
+
+def find_validation(timeline: Timeline, turns: Turns, span_names: dict[int, str]) -> Mask:
+    """The segments that are spent validating."""
+    keys = [key for key, name in span_names.items() if name == SPAN_NAME]
+    declared = timeline.about(marks.SPAN) & np.isin(timeline.key, keys)
+    inside = latest(declared, ~timeline.has(marks.END))
+    if not turns.train:
+        return inside
+
+    activity = timeline.activity
+    is_call = timeline.begins(*MODEL)
+    calls = _validating_calls(timeline, turns) | (is_call & inside)
+    # What is fetched or copied serves whatever runs next.
+    feeds_training = upcoming(is_call | timeline.begins(marks.BACKWARD), ~calls)
+    work = np.isin(activity, MODEL) & latest(is_call, calls)
+    work |= (activity == marks.H2D) & ~feeds_training
+    work |= (activity == marks.INPUT) & _validating_input(timeline, feeds_training, span_names)
+    is_work = activity != marks.OTHER
+    between = ~is_work & latest(is_work, work) & upcoming(is_work, work)
+    validation: Mask = inside | work | between
+    return validation
+
+
+def _validating_calls(timeline: Timeline, turns: Turns) -> Mask:
+    calls = np.flatnonzero(timeline.begins(*MODEL))
+    key = timeline.key[calls].astype(np.int64)
+    grad = timeline.has(marks.GRAD)[calls]
+    eval_mode = timeline.has(marks.EVAL_MODE)[calls]
+    weighted = timeline.has(marks.WEIGHTS)[calls]
+
+    fetch, backward = timeline.begins(marks.INPUT), timeline.about(marks.BACKWARD)
+    learning = timeline.about(marks.BACKWARD, marks.OPTIMIZER)
+    learning[calls[grad & weighted & ~eval_mode]] = True
+    # Whether the batch that this call works on is also learned from.
+    learns = latest(fetch | learning, learning) | upcoming(fetch | learning, learning)
+    batch_trains = learns[calls]
+    if not backward.any():
+        return np.zeros(len(timeline), dtype=bool)  # An optimizer that needs no gradients.
+
+    trained = np.isin(key, key[grad & weighted])
+    switched_to_eval = eval_mode & np.isin(key, key[grad & weighted & ~eval_mode])
+    # A call without gradients that most turns make is part of the step.
+    role = key * 2 + batch_trains
+    count = len(turns.done) + 1
+    role_in_turn = np.unique((role * count + np.searchsorted(turns.done, calls))[~grad])
+    roles, turn_counts = np.unique(role_in_turn // count, return_counts=True)
+    occasional = np.isin(role, roles[turn_counts * 2 <= len(turns.done)])
+
+    validating = np.zeros(len(timeline), dtype=bool)
+    validating[calls] = np.where(
+        grad, ~batch_trains, occasional | switched_to_eval | (trained & ~batch_trains)
+    )
+    return validating
+
+
+def _validating_input(timeline: Timeline, feeds_training: Mask, span_names: dict[int, str]) -> Mask:
+    """A pass over a loader goes with most of its batches, since trainers fetch ahead."""
+    begins = timeline.begins(marks.INPUT)
+    at = np.flatnonzero(begins)
+    keys, which = np.unique(timeline.key[at], return_inverse=True)
+    # Opening a loader, and finding it empty, say nothing of where its batches go.
+    ends = timeline.ends(marks.INPUT)
+    delivers = upcoming(ends, ~timeline.has(marks.RAISED | marks.OPENING))[at]
+    votes = np.where(feeds_training[at], 1, -1) * delivers
+    pass_trains = (np.bincount(which, votes, len(keys)) >= 0)[which]
+    by_hand = np.isin(timeline.key[at], list(span_names))
+    validating = np.zeros(len(timeline), dtype=bool)
+    validating[at] = ~np.where(by_hand, feeds_training[at], pass_trains)
+    return latest(begins, validating)

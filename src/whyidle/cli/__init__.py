@@ -1,0 +1,34 @@
+"""The `whyidle` command. Each subcommand has a file, imported only when it is used."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+
+import whyidle
+
+COMMANDS = {
+    "run": "run a job unedited, and say why it is slow",
+    "report": "show the verdict on a recorded run",
+    "demo": "see whyidle tell a fast input path from a slow one",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="whyidle",
+        description=whyidle.__doc__,
+        epilog="commands:\n" + "\n".join(f"  {name:<8}{job}" for name, job in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"whyidle {whyidle.__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see below")
+    if not words:
+        parser.print_help(sys.stderr)
+        return 2
+    # The rest is not parsed here: argparse would swallow the `--` that `run` needs to see.
+    command = parser.parse_args(words[:1]).command
+    exit_code: int = importlib.import_module(f"whyidle.cli.{command}").main(words[1:])
+    return exit_code

@@ -1,0 +1,52 @@
+"""whyidle demo"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import sys
+from pathlib import Path
+
+from whyidle import reports
+from whyidle.cli.messages import say
+from whyidle.launch.folder import default_folder
+from whyidle.launch.job import run_job
+from whyidle.launch.recording import Recording
+from whyidle.launch.signals import Relay, exit_as
+from whyidle.render.side_by_side import render_side_by_side
+from whyidle.render.style import Style
+
+
+def main(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="whyidle demo",
+        description="Train one small model twice, with a fast and a slow input path.",
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="where to keep the two runs")
+    out = parser.parse_args(words).out
+    if importlib.util.find_spec("torch") is None:
+        say("the demo trains a model, so it needs PyTorch here: pip install torch")
+        return 2
+
+    found = {}
+    try:
+        out = out or default_folder("demo")
+        for speed in ("fast", "slow"):
+            say(f"training with a {speed} input path")
+            recording, relay = Recording(out / speed, "demo"), Relay()
+            with relay.catching():
+                command = [sys.executable, "-m", "whyidle.demo_job", speed]
+                returncode = run_job(command, recording, relay)
+            if returncode:
+                return exit_as(returncode)
+            found[f"{speed} input"] = report = reports.report_on(recording.folder)
+            reports.save(report, recording.folder)
+    except OSError as error:
+        say(f"cannot write to {error.filename or out} ({error.strerror}); try another --out")
+        return 2
+
+    print("\n" + render_side_by_side(found, Style.of(sys.stdout)))
+    print("Same model both times. The slow run sleeps for each sample, as on slow storage.")
+    print(f"See its whole report: whyidle report {recording.folder}")
+    print("Try your own job:     whyidle run train.py")
+    return 0

@@ -1,0 +1,71 @@
+"""Does the launcher's work from inside the job, for the Python API."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from pathlib import Path
+from typing import Any, cast
+
+from whyidle import probe, reports
+from whyidle.launch.recording import Recording
+from whyidle.model.report import Report
+from whyidle.model.run import UnreadableError
+from whyidle.probe.output import warn
+from whyidle.probe.recorder import recorder
+from whyidle.render.data import flat_metrics
+from whyidle.render.style import Style
+from whyidle.render.text import render_text
+
+
+class Summary(dict[str, Any]):
+    def __repr__(self) -> str:
+        return render_text(cast(Report, self), Style())
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(repr(self))
+
+
+def load_summary(path: str | os.PathLike[str]) -> Summary:
+    if recorder.lanes:
+        recorder.flush()
+    return Summary(reports.report_on(Path(path)))
+
+
+def current_metrics(folder: str) -> dict[str, float]:
+    try:
+        return flat_metrics(cast(Report, load_summary(folder)))
+    except UnreadableError:  # Someone removed the folder; that is no reason to stop the job.
+        return {}
+
+
+def start_recording(out: Path | None) -> None:
+    name = "notebook" if "IPython" in sys.modules else os.path.basename(sys.argv[0]) or "python"
+    try:
+        recording = Recording(out.absolute() if out else None, name)
+    except OSError as error:
+        warn(f"cannot write to {error.filename} ({error.strerror}); the job goes on unrecorded")
+        return
+    recording.folder = recording.folder.absolute()  # The job may change directory.
+    recording.sample(os.getpid())
+    # Before the probe's own exit handler is registered, so that this one runs after it.
+    atexit.register(_finish, recording, os.getpid())
+    probe.activate(str(recording.folder))
+
+
+def _finish(recording: Recording, pid: int) -> None:
+    if pid != os.getpid():
+        return
+    if recorder.lanes:
+        recorder.flush()
+    recording.finish(None)
+    try:
+        report = reports.report_on(recording.folder)
+        reports.save(report, recording.folder)
+    except (OSError, UnreadableError) as error:
+        warn(f"no report was saved ({error})")
+        return
+    print(
+        f"\n{render_text(report, Style.of(sys.stderr))}Saved in {recording.folder}", file=sys.stderr
+    )

@@ -1,0 +1,1 @@
+"""Starts a job, and samples the machine beside it."""

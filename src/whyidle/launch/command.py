@@ -1,0 +1,51 @@
+"""From what follows `whyidle run` to the command and environment that start the job."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from whyidle import probe
+
+_BOOT = str(Path(probe.__file__).with_name("boot"))
+
+
+def job_command(words: list[str]) -> list[str]:
+    """Python's own arguments, or a whole command if it follows `--` or can only be one."""
+    if words[0] == "--":
+        return words[1:]
+    return words if _is_a_program(words[0]) else [_python(), *words]
+
+
+def _is_a_program(word: str) -> bool:
+    if word.startswith("-") or word.endswith((".py", ".pyz", ".pyc")) or not shutil.which(word):
+        return False
+    return os.sep in word or not os.path.exists(word)
+
+
+def _python() -> str:
+    # Installed on its own, as pipx does, whyidle is not where the user's torch is.
+    if importlib.util.find_spec("torch") is not None:
+        return sys.executable
+    return shutil.which("python") or shutil.which("python3") or sys.executable
+
+
+def job_name(command: list[str]) -> str:
+    """The script or module. Other arguments may hold secrets, so they are not recorded."""
+    for before, word in itertools.pairwise(command):
+        if before == "-m" or (word.endswith((".py", ".sh")) and len(word.split()) == 1):
+            return os.path.basename(word)
+    return os.path.basename(command[0])
+
+
+def job_environment(folder: Path) -> dict[str, str]:
+    inherited = os.environ.get("PYTHONPATH")
+    return {
+        **os.environ,
+        "PYTHONPATH": _BOOT + os.pathsep + inherited if inherited else _BOOT,
+        probe.FOLDER_VARIABLE: str(folder.absolute()),
+    }

@@ -1,0 +1,67 @@
+"""CPU, memory and disk readings."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from whyidle.journal import Notes
+
+
+def sample_host(job_pid: int) -> Iterator[Notes]:
+    before: dict[str, float] = {}
+    while True:
+        levels, totals = _read(job_pid)
+        grown = {
+            name: max(totals[name] - before[name], 0) for name in totals.keys() & before.keys()
+        }
+        before = totals
+        for name, part, whole, scale in (
+            ("job_cores", "job_cpu_s", "time_s", 1),
+            ("cpu_pct", "busy_cpu_s", "all_cpu_s", 100),
+            ("io_wait_pct", "io_wait_s", "all_cpu_s", 100),
+            ("disk_read_bytes_per_s", "read_bytes", "time_s", 1),
+            ("disk_write_bytes_per_s", "write_bytes", "time_s", 1),
+        ):
+            if part in grown and grown.get(whole):
+                levels[name] = round(scale * grown[part] / grown[whole], 2)
+        yield [("host", levels)]
+
+
+def _read(job_pid: int) -> tuple[dict[str, Any], dict[str, float]]:
+    """Levels as they are now, and counters. Sandboxes lack some of each, which are left out."""
+    levels: dict[str, Any] = {}
+    totals = {"time_s": time.monotonic()}
+    with contextlib.suppress(OSError):
+        memory = psutil.virtual_memory()
+        levels.update(ram_used_bytes=memory.total - memory.available, ram_total_bytes=memory.total)
+    with contextlib.suppress(OSError):
+        cpu = psutil.cpu_times()._asdict()
+        # Linux counts guest time under user time as well.
+        totals["all_cpu_s"] = sum(s for name, s in cpu.items() if not name.startswith("guest"))
+        totals["busy_cpu_s"] = totals["all_cpu_s"] - cpu["idle"] - cpu.get("iowait", 0)
+        if "iowait" in cpu:
+            totals["io_wait_s"] = cpu["iowait"]
+    with contextlib.suppress(OSError, NotImplementedError, ValueError):
+        disks = psutil.disk_io_counters()
+        if disks is not None:
+            totals.update(read_bytes=disks.read_bytes, write_bytes=disks.write_bytes)
+    with contextlib.suppress(OSError, psutil.Error):
+        job = psutil.Process(job_pid)
+        totals["job_cpu_s"] = sum(map(_cpu_s, [job, *job.children(recursive=True)]))
+        has_affinity = hasattr(job, "cpu_affinity")
+        levels["usable_cores"] = len(job.cpu_affinity()) if has_affinity else psutil.cpu_count()
+    return levels, totals
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    try:
+        times = process.cpu_times()
+    except psutil.Error:
+        return 0.0
+    # Workers that have ended live on in their parent's count.
+    return times.user + times.system + times.children_user + times.children_system

@@ -1,0 +1,79 @@
+"""The launcher's half of a run: its folder, the machine's readings, and how the job ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from whyidle import journal
+from whyidle.journal import Notes
+from whyidle.launch.folder import claim, default_folder
+
+# Short jobs need enough samples, and long ones small files.
+EARLY_PERIOD_S = 0.2
+LATE_PERIOD_S = 1.0
+EARLY_FOR_S = 60
+STUCK_SAMPLER_S = 0.5
+
+
+class Recording:
+    """Raises OSError if the folder cannot be written. After that, nothing here raises."""
+
+    def __init__(self, out: Path | None, name: str) -> None:
+        self.folder = claim(out or default_folder(name))
+        self._writer = journal.Writer(
+            str(self.folder / journal.FOLDER / journal.LAUNCHER),
+            name=name,
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            cwd=os.getcwd(),
+            unix_s=time.time(),
+            visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        )
+        self._stopping = threading.Event()
+        self._samplers: list[threading.Thread] = []
+
+    def sample(self, pid: int) -> None:
+        # Imported only now, so that the job is not kept waiting.
+        from whyidle.launch.gpus import sample_gpus
+        from whyidle.launch.host import sample_host
+
+        # A thread each: a driver call can hang, and must take nothing else with it.
+        for source in (sample_gpus, lambda: sample_host(pid)):
+            sampler = threading.Thread(target=self._record, args=(source,), daemon=True)
+            sampler.start()
+            self._samplers.append(sampler)
+
+    def finish(self, returncode: int | None) -> None:
+        self._write([("exit", {"unix_s": time.time(), "returncode": returncode})])
+        self._stopping.set()
+        for sampler in self._samplers:
+            sampler.join(STUCK_SAMPLER_S)
+
+    def discard(self) -> None:
+        """Free the folder of a job that could not be started."""
+        with contextlib.suppress(OSError):
+            (self.folder / journal.FOLDER / journal.LAUNCHER).unlink()
+            (self.folder / journal.FOLDER).rmdir()
+            self.folder.rmdir()
+
+    def _record(self, source: Callable[[], Iterator[Notes]]) -> None:
+        started_s, period_s = time.monotonic(), EARLY_PERIOD_S
+        for notes in source():
+            stamp = {"unix_s": round(time.time(), 3), "period_s": period_s}
+            self._write([(name, {**stamp, **fields}) for name, fields in notes])
+            if time.monotonic() - started_s > EARLY_FOR_S:
+                period_s = LATE_PERIOD_S
+            if self._stopping.wait(period_s):
+                return
+
+    def _write(self, notes: Notes) -> None:
+        try:
+            self._writer.append(b"".join(journal.note(name, **fields) for name, fields in notes))
+        except OSError:
+            self._stopping.set()  # The job's probe meets the same disk, and warns.

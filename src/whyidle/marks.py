@@ -1,0 +1,40 @@
+"""The vocabulary of a timeline. These numbers are stored in journals: never reuse one.
+
+A mark is (host time, code, key, size). Its code packs the activity that the thread is in from
+this mark on, the subject that began or ended here, and flags.
+"""
+
+# Activities. Each is also the subject of the marks that begin and end it.
+OTHER = 0
+INPUT = 1  # key: the pass over a loader; size, on the end mark: samples
+H2D = 2  # size: KiB
+FORWARD = 3  # key: the module; size: samples
+BACKWARD = 4
+OPTIMIZER = 5  # key: the optimizer
+COMPILED = 6  # A compiled function or a replayed graph, whose inside cannot be seen.
+CLIP = 7
+
+# Subjects that leave the activity as it is.
+STEP = 12  # whyidle.step(); key: tokens; size: samples
+SPAN = 13  # whyidle.span(); key: its name
+BREAK = 14  # The time that follows is not the job's: a notebook waits, or data was lost.
+
+ACTIVITY_MASK = 0xF
+SUBJECT_SHIFT = 4
+
+END = 1 << 8
+RAISED = 1 << 9  # The call ended in an exception, StopIteration included.
+GRAD = 1 << 10  # Model call: gradients are on. Backward: it fills `.grad`.
+EVAL_MODE = 1 << 11
+WEIGHTS = 1 << 12  # The module has parameters, so it is no mere loss or transform.
+GRAPH_GREW = 1 << 13  # Differentiable operators ran since the last model call or backward.
+OPENING = 1 << 14  # iter(loader), not a fetch.
+
+# The names for which whyidle.span() times a phase.
+SPAN_ACTIVITIES = {
+    "input": INPUT,
+    "h2d": H2D,
+    "forward": FORWARD,
+    "backward": BACKWARD,
+    "optimizer": OPTIMIZER,
+}

@@ -1,0 +1,1 @@
+"""What was recorded (`run`) and what is concluded from it (`report`)."""

@@ -1,0 +1,120 @@
+"""The summary, exactly as `final_summary.json` holds it. What was not measured is None."""
+
+from typing import Literal, TypedDict
+
+SCHEMA_VERSION = 1
+
+Status = Literal["complete", "failed", "killed", "running"]
+Severity = Literal["info", "warning", "critical"]
+
+PHASES = ("input", "h2d", "forward", "backward", "optimizer", "collective", "residual")
+
+
+class Finding(TypedDict):
+    kind: str
+    cause: str | None
+    severity: Severity
+    rank: int | None
+    where: str | None
+    lost_ms_per_step: float | None
+    speedup: float | None
+    headline: str
+    evidence: str
+    fix: str
+
+
+class Gap(TypedDict):
+    what: str
+    why: str
+
+
+class Job(TypedDict):
+    name: str | None
+    exit_code: int | None
+    signal: str | None
+    error: str | None
+    where: str | None
+
+
+class Times(TypedDict):
+    mean: float | None
+    median: float | None
+    p95: float | None
+    p99: float | None
+
+
+class Steps(TypedDict):
+    count: int
+    warmup_count: int
+    timed_count: int
+    found_by: str | None
+    clock: Literal["device", "host"] | None
+    time_ms: Times
+    phases_ms: dict[str, float | None]
+    validation_ms: float | None
+    spans_ms: dict[str, float]
+    samples_per_s: float | None
+    tokens_per_s: float | None
+
+
+class Stages(TypedDict):
+    total: float | None
+    startup: float | None
+    warmup: float | None
+    steady: float | None
+    shutdown: float | None
+    import_torch: float | None
+    compile: float | None
+
+
+class Rank(TypedDict):
+    rank: int
+    host: str
+    steps: Steps
+
+
+class GpuReadings(TypedDict):
+    index: int
+    uuid: str | None
+    name: str | None
+    used_by_job: bool | None
+    samples: int
+    util_pct_mean: float | None
+    active_util_pct_mean: float | None
+    steady_util_pct_mean: float | None
+    memory_used_bytes_max: float | None
+    memory_total_bytes: float | None
+    power_w_mean: float | None
+    power_limit_w: float | None
+    temperature_c_max: float | None
+    sm_clock_mhz_mean: float | None
+    memory_clock_mhz_mean: float | None
+
+
+class HostReadings(TypedDict):
+    samples: int
+    usable_cores: float | None
+    job_cores_mean: float | None
+    cpu_pct_mean: float | None
+    io_wait_pct_mean: float | None
+    ram_used_bytes_max: float | None
+    ram_total_bytes: float | None
+    disk_read_bytes_per_s: float | None
+    disk_write_bytes_per_s: float | None
+
+
+class Report(TypedDict):
+    schema_version: int
+    status: Status
+    job: Job
+    verdict: Finding
+    findings: list[Finding]
+    steps: Steps
+    stages_s: Stages
+    ranks: list[Rank]
+    gpus: list[GpuReadings]
+    host: HostReadings | None
+    trace: None
+    cost: None
+    serving: None
+    not_measured: list[Gap]

@@ -1,0 +1,134 @@
+"""A recorded run, as readers hand it to the analysis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyidle import marks
+from whyidle.model.report import Gap, Status
+
+Ints = NDArray[np.signedinteger[Any]]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+class UnreadableError(ValueError):
+    """Input that whyidle cannot read. The message is one line that names the cause."""
+
+
+@dataclass(frozen=True)
+class Stamps:
+    """When the device reached some of a timeline's marks, on a clock with its own origin."""
+
+    mark: Ints
+    device_us: Ints
+    pending_us: Ints  # How long after the mark the device was last seen not to have reached it.
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One thread's marks, in order. Segment `i` lasts from mark `i` to mark `i + 1`."""
+
+    host_us: Ints
+    code: NDArray[np.uint16]
+    key: Ints
+    size: Ints
+    stamps: Stamps | None = None
+
+    def __len__(self) -> int:
+        return len(self.code)
+
+    @cached_property
+    def activity(self) -> NDArray[np.uint8]:
+        return (self.code & marks.ACTIVITY_MASK).astype(np.uint8)
+
+    @cached_property
+    def subject(self) -> NDArray[np.uint8]:
+        return (self.code >> marks.SUBJECT_SHIFT & marks.ACTIVITY_MASK).astype(np.uint8)
+
+    def has(self, flag: int) -> Mask:
+        return (self.code & flag).astype(bool)
+
+    def about(self, *subjects: int) -> Mask:
+        wanted = np.zeros(marks.ACTIVITY_MASK + 1, dtype=bool)
+        wanted[list(subjects)] = True
+        return wanted[self.subject]
+
+    def begins(self, *subjects: int) -> Mask:
+        return self.about(*subjects) & ~self.has(marks.END)
+
+    def ends(self, *subjects: int) -> Mask:
+        return self.about(*subjects) & self.has(marks.END)
+
+    def completes(self, *subjects: int) -> Mask:
+        return self.ends(*subjects) & ~self.has(marks.RAISED)
+
+
+@dataclass(frozen=True)
+class Loader:
+    where: str | None
+    workers: int
+    persistent: bool
+
+
+@dataclass
+class Process:
+    pid: int
+    host: str
+    clock_origin_unix_s: float  # The wall time at which this process's host_us was zero.
+    started_unix_s: float
+    import_torch_s: float | None = None
+    ended_unix_s: float | None = None
+    error: str | None = None
+    error_where: str | None = None
+    rank: int | None = None
+    device: str | None = None
+    gpu_uuids: list[str] = field(default_factory=list)
+    visible_gpus: str | None = None
+    timelines: list[Timeline] = field(default_factory=list)
+    loaders: dict[int, Loader] = field(default_factory=dict)  # By the key of a pass.
+    span_names: dict[int, str] = field(default_factory=dict)
+    compiles_us: list[tuple[int, int]] = field(default_factory=list)
+    failed_hooks: dict[str, str] = field(default_factory=dict)
+
+    def unix_s(self, host_us: float) -> float:
+        return self.clock_origin_unix_s + host_us / 1e6
+
+
+@dataclass(frozen=True)
+class Series:
+    """Readings over time. NaN is a reading that could not be taken."""
+
+    unix_s: Floats
+    columns: dict[str, Floats]
+
+    def column(self, name: str) -> Floats:
+        return self.columns.get(name, np.full(len(self.unix_s), np.nan))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str | None
+    name: str | None
+    series: Series
+
+
+@dataclass
+class Run:
+    name: str | None = None
+    status: Status = "killed"
+    exit_code: int | None = None
+    signal: str | None = None
+    started_unix_s: float | None = None
+    ended_unix_s: float | None = None
+    visible_gpus: str | None = None
+    processes: list[Process] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
+    host: Series | None = None
+    gaps: list[Gap] = field(default_factory=list)

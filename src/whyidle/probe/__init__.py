@@ -1,0 +1,34 @@
+"""The part that runs inside the job. It needs only the standard library and the job's torch."""
+
+from __future__ import annotations
+
+import time
+
+from whyidle.probe.imports import when_imported
+
+FOLDER_VARIABLE = "WHYIDLE_RUN"
+
+run_folder: str | None = None
+
+
+def is_compiling() -> bool:
+    """Replaced by torch's own function once torch is imported."""
+    return False
+
+
+def activate(folder: str) -> None:
+    """Record this process into a run folder, from the moment that it has imported torch."""
+    global run_folder
+    if run_folder is not None:
+        return
+    run_folder = folder
+    started_unix_s = time.time()
+
+    def install(import_s: float | None) -> None:
+        from whyidle.probe import hooks
+        from whyidle.probe.recorder import recorder
+
+        recorder.describe(started_unix_s=started_unix_s, import_torch_s=import_s)
+        hooks.install()
+
+    when_imported("torch", install)

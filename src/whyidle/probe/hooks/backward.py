@@ -1,0 +1,33 @@
+"""Runs of the autograd engine: Tensor.backward, autograd.backward and autograd.grad."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from whyidle import marks
+from whyidle.probe.device import captures
+from whyidle.probe.hooks.forward import ModelWork
+from whyidle.probe.hooks.timing import Args, Kwargs, timed
+from whyidle.probe.recorder import Lane
+from whyidle.probe.training import RAN_BACKWARD
+
+
+class Backward(ModelWork):
+    name = "backward"
+    activity = marks.BACKWARD
+    within = frozenset({marks.OTHER, marks.FORWARD, marks.OPTIMIZER, marks.COMPILED})
+
+    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+        if captures or torch._C._current_graph_task_id() != -1:
+            return None
+        root = next(iter(args[0]), None)
+        flags = self.opening_flags(lane, RAN_BACKWARD, root if type(root) is torch.Tensor else None)
+        return flags | (marks.GRAD if kwargs.get("accumulate_grad") else 0), 0, 0
+
+
+def install() -> None:
+    # Below the public functions, which torch.compile and tensor subclasses know by identity.
+    autograd: Any = torch.autograd
+    autograd._engine_run_backward = timed(autograd._engine_run_backward, Backward())

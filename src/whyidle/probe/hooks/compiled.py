@@ -1,0 +1,96 @@
+"""Calls of compiled functions, whose modules are traced away, and time spent compiling."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from whyidle import marks
+from whyidle.probe.device import device_clock
+from whyidle.probe.guard import Guard
+from whyidle.probe.hooks import copies
+from whyidle.probe.hooks.forward import ModelCall
+from whyidle.probe.hooks.timing import Args, Kwargs, never_compile
+from whyidle.probe.imports import when_imported
+from whyidle.probe.recorder import Lane, recorder
+
+
+class CompiledCall(ModelCall):
+    name = "compiled code"
+    activity = marks.COMPILED
+    within = frozenset({marks.OTHER, marks.OPTIMIZER})
+
+    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+        key, inputs = args
+        return self.call(lane, marks.WEIGHTS, key, inputs)
+
+
+_hook = CompiledCall()
+
+
+def _on_enter(key: int) -> Callable[[], None]:
+    """Dynamo calls this before a compiled callable, and calls what it returns afterwards."""
+    lane = _hook.guard.run(recorder.lane)
+    if lane is None or lane.activity not in _hook.within:
+        return bool  # type: ignore[return-value]
+    outer = lane.activity
+    begun = _hook.guard.run(_begin, key, sys._getframe(1))
+
+    def leave() -> None:
+        lane.activity = outer
+        if begun is not None:
+            _hook.guard.run(_hook.end, begun, (), None)
+
+    never_compile(leave)
+    return leave
+
+
+def _begin(key: int, caller: Any) -> tuple[Lane, int, int] | None:
+    if caller.f_code.co_name == "<listcomp>":
+        caller = caller.f_back
+    # The hook is not given the call's arguments, which alone tell the batch size and device.
+    names = caller.f_locals
+    return _hook.begin((key, (names.get("args"), names.get("kwargs"))), {})
+
+
+def _after(owner: type, method: str, action: Callable[[Any], None]) -> None:
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def followed(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        _hook.guard.run(action, self)
+
+    never_compile(followed)
+    setattr(owner, method, followed)
+
+
+def _watch_calls(context: Any) -> None:
+    context.enter_exit_hooks.append(functools.partial(_on_enter, recorder.new_key()))
+
+
+def _compile_began(_: Any) -> None:
+    copies.uninstall()  # Dynamo knows tensor methods by identity.
+    recorder.note("compile_began", at_us=recorder.clock_ns() // 1000)
+
+
+def _compile_ended(_: Any) -> None:
+    recorder.note("compile_ended", at_us=recorder.clock_ns() // 1000)
+    if device_clock.device is not None:
+        copies.install()
+
+
+def _install_into_dynamo() -> None:
+    dynamo = sys.modules["torch._dynamo"]
+    never_compile(_on_enter)
+    _after(dynamo.eval_frame.OptimizeContext, "__init__", _watch_calls)
+    # On the class, since torch._dynamo.reset() drops registered callbacks.
+    handler = type(dynamo.callback_handler)
+    _after(handler, "run_start_callbacks", _compile_began)
+    _after(handler, "run_end_callbacks", _compile_ended)
+
+
+def install() -> None:
+    when_imported("torch._dynamo", lambda _: Guard(_hook.name).run(_install_into_dynamo))

@@ -1,0 +1,51 @@
+"""Writes out the last marks, and how the process ended."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import time
+import traceback
+from multiprocessing import parent_process
+
+from whyidle.probe import frames
+from whyidle.probe.device import device_clock
+from whyidle.probe.guard import Guard
+from whyidle.probe.recorder import recorder
+
+_guard = Guard("how the process ends")
+
+
+def _write_ending() -> None:
+    if not recorder.lanes and parent_process() is not None:
+        return  # A worker. Any other process leaves a journal to show that it imported torch.
+    device_clock.resolve_at_exit()
+    # At a prompt, the last exception ended nothing.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    recorder.note(
+        "exit",
+        unix_s=time.time(),
+        error=None if error is None else type(error).__name__,
+        where=None
+        if error is None
+        else frames.user_line(reversed(list(traceback.walk_tb(error.__traceback__)))),
+    )
+    recorder.flush()
+
+
+def install() -> None:
+    atexit.register(_guard.run, _write_ending)
+    exit_now = os._exit
+
+    # Forked children of multiprocessing leave through here, and skip atexit.
+    @functools.wraps(exit_now)
+    def write_and_exit(status: int) -> None:
+        try:
+            if recorder.lanes:
+                _guard.run(_write_ending)
+        finally:
+            exit_now(status)
+
+    os._exit = write_and_exit  # type: ignore[assignment]

@@ -1,0 +1,79 @@
+"""Outermost module calls."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from whyidle import marks
+from whyidle.probe.device import captures, device_clock
+from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
+from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.tensors import first_tensor, leading_size
+from whyidle.probe.training import CALLED_MODULE, RAN_MODEL, training
+
+_graph_nodes = torch._C._autograd._get_sequence_nr
+_keys: dict[int, tuple[int, int, weakref.ref[Any]]] = {}  # By id, since modules may not hash.
+
+
+class ModelWork(Hook):
+    """What model calls and backward share: they reveal the trainer, its device and its stream."""
+
+    def opening_flags(self, lane: Lane, deed: int, tensor: torch.Tensor | None) -> int:
+        training.saw(lane, deed)
+        if device_clock.device is None:
+            training.saw_tensor(tensor)
+        return marks.GRAPH_GREW if _graph_nodes() != lane.graph_nodes else 0
+
+    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
+        training.look_for_device(result)
+        lane.mark(self.activity, flags, key)
+        lane.graph_nodes = _graph_nodes()
+        device_clock.resolve(lane)
+
+
+class ModelCall(ModelWork):
+    def call(self, lane: Lane, flags: int, key: int, inputs: Any) -> tuple[int, int, int] | None:
+        # Activation checkpointing calls modules again, on the autograd engine's threads.
+        if captures or torch._C._current_graph_task_id() != -1 or torch._C._is_tracing():
+            return None
+        tensor = first_tensor(inputs)
+        deed = RAN_MODEL if flags & marks.WEIGHTS else CALLED_MODULE
+        flags |= self.opening_flags(lane, deed, tensor)
+        if torch.is_grad_enabled():
+            flags |= marks.GRAD
+        device_clock.follow_stream(lane)
+        return flags, key, leading_size(tensor)
+
+
+class Forward(ModelCall):
+    name = "forward"
+    activity = marks.FORWARD
+    within = frozenset({marks.OTHER, marks.OPTIMIZER, marks.COMPILED})
+
+    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+        module = args[0]
+        if not isinstance(module, torch.nn.Module) or "_modules" not in vars(module):
+            return None  # torch will have something to say about this call; let it.
+        key, flags, _ = _keys.get(id(module)) or _identify(module)
+        if not getattr(module, "training", False):  # A frozen ScriptModule has no mode.
+            flags |= marks.EVAL_MODE
+        return self.call(lane, flags, key, (args[1:], kwargs))
+
+
+def _identify(module: torch.nn.Module) -> tuple[int, int, weakref.ref[Any]]:
+    address = id(module)
+    reference = weakref.ref(module, lambda _: _keys.pop(address, None))
+    if next(torch.nn.Module.parameters(module), None) is None:
+        # Losses and activations are often made anew for each call.
+        _keys[address] = recorder.key_of("module", type(module).__name__), 0, reference
+    else:
+        _keys[address] = recorder.new_key(), marks.WEIGHTS, reference
+    return _keys[address]
+
+
+def install() -> None:
+    module: Any = torch.nn.Module
+    module.__call__ = timed(module.__call__, Forward())

@@ -1,0 +1,59 @@
+"""CUDA graphs: keep out of a capture, and time a replay as the work that it holds."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from whyidle import marks
+from whyidle.probe.device import captures
+from whyidle.probe.hooks.forward import ModelCall
+from whyidle.probe.hooks.optimizer import captured_updates
+from whyidle.probe.hooks.timing import RAISED, Args, Kwargs, never_compile, timed
+from whyidle.probe.recorder import Lane, recorder
+
+
+class Replay(ModelCall):
+    name = "CUDA graphs"
+    activity = marks.COMPILED
+    within = frozenset({marks.OTHER})
+
+    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+        return self.call(lane, marks.WEIGHTS, recorder.key_of("module", "CUDAGraph"), ())
+
+    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
+        super().finish(lane, args, result, flags, key)
+        for optimizer in captured_updates.get(args[0], ()) if result is not RAISED else ():
+            lane.mark(marks.OPTIMIZER, marks.END, optimizer)
+
+
+def watch(graph: Any) -> None:
+    begin, end = graph.capture_begin, graph.capture_end
+
+    @functools.wraps(begin)
+    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
+        captures.append(self)
+        try:
+            begin(self, *args, **kwargs)
+        except BaseException:
+            captures.remove(self)
+            raise
+
+    @functools.wraps(end)
+    def capture_end(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            end(self, *args, **kwargs)
+        finally:
+            if self in captures:
+                captures.remove(self)
+
+    never_compile(capture_begin)
+    never_compile(capture_end)
+    graph.capture_begin, graph.capture_end = capture_begin, capture_end
+    graph.replay = timed(graph.replay, Replay())
+
+
+def install() -> None:
+    watch(torch.cuda.CUDAGraph)

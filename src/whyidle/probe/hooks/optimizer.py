@@ -1,0 +1,84 @@
+"""Weight updates, those that GradScaler skips, and gradient clipping."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from whyidle import marks
+from whyidle.probe.device import captures, device_clock
+from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
+from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.training import UPDATED_WEIGHTS, training
+
+_keys: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+# For each CUDA graph that holds weight updates, the keys of their optimizers.
+captured_updates: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+
+
+class Update(Hook):
+    name = "optimizer"
+    activity = marks.OPTIMIZER
+    within = frozenset({marks.OTHER, marks.FORWARD, marks.COMPILED})
+
+    def optimizer(self, args: Args, kwargs: Kwargs) -> Any:
+        return args[0]
+
+    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+        if torch._C._current_graph_task_id() != -1:  # An optimizer that runs inside backward.
+            return None
+        optimizer = self.optimizer(args, kwargs)
+        key = _keys.get(optimizer) or _keys.setdefault(optimizer, recorder.new_key())
+        if captures:
+            captured_updates.setdefault(captures[-1], []).append(key)
+            return None
+        training.saw(lane, UPDATED_WEIGHTS)
+        return 0, key, 0
+
+    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
+        lane.mark(self.activity, flags, key)
+        device_clock.resolve(lane)
+
+
+class ScaledUpdate(Update):
+    """A step that GradScaler skips is still a turn of the loop."""
+
+    def optimizer(self, args: Args, kwargs: Kwargs) -> Any:
+        return args[1] if len(args) > 1 else kwargs["optimizer"]
+
+
+class Clip(Hook):
+    name = "gradient clipping"
+    activity = marks.CLIP
+    within = frozenset({marks.OTHER})
+
+
+def install() -> None:
+    # Not the global step hooks: those miss a step that raises, and compiled code drops them.
+    base: Any = torch.optim.Optimizer
+    profile, update = base.profile_hook_step, Update()
+
+    def profile_hook_step(step: Callable[..., Any]) -> Any:
+        return timed(profile(step), update)
+
+    base.profile_hook_step = staticmethod(profile_hook_step)
+    for kind in _subclasses(base):  # Those in use before whyidle.start().
+        if getattr(vars(kind).get("step"), "hooked", False):
+            kind.step = timed(kind.step, update)
+
+    scaler: Any = torch.amp.GradScaler
+    scaler.step = timed(scaler.step, ScaledUpdate())
+
+    clip = Clip()
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        clipper = timed(getattr(torch.nn.utils, name), clip)
+        for namespace in (torch.nn.utils, torch.nn.utils.clip_grad):  # Both, so that it pickles.
+            setattr(namespace, name, clipper)
+
+
+def _subclasses(base: type) -> set[Any]:
+    return {base}.union(*map(_subclasses, base.__subclasses__()))

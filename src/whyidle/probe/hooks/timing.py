@@ -1,0 +1,101 @@
+"""The one wrapper that times a call as an activity, unseen by the job and by torch.compile."""
+
+from __future__ import annotations
+
+import functools
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from whyidle import marks, probe
+from whyidle.probe import guard
+from whyidle.probe.recorder import Lane, recorder
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+RAISED: Any = object()  # Stands for the result of a call that raised.
+
+# torch.compile folds this to True while it traces, and so sees only the original call.
+is_tracing = getattr(torch.compiler, "is_dynamo_compiling", torch._utils.is_compiling)
+
+
+class Hook:
+    """Says what to record around a call. Its methods run behind the guard."""
+
+    name: str
+    activity: int
+    within: frozenset[int]  # Inside any other activity, the call is just part of that one.
+
+    def __init__(self) -> None:
+        self.guard = guard.Guard(self.name)
+
+    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+        """The flags, key and size of the opening mark, or None to leave this call untimed."""
+        return 0, 0, 0
+
+    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
+        lane.mark(self.activity, flags, key)
+
+    def begin(self, args: Args, kwargs: Kwargs) -> tuple[Lane, int, int] | None:
+        lane = recorder.lane()
+        if lane is None or torch.compiler.is_compiling():
+            return None
+        described = self.describe(lane, args, kwargs)
+        if described is None:
+            return None
+        flags, key, size = described
+        lane.activity = self.activity
+        lane.mark(self.activity, flags, key, size)
+        return lane, flags, key
+
+    def end(self, begun: tuple[Lane, int, int], args: Args, result: Any) -> None:
+        lane, flags, key = begun
+        flags |= marks.END | marks.RAISED if result is RAISED else marks.END
+        self.finish(lane, args, result, flags, key)
+
+
+def timed(original: Callable[..., Any], hook: Hook) -> Any:
+    lanes, within, run = recorder.lanes, hook.within, hook.guard.run
+
+    @functools.wraps(original)
+    def whyidle_timed(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return original(*args, **kwargs)
+        lane = lanes.get(get_ident())
+        outer = marks.OTHER if lane is None else lane.activity
+        if outer not in within:
+            return original(*args, **kwargs)
+        begun, result = None, RAISED
+        try:
+            begun = run(hook.begin, args, kwargs)
+            result = original(*args, **kwargs)
+            return result
+        finally:
+            # Restored first and here, so that neither Ctrl+C nor a failed hook can skip it.
+            lane = lane or lanes.get(get_ident())
+            if lane is not None:
+                lane.activity = outer
+            if begun is not None:
+                run(hook.end, begun, args, result)
+
+    never_compile(whyidle_timed)
+    return whyidle_timed
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Have torch.compile run this function's frame as it is, and still compile its callees."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+
+
+def prepare() -> None:
+    probe.is_compiling = torch.compiler.is_compiling
+    never_compile(guard.Guard.run)
+    guard.set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame

@@ -1,0 +1,63 @@
+"""Gets what was recorded to disk, off the training thread."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from whyidle import journal
+
+FLUSH_PERIOD_S = 0.4
+STALLED_DISK_S = 5.0
+
+_sleep = time.sleep  # The job may mock it.
+
+
+def warn(message: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"whyidle: {message}\n".encode(errors="replace"))
+
+
+class Output:
+    """Owns a process's journal, and a thread that appends whatever `collect` returns."""
+
+    def __init__(self, folder: str, header: dict[str, Any], collect: Callable[[], bytes]) -> None:
+        # Containers repeat both host names and process ids.
+        name = f"{header['pid']}-{os.urandom(4).hex()}{journal.SUFFIX}"
+        self._path = os.path.join(folder, journal.FOLDER, name)
+        self._header = header
+        self._collect = collect
+        self._writer: journal.Writer | None = None
+        self._failed = False
+        self._lock = _thread.allocate_lock()
+
+    def keep_flushing(self) -> None:
+        # Not threading.Thread: jobs that list or join their threads must not meet this one.
+        _thread.start_new_thread(self._loop, ())
+
+    def _loop(self) -> None:
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while True:
+            self.flush()
+            _sleep(FLUSH_PERIOD_S)
+
+    def flush(self) -> None:
+        if not self._lock.acquire(timeout=STALLED_DISK_S):
+            return
+        try:
+            data = self._collect()  # Even with nowhere to write, so that memory stays flat.
+            if data and not self._failed:
+                self._writer = self._writer or journal.Writer(self._path, **self._header)
+                self._writer.append(data)
+        except OSError as error:
+            self._failed = True
+            folder = os.path.dirname(self._path)
+            warn(f"cannot write to {folder} ({error.strerror}); the job goes on unrecorded")
+        finally:
+            self._lock.release()

@@ -1,0 +1,128 @@
+"""What this process has recorded and not yet written: a lane of marks per thread, and notes."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import time
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any
+
+from whyidle import journal, marks, probe
+from whyidle.probe.output import Output
+
+
+class Lane:
+    """One thread's timeline. Only that thread appends to it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.activity = marks.OTHER
+        self.count = 0
+        self.marks: list[int] = []
+        self.stamps: list[int] = []
+        self.written = 0
+        self.graph_nodes = 0
+        # Set on the training thread alone: records a device event for the given mark.
+        self.stamp: Callable[[int, int], object] | None = None
+
+    def mark(self, subject: int, flags: int = 0, key: int = 0, size: int = 0) -> None:
+        now_us = recorder.clock_ns() // 1000
+        index = self.count
+        # No call between these two lines, so no signal handler can put them out of step.
+        self.marks += (now_us, self.activity | subject << marks.SUBJECT_SHIFT | flags, key, size)
+        self.count = index + 1
+        if self.stamp is not None:
+            self.stamp(index, now_us)
+
+    def take_blocks(self) -> bytes:
+        stamps, cells = _take(self.stamps), _take(self.marks)
+        data = b""
+        if cells:
+            data = journal.table(
+                journal.MARKS, self.number, self.written, cells, journal.MARK_COLUMNS
+            )
+            self.written += len(cells) // journal.MARK_COLUMNS
+        if stamps:
+            data += journal.table(journal.STAMPS, self.number, 0, stamps, journal.STAMP_COLUMNS)
+        return data
+
+
+def _take(items: list[Any]) -> list[Any]:
+    """Empty a list that another thread appends to."""
+    taken = items[:]
+    del items[: len(taken)]
+    return taken
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.clock_ns = time.perf_counter_ns
+        self.lanes: dict[int, Lane] = {}
+        self._facts: dict[str, Any] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything but the hooks, as a forked child must."""
+        self.lanes.clear()
+        self._notes: list[bytes] = []
+        self._keys: dict[tuple[str, str], int] = {}
+        self._last_key = 0
+        self._output: Output | None = None
+
+    def describe(self, **facts: Any) -> None:
+        """Add to the journal's header, here and in children forked later."""
+        self._facts.update(facts)
+
+    def note(self, name: str, /, **fields: Any) -> None:
+        self._notes.append(journal.note(name, **fields))
+
+    def new_key(self) -> int:
+        self._last_key += 1
+        return self._last_key
+
+    def key_of(self, kind: str, name: str) -> int:
+        key = self._keys.get((kind, name))
+        if key is None:
+            key = self._keys[kind, name] = self.new_key()
+            self.note(kind, key=key, title=name)
+        return key
+
+    def lane(self) -> Lane | None:
+        """The calling thread's lane. A loader's worker has none."""
+        lane = self.lanes.get(get_ident())
+        if lane is None and not in_loader_worker():
+            lane = self.lanes[get_ident()] = Lane(self.new_key())
+            if self._output is None:
+                self._open().keep_flushing()
+        return lane
+
+    def flush(self) -> None:
+        (self._output or self._open()).flush()
+
+    def _open(self) -> Output:
+        header = {
+            **self._facts,
+            "pid": os.getpid(),
+            "host": socket.gethostname(),
+            "unix_s": time.time(),
+            "clock_us": self.clock_ns() // 1000,
+        }
+        self._output = Output(probe.run_folder or "", header, self._take_blocks)
+        return self._output
+
+    def _take_blocks(self) -> bytes:
+        tables = [lane.take_blocks() for lane in list(self.lanes.values())]
+        return b"".join(_take(self._notes) + tables)
+
+
+def in_loader_worker() -> bool:
+    worker = sys.modules.get("torch.utils.data._utils.worker")
+    return getattr(worker, "_worker_info", None) is not None
+
+
+recorder = Recorder()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=recorder.reset)

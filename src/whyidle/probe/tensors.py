@@ -1,0 +1,39 @@
+"""Looks at the job's values without running any of their code."""
+
+from __future__ import annotations
+
+from collections import UserDict
+from itertools import islice
+from typing import Any
+
+import torch
+
+_MOST_ITEMS = 8
+
+
+def first_tensor(value: Any, depth: int = 4) -> torch.Tensor | None:
+    """The first plain tensor with a dimension. A subclass would see us in __torch_function__."""
+    kind = type(value)
+    if kind is torch.Tensor:
+        return value if value.ndim else None
+    for item in islice(_items(value, kind), _MOST_ITEMS) if depth else ():
+        found = first_tensor(item, depth - 1)
+        if found is not None:
+            return found
+    return None
+
+
+def _items(value: Any, kind: type) -> Any:
+    if kind is tuple or kind is list:
+        return value
+    if issubclass(kind, tuple):
+        return tuple.__iter__(value)
+    if issubclass(kind, dict):
+        return dict.values(value)
+    if UserDict in kind.__mro__:  # Hugging Face's batches
+        return dict.values(value.data)
+    return ()
+
+
+def leading_size(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else int(tensor.size(0))

@@ -1,0 +1,1 @@
+"""One file per format. Each hands back something from `whyidle.model`."""

@@ -1,0 +1,1 @@
+"""Shows a report. Nothing here works anything out."""

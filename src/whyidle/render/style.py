@@ -1,0 +1,54 @@
+"""What a terminal can show, and how text is made safe for it."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from dataclasses import dataclass
+from typing import TextIO
+
+WIDTH = 80
+
+_COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1;32"}
+_TITLES = {
+    "LOW_GPU_UTILIZATION": "LOW GPU UTIL",
+    "MODERATE_GPU_UTILIZATION": "MODERATE GPU UTIL",
+    "INCOMPLETE_DATA": "INCOMPLETE DATA",
+}
+
+
+@dataclass(frozen=True)
+class Style:
+    colour: bool = False
+    block: str = "█"
+
+    @classmethod
+    def of(cls, stream: TextIO) -> Style:
+        colour = stream.isatty() and not os.environ.get("NO_COLOR")
+        unicode = "utf" in (stream.encoding or "").lower()
+        return cls(colour and os.environ.get("TERM") != "dumb", "█" if unicode else "#")
+
+    def paint(self, text: str, severity: str) -> str:
+        return f"\x1b[{_COLOURS[severity]}m{text}\x1b[0m" if self.colour else text
+
+    def bar(self, share: float, width: int) -> str:
+        return (self.block * round(min(max(share, 0), 1) * width)).ljust(width)
+
+
+def title(kind: str) -> str:
+    return _TITLES.get(kind) or printable(kind).replace("_", "-")
+
+
+def printable(text: str) -> str:
+    """Users' names and paths must not be able to move the cursor or set colours."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def paragraph(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,154 @@
+"""The report on one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from statistics import fmean
+
+from whyidle.model.report import GpuReadings, HostReadings, Report, Stages, Steps
+from whyidle.render.style import Style, paragraph, title
+from whyidle.units import count, duration, milliseconds, number
+
+SCREEN_LINES = 23  # One is left for the prompt or the run folder's path.
+BAR_WIDTH = 44
+GIB = 1 << 30
+
+
+def render_text(report: Report, style: Style) -> str:
+    sections = [
+        paragraph("", _ending(report)),
+        _verdict(report, style),
+        _steps(report["steps"], len(report["ranks"]), style),
+        [
+            *paragraph("Time: ", _stages(report["stages_s"])),
+            *paragraph("GPU:  ", _gpus(report["gpus"])),
+            *paragraph("Host: ", _host(report["host"])),
+            *_gaps(report),
+        ],
+    ]
+    texts = ["\n".join(lines) for lines in sections if lines]
+    airy = sum(map(len, sections)) + len(texts) - 1 <= SCREEN_LINES
+    return ("\n\n" if airy else "\n").join(texts) + "\n"
+
+
+def _ending(report: Report) -> str:
+    job, total_s = report["job"], report["stages_s"]["total"]
+    text = {
+        "complete": "finished",
+        "failed": "failed",
+        "killed": f"was killed by {job['signal']}" if job["signal"] else "was killed",
+        "running": "is still running",
+    }[report["status"]]
+    if total_s is not None:
+        text += f" after {duration(total_s)}"
+    if job["exit_code"]:
+        text += f" with exit status {job['exit_code']}"
+    if job["error"]:
+        text += f": {job['error']}" + (f" at {job['where']}" if job["where"] else "")
+    return f"whyidle: {job['name'] or 'the job'} {text}."
+
+
+def _verdict(report: Report, style: Style) -> list[str]:
+    verdict, name = report["verdict"], title(report["verdict"]["kind"])
+    rank = "" if verdict["rank"] is None else f" on rank {verdict['rank']}"
+    lines = paragraph("", f"{name}{rank}: {verdict['headline']}")
+    lines[0] = lines[0].replace(name, style.paint(name, verdict["severity"]), 1)
+    lines += paragraph("Why:  ", verdict["evidence"])
+    lines += paragraph("At:   ", verdict["where"] or "")
+    lines += paragraph("Next: ", verdict["fix"])
+    if verdict["speedup"]:
+        lines.append(f"Gain: steps about {verdict['speedup']:.1f}x as fast without this cost")
+    others = report["findings"][1:]
+    if len(others) == 1:
+        return lines + paragraph("Also: ", f"{title(others[0]['kind'])}: {others[0]['headline']}")
+    return lines + paragraph("Also: ", ", ".join(title(found["kind"]) for found in others))
+
+
+def _steps(steps: Steps, rank_count: int, style: Style) -> list[str]:
+    if not steps["count"]:
+        return []
+    facts = [f"{count(steps['count'], 'step')} ({steps['warmup_count']:,} warm-up)"]
+    facts += [f"{number(rate)} {unit}/s" for unit, rate in _rates(steps) if rate is not None]
+    facts += [f"one of {rank_count} ranks"] if rank_count > 1 else []
+    lines = paragraph("", ", ".join([*facts, f"{steps['clock']} clock"]))
+    mean_ms = steps["time_ms"]["mean"]
+    if not mean_ms:
+        return lines
+    times = (
+        f"{name} {number(ms)}" for name, ms in steps["time_ms"].items() if isinstance(ms, float)
+    )
+    lines.append(f"Step time in ms: {', '.join(times)}")
+    for name, time_ms in steps["phases_ms"].items():
+        if time_ms is not None:
+            share = time_ms / mean_ms
+            bar = style.bar(share, BAR_WIDTH)
+            lines.append(f"  {name:<11}{milliseconds(time_ms):>11} {share:>4.0%}  {bar}".rstrip())
+    return lines
+
+
+def _rates(steps: Steps) -> list[tuple[str, float | None]]:
+    return [("samples", steps["samples_per_s"]), ("tokens", steps["tokens_per_s"])]
+
+
+def _stages(stages: Stages) -> str:
+    named = (
+        ("start-up", stages["startup"]),
+        ("warm-up", stages["warmup"]),
+        ("steady", stages["steady"]),
+        ("shutdown", stages["shutdown"]),
+    )
+    text = ", ".join(f"{name} {duration(time_s)}" for name, time_s in named if time_s is not None)
+    if text and stages["compile"]:
+        text += f" ({duration(stages['compile'])} compiling)"
+    return text
+
+
+def _gpus(gpus: list[GpuReadings]) -> str:
+    if not gpus:
+        return "no readings"
+    utils = _known(
+        gpu["active_util_pct_mean"] if steady is None else steady
+        for gpu in gpus
+        for steady in [gpu["steady_util_pct_mean"]]
+    )
+    used = _known(gpu["memory_used_bytes_max"] for gpu in gpus)
+    total = _known(gpu["memory_total_bytes"] for gpu in gpus)
+    power = _known(gpu["power_w_mean"] for gpu in gpus)
+    heat = _known(gpu["temperature_c_max"] for gpu in gpus)
+    clock = _known(gpu["sm_clock_mhz_mean"] for gpu in gpus)
+
+    name = (gpus[0]["name"] or "unnamed").removeprefix("NVIDIA ")
+    facts = [name if len(gpus) == 1 else f"{len(gpus)} x {name}"]
+    if utils:
+        spread = f"{min(utils):.0f}-" if round(min(utils)) != round(max(utils)) else ""
+        facts.append(f"{spread}{max(utils):.0f}% busy")
+    facts += [f"{max(used) / GIB:.1f}/{max(total) / GIB:.0f} GiB"] if used and total else []
+    facts += [f"{fmean(power):.0f} W"] if power else []
+    facts += [f"{max(heat):.0f} C"] if heat else []
+    facts += [f"{fmean(clock):.0f} MHz"] if clock else []
+    return ", ".join(facts)
+
+
+def _known(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def _host(host: HostReadings | None) -> str:
+    if host is None:
+        return "no readings"
+    facts = []
+    if host["job_cores_mean"] is not None and host["usable_cores"]:
+        facts.append(f"{host['job_cores_mean']:.1f}/{host['usable_cores']:.0f} cores")
+    if host["ram_used_bytes_max"] is not None and host["ram_total_bytes"]:
+        used, total = host["ram_used_bytes_max"] / GIB, host["ram_total_bytes"] / GIB
+        facts.append(f"{used:.1f}/{total:.0f} GiB RAM")
+    if host["disk_read_bytes_per_s"] is not None:
+        facts.append(f"disk reads {host['disk_read_bytes_per_s'] / 1e6:.0f} MB/s")
+    if host["io_wait_pct_mean"] is not None:
+        facts.append(f"I/O wait {host['io_wait_pct_mean']:.0f}%")
+    return ", ".join(facts)
+
+
+def _gaps(report: Report) -> list[str]:
+    names = dict.fromkeys(gap["what"] for gap in report["not_measured"])
+    return paragraph("Not measured: ", "; ".join(names))

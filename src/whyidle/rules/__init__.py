@@ -1,0 +1,1 @@
+"""Turns accounts into a report: one plain function per finding, its threshold beside it."""

@@ -1,0 +1,125 @@
+"""From a recorded run to its report."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from whyidle.analysis import machine
+from whyidle.analysis.account import Account, account_for
+from whyidle.model.report import PHASES, SCHEMA_VERSION, Job, Rank, Report, Stages, Steps, Times
+from whyidle.model.run import Run
+from whyidle.rules import gaps, incomplete
+from whyidle.rules.finding import Evidence
+from whyidle.rules.utilization import job_util_pct
+from whyidle.rules.verdict import ranked_findings
+
+
+def diagnose(run: Run) -> Report:
+    accounts = _worth_reporting([a for process in run.processes if (a := account_for(process))])
+    account = _holding_the_others_up(accounts)
+    steady = account.steady if account else None
+    window = account.edges_unix_s[1:] if account and steady else None
+    gpus = machine.gpu_readings(run, window)
+    host = machine.host_readings(run.host, window) if run.host else None
+    util_pct = job_util_pct(gpus) if gpus and gpus[0]["used_by_job"] else None
+
+    if account and steady and len(steady.step_ms) >= incomplete.FEWEST_TIMED_STEPS:
+        seen = Evidence(account, steady, util_pct, host["usable_cores"] if host else None)
+        findings = ranked_findings(seen, gpus)
+        for found in findings:
+            if len(accounts) > 1 and found["lost_ms_per_step"] is not None:
+                found["rank"] = account.process.rank
+    else:
+        findings = [incomplete.too_few_steps(run, account)]
+
+    return Report(
+        schema_version=SCHEMA_VERSION,
+        status=run.status,
+        job=_job(run),
+        verdict=findings[0],
+        findings=findings,
+        steps=_steps(account),
+        stages_s=_stages(run, account),
+        ranks=[
+            Rank(rank=a.process.rank or 0, host=a.process.host, steps=_steps(a)) for a in accounts
+        ],
+        gpus=gpus,
+        host=host,
+        trace=None,
+        cost=None,
+        serving=None,
+        not_measured=[
+            *gaps.in_the_run(run, accounts, gpus),
+            *(gaps.in_the_steps(account, util_pct) if account else ()),
+        ],
+    )
+
+
+def _worth_reporting(accounts: list[Account]) -> list[Account]:
+    """Where something trains, a process that only prepares data or evaluates is not a rank."""
+    accounts = (
+        [a for a in accounts if a.trains] or [a for a in accounts if a.saw_modules] or accounts
+    )
+    return sorted(accounts, key=lambda account: account.process.rank or 0)
+
+
+def _holding_the_others_up(accounts: list[Account]) -> Account | None:
+    """Ranks wait for each other inside the model, so the one that is there least sets the pace."""
+    longest_s = max((a.edges_unix_s[2] - a.edges_unix_s[1] for a in accounts), default=0.0)
+    peers = [a for a in accounts if a.edges_unix_s[2] - a.edges_unix_s[1] >= longest_s / 2]
+    return min(
+        peers, key=lambda a: a.steady.model_ms / a.steady.mean_ms if a.steady else 2, default=None
+    )
+
+
+def _job(run: Run) -> Job:
+    failed = [process for process in run.processes if process.error and run.status != "complete"]
+    first = min(failed, key=lambda process: process.ended_unix_s or 0, default=None)
+    return Job(
+        name=run.name,
+        exit_code=run.exit_code,
+        signal=run.signal,
+        error=first.error if first else None,
+        where=first.error_where if first else None,
+    )
+
+
+def _steps(account: Account | None) -> Steps:
+    steady = account.steady if account else None
+    times = Times(mean=None, median=None, p95=None, p99=None)
+    if steady:
+        median, p95, p99 = map(float, np.percentile(steady.step_ms, (50, 95, 99)))
+        times = Times(mean=steady.mean_ms, median=median, p95=p95, p99=p99)
+    return Steps(
+        count=account.count if account else 0,
+        warmup_count=account.warmup_count if account else 0,
+        timed_count=len(steady.step_ms) if steady else 0,
+        found_by=account.found_by if account else None,
+        clock=None if account is None else "device" if account.on_device_clock else "host",
+        time_ms=times,
+        phases_ms={name: steady.phases_ms.get(name) if steady else None for name in PHASES},
+        validation_ms=(steady.validation_ms or None) if steady else None,
+        spans_ms=steady.spans_ms if steady else {},
+        samples_per_s=steady.samples_per_s if steady else None,
+        tokens_per_s=steady.tokens_per_s if steady else None,
+    )
+
+
+def _stages(run: Run, account: Account | None) -> Stages:
+    first, warm, last = account.edges_unix_s if account else (None, None, None)
+    process = account.process if account else next(iter(run.processes), None)
+    started = run.started_unix_s or (process.started_unix_s if process else None)
+    compiles_us = process.compiles_us if process else []
+    return Stages(
+        total=_between(started, run.ended_unix_s),
+        startup=_between(started, first),
+        warmup=_between(first, warm),
+        steady=_between(warm, last),
+        shutdown=None if run.status == "running" else _between(last, run.ended_unix_s),
+        import_torch=process.import_torch_s if process else None,
+        compile=sum(ended - began for began, ended in compiles_us) / 1e6 or None,
+    )
+
+
+def _between(start_s: float | None, stop_s: float | None) -> float | None:
+    return None if start_s is None or stop_s is None else max(stop_s - start_s, 0.0)

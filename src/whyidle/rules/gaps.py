@@ -1,0 +1,76 @@
+"""What could not be seen, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from whyidle.analysis.account import Account
+from whyidle.model.report import Gap, GpuReadings
+from whyidle.model.run import Run
+from whyidle.rules.healthy import supply_is_unclear
+from whyidle.units import count
+
+
+def in_the_run(run: Run, accounts: list[Account], gpus: list[GpuReadings]) -> Iterator[Gap]:
+    failed = {hook: why for p in run.processes for hook, why in p.failed_hooks.items()}
+    for hook, why in failed.items():
+        yield Gap(what=hook, why=f"Its hook failed and was switched off: {why}")
+    yield from run.gaps
+    if run.gpus and not gpus:
+        yield Gap(what="GPU readings", why="CUDA_VISIBLE_DEVICES hides every GPU from the job.")
+    if gpus and all(gpu["util_pct_mean"] is None for gpu in gpus):
+        yield Gap(what="GPU utilization", why="The driver does not report it for this card.")
+    elif gpus and accounts and all(gpu["steady_util_pct_mean"] is None for gpu in gpus):
+        yield Gap(what="steady GPU utilization", why="The steady state was too short to sample.")
+    if gpus and gpus[0]["used_by_job"] is None:
+        yield Gap(
+            what="which GPU the job used",
+            why="No process named a UUID that the driver knows, so all visible GPUs are listed.",
+        )
+    if len(accounts) > 1:
+        yield Gap(
+            what="waits between ranks",
+            why="Each process is timed alone. Time spent waiting for another is in its phases.",
+        )
+
+
+def in_the_steps(account: Account, gpu_util_pct: float | None) -> Iterator[Gap]:
+    steady, device = account.steady, account.process.device
+    if steady is None:
+        yield Gap(what="step time", why="No whole step followed the warm-up.")
+        return
+    if "input" not in steady.phases_ms:
+        yield Gap(
+            what="input wait",
+            why='No DataLoader fed the steps. Loading is residual unless whyidle.span("input") '
+            "marks it.",
+        )
+    if device is None:
+        yield Gap(what="copies", why="The model ran on the CPU.")
+    elif not account.on_device_clock:
+        yield Gap(
+            what="device time",
+            why=f"No events were read from {device}. On the host's clock, time lands where the "
+            "host waits, which may not be where the device works.",
+        )
+    if supply_is_unclear(steady, gpu_util_pct) and steady.supply_ms and steady.supply_ms.unclear:
+        yield Gap(
+            what="idle time inside the model",
+            why="The GPU's lag behind the host is ambiguous: it neither vanishes nor builds up.",
+        )
+    if not account.saw_modules and "forward" in steady.phases_ms:
+        yield Gap(
+            what="forward on its own",
+            why="No module was called, so the time that leads up to backward counts as forward.",
+        )
+    if account.uncounted_threads:
+        yield Gap(
+            what="steps on other threads",
+            why=f"{count(account.uncounted_threads, 'more thread')} took steps. Only the busiest "
+            "is reported.",
+        )
+    if steady.samples_per_s is None:
+        yield Gap(
+            what="samples per second",
+            why="No batch size was found. whyidle.step(samples=) gives one.",
+        )

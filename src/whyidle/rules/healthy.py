@@ -1,0 +1,62 @@
+"""What to say of a step in which no loss stands out."""
+
+from __future__ import annotations
+
+from whyidle.analysis.account import Steady
+from whyidle.model.report import Finding
+from whyidle.rules.finding import Evidence, finding
+from whyidle.rules.losses import BUSY_UTIL_PCT
+from whyidle.units import milliseconds
+
+MODEL_SHARE = 0.8
+# With this much of the model's time in doubt, "the GPU was kept busy" would be a guess.
+DOUBTFUL_SHARE = 0.25
+
+
+def supply_is_unclear(steady: Steady, gpu_util_pct: float | None) -> bool:
+    if steady.supply_ms is None or (gpu_util_pct or 0) >= BUSY_UTIL_PCT:
+        return False
+    return sum(steady.supply_ms) > DOUBTFUL_SHARE * steady.model_ms
+
+
+def compute_bound(seen: Evidence) -> Finding | None:
+    steady = seen.steady
+    share = seen.share(steady.model_ms)
+    if share < MODEL_SHARE:
+        return None
+    evidence = f"The model takes {milliseconds(steady.model_ms)} of {milliseconds(steady.mean_ms)}."
+    fix = "To go faster, speed up the model: mixed precision, torch.compile or a faster GPU."
+    if seen.account.process.device is None:
+        evidence += " It runs on the CPU."
+        fix = "To go faster, speed up the model: a GPU, more cores or torch.compile."
+    elif supply_is_unclear(steady, seen.gpu_util_pct):
+        evidence += (
+            " Whether kernels or their launches set the pace is ambiguous: the GPU stays only a "
+            "little behind the host."
+        )
+        fix = "Double the batch. If the step time barely grows, the job was launch-bound."
+    elif steady.supply_ms is not None:
+        evidence += " The GPU had work queued throughout."
+    return finding(
+        "COMPUTE_BOUND",
+        "info",
+        headline=f"the model's own work fills {share:.0%} of each step.",
+        evidence=evidence,
+        fix=fix,
+    )
+
+
+def balanced(seen: Evidence) -> Finding:
+    phases_ms = seen.steady.phases_ms
+    others = ", ".join(
+        f"{name} {seen.share(phases_ms[name]):.0%}"
+        for name in ("input", "h2d", "residual")
+        if name in phases_ms
+    )
+    return finding(
+        "BALANCED",
+        "info",
+        headline="no one cost stands out.",
+        evidence=f"The model takes {seen.share(seen.steady.model_ms):.0%} of each step; {others}.",
+        fix="Nothing here is worth much alone. A larger batch spreads the fixed costs of a step.",
+    )

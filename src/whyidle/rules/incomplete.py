@@ -1,0 +1,57 @@
+"""When there is too little to judge: what is missing, and how to get it."""
+
+from __future__ import annotations
+
+from whyidle.analysis.account import Account
+from whyidle.model.report import Finding
+from whyidle.model.run import Run
+from whyidle.rules.finding import finding
+from whyidle.units import count
+
+FEWEST_TIMED_STEPS = 3
+
+
+def too_few_steps(run: Run, account: Account | None) -> Finding:
+    if account is not None:
+        timed = len(account.steady.step_ms) if account.steady else 0
+        return _incomplete(
+            "too few steps to judge.",
+            f"The job took {count(account.count, 'step')}; {timed} could be timed after warm-up.",
+            "Let it run for 10 steps or more. If it did, mark each with whyidle.step().",
+        )
+    if run.status == "running":
+        return _incomplete(
+            "no step yet.", "The job is still starting up.", "Ask again once it is training."
+        )
+    if run.status != "complete":
+        return _incomplete(
+            "the job ended before its first step.",
+            "No weight update, batch or model call was seen to finish.",
+            "See the job's own output for why it ended, then run it again.",
+        )
+    if run.processes:
+        return _incomplete(
+            "no step was found.",
+            "The job imported torch, but no weight update, batch or model call was seen.",
+            "Call whyidle.step() once in each turn of the loop.",
+        )
+    return _incomplete(
+        "no process reported.",
+        "The job may not have imported torch. Or its Python missed the probe: it is older than "
+        "3.10, ran with -I, -E or -S, had PYTHONPATH replaced, or is in a container or on "
+        "another machine.",
+        "Put `whyidle run` right in front of the Python that trains, or call whyidle.start() "
+        "in the job.",
+    )
+
+
+def model_unseen() -> Finding:
+    return _incomplete(
+        "the model's work was not seen.",
+        "The steps hold no module call, backward pass or weight update.",
+        'Wrap the model\'s work in whyidle.span("forward").',
+    )
+
+
+def _incomplete(headline: str, evidence: str, fix: str) -> Finding:
+    return finding("INCOMPLETE_DATA", "info", headline=headline, evidence=evidence, fix=fix)
