@@ -1,0 +1,154 @@
+"""Writes small programs and runs them in real processes, bare or under whyidle."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+WHYIDLE = [sys.executable, "-m", "whyidle"]
+PATIENCE_S = 300
+
+PRELUDE = """\
+import json, os, sys, time
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 8))
+
+def batches(count, **options):
+    return DataLoader(torch.randn(count * 4, 8), batch_size=4, **options)
+
+def sgd(module=model):
+    return torch.optim.SGD(module.parameters(), lr=0.01)
+"""
+
+# Puts the job, and the probe, on a clock that moves only in spend(), so that times are exact.
+VIRTUAL_TIME = """\
+from whyidle.probe.recorder import recorder
+now_ms = 0
+recorder.clock_ns = lambda: int(now_ms * 1e6)
+
+def spend(ms):
+    global now_ms
+    now_ms += ms
+
+class Costs(nn.Linear):
+    def __init__(self, forward_ms, backward_ms=0):
+        super().__init__(8, 8)
+        self.forward_ms = forward_ms
+        self.weight.register_hook(lambda grad: spend(backward_ms))
+
+    def forward(self, x):
+        spend(self.forward_ms)
+        return super().forward(x)
+
+class Update(torch.optim.Optimizer):
+    def __init__(self, module, ms):
+        super().__init__(module.parameters(), {"ms": ms})
+
+    def step(self, closure=None):
+        if closure:
+            closure()
+        spend(self.defaults["ms"])
+
+class Slow(Dataset):
+    def __init__(self, count, batch_ms):
+        self.count, self.batch_ms = count, batch_ms
+
+    def __len__(self):
+        return self.count * 4
+
+    def __getitem__(self, index):
+        spend(self.batch_ms / 4)
+        return torch.ones(8)
+
+def slow_batches(count, batch_ms):
+    return DataLoader(Slow(count, batch_ms), batch_size=4)
+"""
+
+
+def environment(**extra):
+    inherited = {name: value for name, value in os.environ.items() if name != "WHYIDLE_RUN"}
+    return {
+        **inherited,
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")]),
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        **extra,
+    }
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+@dataclass
+class Project:
+    """A user's working directory."""
+
+    path: Path
+
+    def write(self, *parts, name="train.py"):
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("\n".join(map(textwrap.dedent, parts)))
+        return file
+
+    def call(self, *command, env=None, **options):
+        return subprocess.run(
+            list(map(str, command)),
+            cwd=self.path,
+            env=environment(**env or {}),
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE_S,
+            **options,
+        )
+
+    def whyidle(self, *words, **options):
+        return self.call(*WHYIDLE, *words, **options)
+
+    def start(self, *words, **options):
+        return subprocess.Popen(
+            [*WHYIDLE, *words], cwd=self.path, env=environment(), text=True, **options
+        )
+
+    def summary(self, run="run"):
+        return json.loads((self.path / run / "final_summary.json").read_text())
+
+    def record(self, *words, **options):
+        """Runs a job that must succeed with every hook working, and returns its summary."""
+        self.result = result = self.whyidle("run", "--out", "run", *words, **options)
+        assert result.returncode == 0, result.stderr
+        assert "stopped measuring" not in result.stderr, result.stderr
+        return self.summary()
+
+    def train(self, *parts, **options):
+        self.write(PRELUDE, *parts)
+        return self.record("train.py", **options)
+
+    def line_of(self, text, name="train.py"):
+        lines = (self.path / name).read_text().splitlines()
+        return f"{name}:{next(i for i, line in enumerate(lines, 1) if text in line)}"
+
+
+def phases(summary):
+    return {name: ms for name, ms in summary["steps"]["phases_ms"].items() if ms is not None}
+
+
+def kinds(summary):
+    return [finding["kind"] for finding in summary["findings"]]

@@ -1,0 +1,79 @@
+/* Stands in for libnvidia-ml.so.1 under the real nvidia-ml-py: two cards.
+ *
+ * NVML_UTIL   each card's utilization, as "90,10"
+ * NVML_FAULT  no_driver, unsupported (as under MIG), lost (after a few calls) or hang
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OK = 0, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
+
+static int fault(const char *name) {
+    const char *chosen = getenv("NVML_FAULT");
+    return chosen && strcmp(chosen, name) == 0;
+}
+
+static int card(void *handle) { return (int)(long)handle - 1; }
+
+int nvmlInitWithFlags(unsigned flags) { return fault("no_driver") ? DRIVER_NOT_LOADED : OK; }
+
+const char *nvmlErrorString(int code) { return "stand-in error"; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
+    *handle = (void *)(long)(index + 1);
+    return OK;
+}
+
+int nvmlDeviceGetName(void *handle, char *name, unsigned size) {
+    snprintf(name, size, "NVIDIA H100 80GB HBM3");
+    return OK;
+}
+
+int nvmlDeviceGetUUID(void *handle, char *uuid, unsigned size) {
+    snprintf(uuid, size, "GPU-11111111-aaaa-bbbb-cccc-%012d", card(handle));
+    return OK;
+}
+
+int nvmlDeviceGetUtilizationRates(void *handle, unsigned rates[2]) {
+    static int calls;
+    unsigned util[2] = {0, 0};
+    if (fault("unsupported")) return NOT_SUPPORTED;
+    if (fault("lost") && ++calls > 6) return GPU_IS_LOST;
+    if (fault("hang")) for (;;) pause();
+    if (getenv("NVML_UTIL")) sscanf(getenv("NVML_UTIL"), "%u,%u", &util[0], &util[1]);
+    rates[0] = util[card(handle)];
+    rates[1] = 1;
+    return OK;
+}
+
+/* There is no _v2, as in old drivers. */
+int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long total_free_used[3]) {
+    total_free_used[0] = 80ULL << 30;
+    total_free_used[1] = 60ULL << 30;
+    total_free_used[2] = 20ULL << 30;
+    return OK;
+}
+
+int nvmlDeviceGetPowerUsage(void *handle, unsigned *milliwatts) {
+    *milliwatts = 250500;
+    return fault("unsupported") ? NOT_SUPPORTED : OK;
+}
+
+int nvmlDeviceGetEnforcedPowerLimit(void *handle, unsigned *milliwatts) {
+    *milliwatts = 700000;
+    return OK;
+}
+
+int nvmlDeviceGetTemperature(void *handle, int sensor, unsigned *celsius) {
+    *celsius = 61;
+    return OK;
+}
+
+int nvmlDeviceGetClockInfo(void *handle, int which, unsigned *mhz) {
+    *mhz = which == 1 ? 1980 : 2619;
+    return OK;
+}

@@ -1,0 +1,208 @@
+"""A simulated asynchronous accelerator. Importing this registers the device type "sim".
+
+Operators compute their real results on the CPU at once and book time on one stream, so the host
+runs ahead, events complete later, and `.item()` or a blocking copy waits for the queue.
+"""
+
+import threading
+import time
+import types
+
+import torch
+from torch.utils import backend_registration
+from torch.utils._pytree import tree_map
+
+UUID = "11111111-aaaa-bbbb-cccc-000000000001"  # The NVML stand-in's second card.
+
+_CPU_KERNEL = torch._C.DispatchKey.CPU
+_NO_KERNEL = {"empty", "empty_strided", "resize_"}
+_WAIT_FOR_THE_QUEUE = {"_local_scalar_dense", "nonzero"}
+
+
+class RealClock:
+    def now(self):
+        return time.perf_counter()
+
+    def sleep(self, seconds):
+        time.sleep(max(seconds, 0))
+
+
+class VirtualClock:
+    """Passes only when slept on, so tests on it do not depend on the machine's load."""
+
+    def __init__(self):
+        self._seconds = 1000.0
+
+    def now(self):
+        return self._seconds
+
+    def sleep(self, seconds):
+        self._seconds += max(seconds, 0)
+
+
+class Stream:
+    def __init__(self):
+        self.clock = RealClock()
+        self.operator_s = 0.0
+        self.copy_s = 0.0
+        self.depth = 1024
+        self.drift = 0.0  # How much faster the device's clock runs.
+        self.kernels = []  # (start, end) of all that the device did.
+        self.free_at = 0.0
+        self.capture = None
+        self.event_threads = set()
+        self.synchronize_calls = 0
+
+    def launch(self, seconds):
+        if self.capture is not None:
+            self.capture.append(seconds)
+        elif seconds:
+            if len(self.kernels) >= self.depth:  # A full launch queue holds the host up.
+                self.clock.sleep(self.kernels[-self.depth][1] - self.clock.now())
+            start = max(self.clock.now(), self.free_at)
+            self.free_at = start + seconds
+            self.kernels.append((start, self.free_at))
+
+    def drain(self):
+        self.clock.sleep(self.free_at - self.clock.now())
+
+
+stream = Stream()
+
+
+class Event:
+    def __init__(self, enable_timing=False):
+        self._timing = enable_timing
+        self._at = None
+
+    def _touch(self):
+        stream.event_threads.add(threading.current_thread().name)
+        if stream.capture is not None:
+            raise SystemExit("an event was used during a capture")  # Past any `except Exception`.
+
+    def record(self, on=None):
+        self._touch()
+        self._at = max(stream.clock.now(), stream.free_at)
+
+    def query(self):
+        self._touch()
+        return self._at is None or stream.clock.now() >= self._at
+
+    def synchronize(self):
+        stream.synchronize_calls += 1
+        stream.clock.sleep(self._at - stream.clock.now())
+
+    def elapsed_time(self, end):
+        if not (self._timing and self.query() and end.query()):
+            raise RuntimeError("both events must be timed and complete")
+        milliseconds = (end._at - self._at) * 1000 * (1 + stream.drift)
+        return torch.tensor(milliseconds, dtype=torch.float32).item()
+
+
+class Graph:
+    """Shaped like torch.cuda.CUDAGraph."""
+
+    def capture_begin(self):
+        self._kernels = stream.capture = []
+
+    def capture_end(self):
+        stream.capture = None
+
+    def replay(self):
+        for seconds in self._kernels:
+            stream.launch(seconds)
+
+
+class _Backend(backend_registration._DummyBackendModule):
+    Event = Event
+
+    def synchronize(self, device=None):
+        stream.synchronize_calls += 1
+        stream.drain()
+
+    def get_device_properties(self, index):
+        return types.SimpleNamespace(uuid=UUID)
+
+
+backend_registration._setup_privateuseone_for_python_backend("sim", backend_module=_Backend())
+DEVICE = torch.device("sim:0")
+
+
+def _is_ours(value):
+    return isinstance(value, torch.Tensor) and value.device.type == "sim"
+
+
+def _on_host(value):
+    """A CPU tensor over the same memory."""
+    if _is_ours(value):
+        storage, offset = value.untyped_storage().host, value.storage_offset()
+        return torch.empty(0, dtype=value.dtype).set_(storage, offset, value.shape, value.stride())
+    is_our_device = isinstance(value, torch.device) and value.type == "sim"
+    return torch.device("cpu") if is_our_device else value
+
+
+def _set_storage(tensor, storage, offset=0, size=None, stride=None):
+    if size is None:
+        size, stride = (storage.nbytes() // tensor.element_size(),), (1,)
+    operator = torch.ops.aten.set_.source_Storage_storage_offset
+    return operator._op_dk(_CPU_KERNEL, tensor, storage, offset, size, stride)
+
+
+def _point_at(tensor, host):
+    memory = host.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(
+        memory.data_ptr(), DEVICE, memory.nbytes()
+    )
+    alias.host = memory
+    _set_storage(tensor, alias, host.storage_offset(), host.shape, host.stride())
+    return tensor
+
+
+def _run(operator, *args, **kwargs):
+    if operator.is_view:
+        return operator._op_dk(_CPU_KERNEL, *args, **kwargs)
+    originals = {}
+
+    def lower(value):
+        lowered = _on_host(value)
+        if _is_ours(value):
+            originals[id(lowered)] = value, lowered
+        return lowered
+
+    def lift(value):
+        if id(value) in originals:
+            return originals[id(value)][0]
+        if isinstance(value, torch.Tensor):
+            return _point_at(torch._C._acc.create_empty_tensor((0,), value.dtype), value)
+        return value
+
+    result = operator(*tree_map(lower, args), **tree_map(lower, kwargs))
+    for tensor, host in originals.values():
+        if (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
+            _point_at(tensor, host)
+    name = operator._schema.name.removeprefix("aten::")
+    if name not in _NO_KERNEL:
+        stream.launch(stream.operator_s)
+    if name in _WAIT_FOR_THE_QUEUE:
+        stream.drain()
+    return tree_map(lift, result)
+
+
+def _copy(source, target, non_blocking=False):
+    _on_host(target).copy_(_on_host(source))
+    if _is_ours(source) and _is_ours(target):
+        stream.launch(stream.operator_s)
+        return target
+    stream.launch(stream.copy_s if _is_ours(target) else 0)
+    if not non_blocking:
+        stream.drain()
+    return target
+
+
+_fallback = torch.library.Library("_", "IMPL")
+_fallback.fallback(_run, "PrivateUse1")
+_kernels = torch.library.Library("aten", "IMPL")
+_kernels.impl("_copy_from", _copy, "PrivateUse1")
+_kernels.impl("set_.source_Storage", _set_storage, "PrivateUse1")
+_kernels.impl("set_.source_Storage_storage_offset", _set_storage, "PrivateUse1")
+torch.__future__.set_swap_module_params_on_conversion(True)  # Or .to() makes new Parameters.

@@ -1,0 +1,255 @@
+"""A training loop whose every cost is dialled in, on the simulator or on real CUDA.
+
+Run as a server: each line of stdin is a request, which a fresh child runs under the probe.
+"""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Times are in milliseconds. A phase is (kernels, host time to launch one, its device time)."""
+
+    steps: int = 20
+    input_ms: float = 0
+    copy_ms: float = 0
+    blocking_copy: bool = False
+    forward: tuple = (10, 0.01, 1)
+    backward: tuple = (10, 0.01, 2)
+    optimizer: tuple = (4, 0.01, 0.5)
+    sync: bool = False
+    residual_ms: float = 0
+    graph: bool = False
+    queue_depth: int = 1024  # The last two are for the simulator alone.
+    drift: float = 0
+
+
+class Server:
+    def __init__(self, device, environment):
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "support.workload", device],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=environment,
+        )
+
+    def run(self, workload, folder):
+        """Records into `folder`, and returns what truly happened."""
+        request = {"workload": dataclasses.asdict(workload), "folder": str(folder)}
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        truth = json.loads(self._process.stdout.readline())
+        assert "error" not in truth, truth["error"]
+        return truth
+
+    def close(self):
+        self._process.communicate()
+
+
+class Simulated:
+    def __init__(self, workload):
+        import torch
+
+        from support import simulator
+        from whyidle.probe.hooks import graphs
+        from whyidle.probe.recorder import recorder
+
+        self.stream = stream = simulator.stream
+        stream.clock = simulator.VirtualClock()
+        stream.depth, stream.drift = workload.queue_depth, workload.drift
+        recorder.clock_ns = lambda: round(stream.clock.now() * 1e9)
+        graphs.watch(simulator.Graph)
+        self.device, self.now, self.finish = simulator.DEVICE, stream.clock.now, stream.drain
+        self.batch = torch.ones(8, 4)
+        self._graph = simulator.Graph
+        self._copy_s = workload.copy_ms / 1000
+
+    def start(self):
+        self.stream.copy_s = self._copy_s
+
+    def host(self, ms):
+        self.stream.clock.sleep(ms / 1000)
+
+    def kernel(self, ms):
+        self.stream.launch(ms / 1000)
+
+    def capture(self, work):
+        graph = self._graph()
+        graph.capture_begin()
+        work()
+        graph.capture_end()
+        return graph
+
+    def kernel_count(self):
+        return len(self.stream.kernels)
+
+    def truth(self):
+        return {
+            "kernels": self.stream.kernels,
+            "synchronize_calls": self.stream.synchronize_calls,
+            "event_threads": sorted(self.stream.event_threads),
+        }
+
+
+class Cuda:
+    now = staticmethod(time.perf_counter)
+
+    def __init__(self, workload):
+        import torch
+
+        self._cuda = torch.cuda
+        self.device, self.finish = torch.device("cuda:0"), torch.cuda.synchronize
+        self._cycles_per_ms = 1e8 / self._time_ms(lambda: torch.cuda._sleep(int(1e8)))
+        sample = torch.ones(8, 1 << 21).pin_memory()
+        columns = sample.shape[1] * workload.copy_ms / self._time_ms(lambda: sample.cuda())
+        self.batch = torch.ones(8, max(int(columns), 4)).pin_memory()
+
+    def _time_ms(self, work):
+        for _ in range(3):  # The clocks have to come up first.
+            started = self.now()
+            work()
+            self.finish()
+        return (self.now() - started) * 1000
+
+    def start(self):
+        self.finish()
+
+    def host(self, ms):
+        deadline = self.now() + ms / 1000
+        while self.now() < deadline:
+            pass
+
+    def kernel(self, ms):
+        self._cuda._sleep(int(ms * self._cycles_per_ms))
+
+    def capture(self, work):
+        graph = self._cuda.CUDAGraph()
+        with self._cuda.graph(graph):
+            work()
+        return graph
+
+    def kernel_count(self):
+        return 0
+
+    def truth(self):
+        return {}
+
+
+def train(workload, machine):
+    """Returns a diary of (step, phase, host start, host end, first kernel, last kernel + 1)."""
+    import torch
+
+    diary, step = [], 0
+
+    def spend(phase, work):
+        started, first = machine.now(), machine.kernel_count()
+        result = work()
+        diary.append((step, phase, started, machine.now(), first, machine.kernel_count()))
+        return result
+
+    def launch(phase):
+        def kernels():
+            count, launch_ms, kernel_ms = getattr(workload, phase)
+            for _ in range(count):
+                machine.host(launch_ms)
+                machine.kernel(kernel_ms)
+
+        spend(phase, kernels)
+
+    class Layers(torch.autograd.Function):
+        @staticmethod
+        def forward(context, weight):
+            launch("forward")
+            return weight.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            launch("backward")
+            return gradient
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1, device=machine.device))
+
+        def forward(self, batch):
+            return Layers.apply(self.weight)
+
+    class Optimizer(torch.optim.Optimizer):
+        def step(self):
+            launch("optimizer")
+
+    class Batches(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for _ in range(workload.steps):
+                spend("input", lambda: machine.host(workload.input_ms))
+                yield machine.batch
+
+    model = Model()
+    optimizer = Optimizer(model.parameters(), {})
+
+    def compute(batch):
+        loss = model(batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    graph = None
+    machine.start()
+    for host_batch in torch.utils.data.DataLoader(Batches(), batch_size=None):
+        options = {"non_blocking": not workload.blocking_copy}
+        batch = spend("h2d", lambda: host_batch.to(machine.device, **options))  # noqa: B023
+        if workload.graph and step >= 2:
+            graph = graph or machine.capture(lambda: compute(batch))  # noqa: B023
+            graph.replay()
+        else:
+            loss = compute(batch)
+        if workload.sync:
+            spend("residual", loss.item)
+        spend("residual", lambda: machine.host(workload.residual_ms))
+        step += 1
+    machine.finish()
+    return diary
+
+
+def _answer(request, device):
+    from whyidle import journal, probe
+
+    (Path(request["folder"]) / journal.FOLDER).mkdir()
+    probe.activate(request["folder"])
+    workload = Workload(**request["workload"])
+    machine = (Simulated if device == "sim" else Cuda)(workload)
+    return {"diary": train(workload, machine), **machine.truth()}
+
+
+def _serve(device):
+    import torch._dynamo  # noqa: F401  (Slow, so done once and not in each child.)
+
+    for line in sys.stdin:
+        reader, writer = os.pipe()
+        if child := os.fork():
+            os.close(writer)
+            with open(reader) as pipe:
+                answer = pipe.read()
+            os.waitpid(child, 0)  # Its journal is whole only now.
+            print(answer or '{"error": "the workload died"}', flush=True)
+            continue
+        try:
+            answer = _answer(json.loads(line), device)
+        except BaseException:  # noqa: BLE001
+            answer = {"error": traceback.format_exc()}
+        with open(writer, "w") as pipe:
+            json.dump(answer, pipe)
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
