@@ -6,7 +6,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -100,25 +99,25 @@ class DeviceClock:
 
     def attach(self, lane: Lane) -> None:
         if self.lane is not None:
-            self.lane.stamp = None
+            self.lane.events = None
         self.lane = lane
         if self.device is not None and has_events(self.device):
             self._events = self._guard.run(EventClock, self.device, lane)
+            self.follow_stream()
+            lane.events = self
+
+    def stamp(self, mark_index: int, host_us: int) -> None:
+        self._guard.run(EventClock.record, self._events, mark_index, host_us)
+
+    def follow_stream(self) -> None:
         if self._events is not None:
             self._guard.run(self._events.follow_stream)
-            lane.stamp = partial(self._guard.run, self._events.record)
 
-    def follow_stream(self, lane: Lane) -> None:
-        if self._events is not None and lane is self.lane:
-            self._guard.run(self._events.follow_stream)
-
-    def resolve(self, lane: Lane) -> None:
-        if self._events is not None and lane is self.lane:
-            self._guard.run(self._events.resolve)
+    def resolve(self) -> None:
+        self._guard.run(EventClock.resolve, self._events)
 
     def resolve_at_exit(self) -> None:
-        if self._events is not None:
-            self._guard.run(self._events.resolve_at_exit)
+        self._guard.run(EventClock.resolve_at_exit, self._events)
 
 
 captures: list[Any] = []  # The graphs that are being captured now.

@@ -6,6 +6,7 @@ import sys
 from typing import SupportsInt
 
 from whyidle import marks
+from whyidle.probe import exits
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import Lane, recorder
 
@@ -13,16 +14,16 @@ _guard = Guard("whyidle.step() and whyidle.span()")
 _LARGEST_COUNT = 2**31 - 1
 
 
+def _lane() -> Lane | None:
+    exits.install()
+    return recorder.lane()
+
+
 def _mark(subject: int, flags: int = 0, key: int = 0, size: int = 0) -> None:
-    lane = recorder.lane()
+    lane = _lane()
     if lane is not None:
         lane.mark(subject, flags, key, size)
-        _resolve_events(lane)
-
-
-def _resolve_events(lane: Lane) -> None:
-    if lane.stamp is not None:
-        sys.modules["whyidle.probe.device"].device_clock.resolve(lane)
+        lane.resolve_events()
 
 
 def _count(value: SupportsInt | None) -> int:
@@ -62,7 +63,7 @@ class Span:
             _guard.run(_mark, subject, marks.END, key)
 
     def _begin(self) -> tuple[Lane, int, int, int] | None:
-        lane = recorder.lane()
+        lane = _lane()
         if lane is None:
             return None
         name, outer = str(self._name), lane.activity

@@ -7,11 +7,16 @@ import socket
 import sys
 import time
 from _thread import get_ident
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from whyidle import journal, marks, probe
 from whyidle.probe.output import Output
+
+
+class Events(Protocol):
+    def stamp(self, mark_index: int, host_us: int) -> None: ...
+    def resolve(self) -> None: ...
+    def resolve_at_exit(self) -> None: ...
 
 
 class Lane:
@@ -25,8 +30,7 @@ class Lane:
         self.stamps: list[int] = []
         self.written = 0
         self.graph_nodes = 0
-        # Set on the training thread alone: records a device event for the given mark.
-        self.stamp: Callable[[int, int], object] | None = None
+        self.events: Events | None = None  # The training thread alone has them.
 
     def mark(self, subject: int, flags: int = 0, key: int = 0, size: int = 0) -> None:
         now_us = recorder.clock_ns() // 1000
@@ -34,8 +38,12 @@ class Lane:
         # No call between these two lines, so no signal handler can put them out of step.
         self.marks += (now_us, self.activity | subject << marks.SUBJECT_SHIFT | flags, key, size)
         self.count = index + 1
-        if self.stamp is not None:
-            self.stamp(index, now_us)
+        if self.events is not None:
+            self.events.stamp(index, now_us)
+
+    def resolve_events(self) -> None:
+        if self.events is not None:
+            self.events.resolve()
 
     def take_blocks(self) -> bytes:
         stamps, cells = _take(self.stamps), _take(self.marks)

@@ -16,6 +16,8 @@ def in_the_run(run: Run, accounts: list[Account], gpus: list[GpuReadings]) -> It
     for hook, why in failed.items():
         yield Gap(what=hook, why=f"Its hook failed and was switched off: {why}")
     yield from run.gaps
+    if not run.gpus and not any(gap["what"].startswith("GPU") for gap in run.gaps):
+        yield Gap(what="GPU readings", why="The driver gave none before the job ended.")
     if run.gpus and not gpus:
         yield Gap(what="GPU readings", why="CUDA_VISIBLE_DEVICES hides every GPU from the job.")
     if gpus and all(gpu["util_pct_mean"] is None for gpu in gpus):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from whyidle.probe import exits
 from whyidle.probe.guard import Guard
 
 
 def install() -> None:
+    exits.install()
     if Guard("this version of PyTorch").run(_prepare):
         _install_each()
 
@@ -18,10 +20,9 @@ def _prepare() -> bool:
 
 
 def _install_each() -> None:
-    from whyidle.probe.hooks import backward, compiled, exits, forward, graphs, loader, optimizer
+    from whyidle.probe.hooks import backward, compiled, forward, graphs, loader, optimizer
 
     for name, module in (
-        ("how the process ends", exits),
         ("input wait", loader),
         ("forward", forward),
         ("backward", backward),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from whyidle import marks
 from whyidle.probe.device import captures, device_clock
 from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
 from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.tags import Tags
 from whyidle.probe.tensors import first_tensor, leading_size
 from whyidle.probe.training import CALLED_MODULE, RAN_MODEL, training
 
 _graph_nodes = torch._C._autograd._get_sequence_nr
-_keys: dict[int, tuple[int, int, weakref.ref[Any]]] = {}  # By id, since modules may not hash.
+_modules: Tags[tuple[int, int]] = Tags()  # Key and flags.
 
 
 class ModelWork(Hook):
@@ -31,7 +31,7 @@ class ModelWork(Hook):
         training.look_for_device(result)
         lane.mark(self.activity, flags, key)
         lane.graph_nodes = _graph_nodes()
-        device_clock.resolve(lane)
+        lane.resolve_events()
 
 
 class ModelCall(ModelWork):
@@ -44,7 +44,8 @@ class ModelCall(ModelWork):
         flags |= self.opening_flags(lane, deed, tensor)
         if torch.is_grad_enabled():
             flags |= marks.GRAD
-        device_clock.follow_stream(lane)
+        if lane is device_clock.lane:
+            device_clock.follow_stream()
         return flags, key, leading_size(tensor)
 
 
@@ -57,21 +58,17 @@ class Forward(ModelCall):
         module = args[0]
         if not isinstance(module, torch.nn.Module) or "_modules" not in vars(module):
             return None  # torch will have something to say about this call; let it.
-        key, flags, _ = _keys.get(id(module)) or _identify(module)
+        key, flags = _modules.get(module) or _modules.put(module, _identify(module))
         if not getattr(module, "training", False):  # A frozen ScriptModule has no mode.
             flags |= marks.EVAL_MODE
         return self.call(lane, flags, key, (args[1:], kwargs))
 
 
-def _identify(module: torch.nn.Module) -> tuple[int, int, weakref.ref[Any]]:
-    address = id(module)
-    reference = weakref.ref(module, lambda _: _keys.pop(address, None))
+def _identify(module: torch.nn.Module) -> tuple[int, int]:
     if next(torch.nn.Module.parameters(module), None) is None:
         # Losses and activations are often made anew for each call.
-        _keys[address] = recorder.key_of("module", type(module).__name__), 0, reference
-    else:
-        _keys[address] = recorder.new_key(), marks.WEIGHTS, reference
-    return _keys[address]
+        return recorder.key_of("module", type(module).__name__), 0
+    return recorder.new_key(), marks.WEIGHTS
 
 
 def install() -> None:

@@ -25,8 +25,9 @@ class Replay(ModelCall):
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
         super().finish(lane, args, result, flags, key)
-        for optimizer in captured_updates.get(args[0], ()) if result is not RAISED else ():
-            lane.mark(marks.OPTIMIZER, marks.END, optimizer)
+        if result is not RAISED:
+            for optimizer in captured_updates.get(args[0]) or ():
+                lane.mark(marks.OPTIMIZER, marks.END, optimizer)
 
 
 def watch(graph: Any) -> None:

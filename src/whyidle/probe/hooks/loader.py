@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 from torch.utils.data import dataloader
@@ -11,10 +10,11 @@ from whyidle import marks
 from whyidle.probe import frames
 from whyidle.probe.hooks.timing import RAISED, Args, Hook, Kwargs, timed
 from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.tags import Tags
 from whyidle.probe.tensors import first_tensor, leading_size
 
 # The key and the batch size of each iterator's current pass.
-_passes: weakref.WeakKeyDictionary[Any, tuple[int, int | None]] = weakref.WeakKeyDictionary()
+_passes: Tags[tuple[int, int | None]] = Tags()
 
 
 class _Input(Hook):
@@ -38,19 +38,22 @@ class Opening(_Input):
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
         if isinstance(result, dataloader._BaseDataLoaderIter):
             loader = args[0]
-            _passes[result] = key, getattr(loader.batch_sampler, "batch_size", None)
+            _passes.put(result, (key, getattr(loader.batch_sampler, "batch_size", None)))
         lane.mark(self.activity, flags, key)
 
 
 class Fetch(_Input):
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int]:
-        if args[0] not in _passes:  # Opened before the hooks were in, or by a subclass.
-            _passes[args[0]] = recorder.new_key(), None
-        return 0, _passes[args[0]][0], 0
+        return 0, _pass_of(args[0])[0], 0
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
-        samples = 0 if result is RAISED else _samples(result, _passes[args[0]][1])
+        samples = 0 if result is RAISED else _samples(result, _pass_of(args[0])[1])
         lane.mark(self.activity, flags, key, samples)
+
+
+def _pass_of(iterator: object) -> tuple[int, int | None]:
+    # It may have been opened before the hooks were in, or by a subclass.
+    return _passes.get(iterator) or _passes.put(iterator, (recorder.new_key(), None))
 
 
 def _samples(batch: Any, batch_size: int | None) -> int:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from whyidle import marks
-from whyidle.probe.device import captures, device_clock
+from whyidle.probe.device import captures
 from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
 from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.tags import Tags
 from whyidle.probe.training import UPDATED_WEIGHTS, training
 
-_keys: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_keys: Tags[int] = Tags()
 
 # For each CUDA graph that holds weight updates, the keys of their optimizers.
-captured_updates: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+captured_updates: Tags[list[int]] = Tags()
 
 
 class Update(Hook):
@@ -32,16 +32,17 @@ class Update(Hook):
         if torch._C._current_graph_task_id() != -1:  # An optimizer that runs inside backward.
             return None
         optimizer = self.optimizer(args, kwargs)
-        key = _keys.get(optimizer) or _keys.setdefault(optimizer, recorder.new_key())
+        key = _keys.get(optimizer) or _keys.put(optimizer, recorder.new_key())
         if captures:
-            captured_updates.setdefault(captures[-1], []).append(key)
+            graph = captures[-1]
+            captured_updates.put(graph, [*(captured_updates.get(graph) or ()), key])
             return None
         training.saw(lane, UPDATED_WEIGHTS)
         return 0, key, 0
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
         lane.mark(self.activity, flags, key)
-        device_clock.resolve(lane)
+        lane.resolve_events()
 
 
 class ScaledUpdate(Update):
@@ -66,9 +67,8 @@ def install() -> None:
         return timed(profile(step), update)
 
     base.profile_hook_step = staticmethod(profile_hook_step)
-    for kind in _subclasses(base):  # Those in use before whyidle.start().
-        if getattr(vars(kind).get("step"), "hooked", False):
-            kind.step = timed(kind.step, update)
+    for kind in _subclasses(base):
+        _time_in_place(vars(kind).get("step"), update)
 
     scaler: Any = torch.amp.GradScaler
     scaler.step = timed(scaler.step, ScaledUpdate())
@@ -78,6 +78,14 @@ def install() -> None:
         clipper = timed(getattr(torch.nn.utils, name), clip)
         for namespace in (torch.nn.utils, torch.nn.utils.clip_grad):  # Both, so that it pickles.
             setattr(namespace, name, clipper)
+
+
+def _time_in_place(step: Any, update: Update) -> None:
+    """For optimizers in use before whyidle.start(): schedulers already hold their step function."""
+    if getattr(step, "hooked", False):
+        for cell in step.__closure__ or ():
+            if cell.cell_contents is step.__wrapped__:
+                cell.cell_contents = timed(step.__wrapped__, update)
 
 
 def _subclasses(base: type) -> set[Any]:

@@ -11,7 +11,6 @@ import traceback
 from multiprocessing import parent_process
 
 from whyidle.probe import frames
-from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
 
@@ -21,7 +20,9 @@ _guard = Guard("how the process ends")
 def _write_ending() -> None:
     if not recorder.lanes and parent_process() is not None:
         return  # A worker. Any other process leaves a journal to show that it imported torch.
-    device_clock.resolve_at_exit()
+    for lane in list(recorder.lanes.values()):
+        if lane.events is not None:
+            lane.events.resolve_at_exit()
     # At a prompt, the last exception ended nothing.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     recorder.note(
@@ -35,6 +36,7 @@ def _write_ending() -> None:
     recorder.flush()
 
 
+@functools.cache  # Once, whether torch or whyidle.step() asks first.
 def install() -> None:
     atexit.register(_guard.run, _write_ending)
     exit_now = os._exit

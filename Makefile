@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmarks gpu
+
+demo: .venv/demo
+	$(BIN)/whyidle demo
+
+test: .venv/dev
+	$(BIN)/pytest -n 2
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+benchmarks: .venv/dev
+	$(BIN)/python benchmarks/stopwatch_agreement.py
+	$(BIN)/python benchmarks/overhead.py
+
+# Every check that needs a GPU. It installs nothing and uses no network.
+gpu: export PYTHONPATH := $(CURDIR)/src
+gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
+	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m whyidle demo
+	$(PYTHON) benchmarks/overhead.py --pairs 3
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
+
+.venv/demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[demo]'
+	touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@

@@ -1,0 +1,91 @@
+"""The examples, and other frameworks' loops, run unedited."""
+
+import json
+import sys
+
+import pytest
+from support.jobs import PRELUDE, ROOT, phases
+
+
+def run_example(project, name, *arguments):
+    summary = project.record(ROOT / "examples" / name, *arguments, "--stopwatch", "ends.json")
+    steps, ends_s = summary["steps"], json.loads((project.path / "ends.json").read_text())
+    assert steps["count"] == len(ends_s)
+    assert {"input", "forward", "backward", "optimizer"} < set(phases(summary))
+    # Wherever in a turn the stopwatch is read, the timed steps lie between these readings.
+    first, last = steps["warmup_count"], steps["warmup_count"] + steps["timed_count"] - 1
+    timed_s = steps["time_ms"]["mean"] * steps["timed_count"] / 1000
+    if steps["clock"] == "host" and last + 1 < len(ends_s):
+        assert timed_s < ends_s[last + 1] - ends_s[first - 1]
+    if steps["clock"] == "host":
+        assert timed_s > ends_s[last] - ends_s[first]
+    return steps
+
+
+def samples_per_step(steps):
+    return steps["samples_per_s"] * steps["time_ms"]["mean"] / 1000
+
+
+def test_hugging_face_trainer(project):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"?": 0, "the": 1, "a": 2}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(project.path / "tiny")
+    config = GPT2Config(
+        vocab_size=3, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    GPT2LMHeadModel(config).save_pretrained(project.path / "tiny")
+    steps = run_example(project, "hf_trainer.py", "--model", "tiny", "--steps", 12)
+    assert (steps["count"], samples_per_step(steps)) == (12, pytest.approx(4))
+
+
+def test_lightning(project):
+    steps = run_example(project, "lightning_classifier.py", "--epochs", 2, "--batches", 8)
+    assert (steps["count"], samples_per_step(steps)) == (16, pytest.approx(32))
+    assert 0 < steps["validation_ms"] < steps["phases_ms"]["residual"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_resnet_on_jpeg_files(project, workers):
+    steps = run_example(project, "resnet_jpeg.py", "--workers", workers, "--batches", 2)
+    assert (steps["count"], samples_per_step(steps)) == (6, pytest.approx(16))
+
+
+def test_lightning_with_two_optimizers(project):
+    summary = project.train("""
+        import lightning
+        class Gan(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.generator, self.critic = model, nn.Linear(8, 1)
+                self.automatic_optimization = False
+            def training_step(self, x):
+                for optimizer in self.optimizers():
+                    optimizer.zero_grad()
+                    self.manual_backward(self.critic(self.generator(x)).mean())
+                    optimizer.step()
+            def configure_optimizers(self):
+                return sgd(self.generator), sgd(self.critic)
+        lightning.Trainer(max_epochs=2, devices=1, logger=False).fit(Gan(), batches(6))
+    """)
+    assert summary["steps"]["count"] == 12
+
+
+def test_accelerate_launch_with_accumulation(project):
+    project.write(PRELUDE, """
+        from accelerate import Accelerator
+        accelerator = Accelerator(gradient_accumulation_steps=2)
+        model, optimizer, loader = accelerator.prepare(model, sgd(), batches(12))
+        for epoch in range(2):
+            for x in loader:
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(x).sum())
+                    optimizer.step()
+                    optimizer.zero_grad()
+    """)  # fmt: skip
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1"]
+    summary = project.record("--", *launch, "train.py")
+    assert [rank["steps"]["count"] for rank in summary["ranks"]] == [12]
+    assert summary["steps"]["phases_ms"]["input"] > 0

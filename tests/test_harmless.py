@@ -1,0 +1,268 @@
+"""The job cannot tell: each program must print the same, bare and wrapped."""
+
+import sys
+
+import pytest
+from support.jobs import PRELUDE
+
+DIGEST = """
+    import hashlib, random
+    def digest(*tensors):
+        data = repr([tensor.detach().cpu().tolist() for tensor in tensors])
+        return hashlib.sha256(data.encode()).hexdigest()
+"""
+
+DEVICES = {
+    "cpu": "device = torch.device('cpu')",
+    "sim": "from support.simulator import DEVICE as device",
+    "cuda": "device = torch.device('cuda')",
+}
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", "sim", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+def assert_same(project, *parts):
+    project.write(PRELUDE, DIGEST, *parts)
+    bare = project.call(sys.executable, "train.py")
+    assert bare.returncode == 0, bare.stderr
+    assert bare.stdout
+    summary = project.record("train.py")
+    assert project.result.stdout == bare.stdout
+    assert project.result.stderr.count("Warning") == bare.stderr.count("Warning")
+    return summary
+
+
+@on_each_device
+def test_weights_random_state_batches_and_iterators(project, device):
+    source = """
+        import numpy as np
+        random.seed(0), np.random.seed(0)
+        class Noisy(Dataset):
+            def __len__(self): return 24
+            def __getitem__(self, index): return torch.randn(8) + random.random() + index
+        model.to(device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for workers in (0, 2):
+            iterator = iter(DataLoader(Noisy(), 4, shuffle=True, num_workers=workers))
+            print(type(iterator), len(iterator), torch.rand(1))
+            for x in iterator:
+                print(type(x), digest(x))
+                optimizer.zero_grad()
+                model(x.to(device)).square().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+                optimizer.step()
+        print(digest(*model.parameters()), digest(torch.get_rng_state()))
+        print(random.random(), np.random.rand(), sorted(vars(model)), sorted(vars(optimizer)))
+    """
+    summary = assert_same(project, DEVICES[device], source)
+    assert summary["steps"]["count"] == 12
+    assert summary["steps"]["clock"] == ("host" if device == "cpu" else "device")
+
+
+@on_each_device
+def test_compile_graphs_breaks_and_recompiles(project, device):
+    source = """
+        from torch._dynamo.utils import counters
+        model.to(device)
+        model(torch.ones(4, 8).to(device))
+
+        def backend(graph, inputs):
+            print([getattr(node.target, "__name__", node.op) for node in graph.graph.nodes])
+            return graph.forward
+
+        class Moves(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.inner = model
+            def forward(self, x):
+                return self.inner(torch.Tensor.to(x.to(device), torch.float32))
+
+        class Breaks(Moves):
+            def forward(self, x):
+                x = self.inner(x.to(device))
+                torch._dynamo.graph_break()
+                return self.inner(x)
+
+        def whole_step(x):
+            optimizer.zero_grad()
+            loss = model(x.to(device)).sum()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+
+        def whole_loop(_):
+            for x in loader:
+                model(x.to(device)).sum().backward()
+
+        def in_place():
+            module = Moves()
+            module.compile(backend=backend, fullgraph=True)
+            return module
+
+        def only_the_update():
+            update = torch.compile(optimizer.step, backend=backend)
+            return lambda x: (model(x.to(device)).sum().backward(), update())
+
+        optimizer, loader = torch.optim.SGD(model.parameters(), momentum=0.9), batches(2)
+        for make in (
+            lambda: torch.compile(Moves(), backend=backend, fullgraph=True),
+            lambda: torch.compile(Breaks(), backend=backend),
+            lambda: torch.compile(lambda x: model(x.to(device)), backend=backend, fullgraph=True),
+            lambda: torch.compile(whole_step, backend=backend),
+            lambda: torch.compile(whole_loop, backend=backend),
+            in_place,
+            only_the_update,
+        ):
+            torch._dynamo.reset()
+            counters.clear()
+            compiled = make()
+            for rows in (4, 4, 5, 5):
+                compiled(torch.ones(rows, 8))
+            print(dict(counters["stats"]), dict(counters["frames"]))
+            print(sum(counters["graph_break"].values()))
+        print(digest(*model.parameters()))
+    """
+    assert_same(project, DEVICES[device], source)
+
+
+@on_each_device
+def test_copying_saving_and_tracing_the_model(project, device):
+    source = """
+        import copy, inspect, io, pickle
+        model(torch.ones(4, 8))
+        nn.Linear(8, 8).to(device)(torch.ones(4, 8).to(device))
+        optimizer, x = sgd(), torch.ones(4, 8)
+        model.eval()
+        print(len(pickle.dumps(model)), len(pickle.dumps(optimizer)))
+        print(pickle.loads(pickle.dumps(nn.utils.clip_grad_norm_)) is nn.utils.clip_grad_norm_)
+        print(inspect.signature(optimizer.step), x.to.__name__)
+        for twin in (
+            copy.deepcopy(model),
+            pickle.loads(pickle.dumps(torch.compile(model, backend="eager"))),
+            torch.jit.script(model),
+            torch.jit.freeze(torch.jit.trace(model, x)),
+            torch.fx.symbolic_trace(model),
+            torch.export.export(model, (x,)).module(),
+        ):
+            print(digest(twin(x)))
+        print(digest(torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(x)))
+        torch.__future__.set_swap_module_params_on_conversion(False)
+        print(digest(nn.LazyLinear(3).to("cpu")(x)))
+
+        class Watched(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                print(function.__name__, function is torch.Tensor.to)
+                return super().__torch_function__(function, types, args, kwargs)
+        model(x.as_subclass(Watched).to("cpu")).sum().backward()
+    """
+    assert_same(project, DEVICES[device], source)
+
+
+def test_an_exception_from_the_job_s_signal_handler_is_not_swallowed(project):
+    summary = project.train("""
+        import signal
+        from whyidle.probe.recorder import recorder
+        def time_is_up(number, frame):
+            raise TimeoutError
+        def interrupted_clock():
+            recorder.clock_ns = time.perf_counter_ns
+            signal.raise_signal(signal.SIGUSR1)
+            return time.perf_counter_ns()
+        signal.signal(signal.SIGUSR1, time_is_up)
+        optimizer = sgd()
+        for i, x in enumerate(batches(13)):
+            if i == 5:
+                recorder.clock_ns = interrupted_clock
+            try:
+                model(x).sum().backward()
+            except TimeoutError:
+                print("caught")
+                continue
+            optimizer.step()
+    """)
+    assert project.result.stdout == "caught\n"
+    assert summary["steps"]["count"] == 12
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "lost"),
+    [
+        ("hooks.loader.first_tensor = None", "input wait"),
+        ("hooks.forward._identify = None", "forward"),
+        ("simulator.Event.elapsed_time = None", "the device clock"),
+    ],
+)
+def test_a_failing_hook_is_switched_off_with_one_warning(project, sabotage, lost):
+    project.write(PRELUDE, f"""
+        from support import simulator
+        from whyidle.probe import hooks
+        {sabotage}
+        optimizer = sgd(model.to("sim"))
+        for x in batches(12):
+            model(x.to("sim")).sum().backward()
+            optimizer.step()
+    """)  # fmt: skip
+    result = project.whyidle("run", "--out", "run", "train.py")
+    assert result.returncode == 0
+    assert result.stderr.count("stopped measuring") == 1
+    assert project.summary()["steps"]["count"] == 12
+    assert project.summary()["not_measured"][0]["what"] == lost
+
+
+def test_a_device_that_the_job_does_not_use_is_left_alone(project):
+    summary = project.train("""
+        from support import simulator
+        for x in batches(12):
+            model(x)
+        print(simulator.stream.event_threads, "to" in vars(torch.Tensor))
+    """)
+    assert project.result.stdout == "set() False\n"
+    assert summary["steps"]["clock"] == "host"
+
+
+@pytest.mark.gpu
+def test_no_cuda_context_is_created(project):
+    project.train("""
+        for x in batches(12):
+            model(x)
+        print(torch.cuda.is_initialized(), torch._C._cuda_hasPrimaryContext(0))
+    """)
+    assert project.result.stdout == "False False\n"
+
+
+@pytest.mark.gpu
+def test_nothing_synchronizes_and_only_the_model_s_card_is_touched(project):
+    source = """
+        device = torch.device("cuda", torch.cuda.device_count() - 1)
+        torch.cuda.set_device(device)
+        optimizer, x = sgd(model.to(device)), torch.ones(4, 8, device=device)
+        def learn():
+            model(x).sum().backward()
+            optimizer.step()
+        for step in range(3):
+            learn()
+        torch.cuda._sleep(int(4e9))
+        for step in range(9):
+            learn()
+        print("still queued:", not torch.cuda.current_stream().query())
+        torch.cuda.synchronize()
+        print([torch._C._cuda_hasPrimaryContext(i) for i in range(torch.cuda.device_count())])
+    """
+    assert assert_same(project, source)["steps"]["clock"] == "device"
+    assert "still queued: True" in project.result.stdout
+
+
+@pytest.mark.gpu
+def test_inductor_s_cuda_graphs(project):
+    source = """
+        optimizer = sgd(model.cuda().eval())
+        fast = torch.compile(model, mode="reduce-overhead")
+        for x in batches(12):
+            optimizer.zero_grad()
+            fast(x.cuda()).sum().backward()
+            optimizer.step()
+        print(digest(*model.parameters()))
+    """
+    assert assert_same(project, source)["steps"]["count"] == 12

@@ -1,0 +1,210 @@
+"""The job keeps its arguments, streams and exit status, and trains whatever befalls the folder."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from support.jobs import PRELUDE, kinds, wait_until
+
+import whyidle
+
+LOOP = """
+    optimizer = sgd()
+    for x in batches(12):
+        model(x).sum().backward()
+        optimizer.step()
+"""
+ECHO = "import json, sys; print(json.dumps([sys.argv[1:], sys.stdin.read(), __name__]))"
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        ["train.py"],
+        ["-u", "train.py"],
+        ["-m", "train"],
+        ["--", sys.executable, "train.py"],
+        [sys.executable, "train.py"],
+    ],
+)
+def test_arguments_and_streams_are_the_job_s(project, how):
+    project.write(ECHO)
+    arguments = ["--out", "x y", "--", "-h", ""]
+    summary = project.record(*how, *arguments, input="typed")
+    assert json.loads(project.result.stdout) == [arguments, "typed", "__main__"]
+    assert summary["job"]["name"] in ("train.py", "train")
+
+
+def test_inherited_descriptors_stay_open(project):
+    project.write("import os, sys; print(os.read(int(sys.argv[1]), 9).decode())")
+    reader, writer = os.pipe()
+    os.write(writer, b"piped")
+    project.record("train.py", reader, pass_fds=[reader])
+    assert project.result.stdout == "piped\n"
+
+
+@pytest.mark.parametrize(
+    ("ending", "returncode", "status", "words"),
+    [
+        ("sys.exit(3)", 3, "failed", "exit status 3"),
+        ("1 / 0", 1, "failed", "ZeroDivisionError at train.py:"),
+        ("os._exit(4)", 4, "failed", "exit status 4"),
+        ("raise KeyboardInterrupt", -signal.SIGINT, "killed", "SIGINT"),
+    ],
+)
+def test_whyidle_exits_as_the_job_did(project, ending, returncode, status, words):
+    project.write(PRELUDE, LOOP, ending)
+    result = project.whyidle("run", "--out", "run", "train.py")
+    assert result.returncode == returncode
+    assert (project.summary()["status"], project.summary()["steps"]["count"]) == (status, 12)
+    assert words in " ".join(result.stderr.split())
+
+
+def test_a_missing_command_exits_as_in_a_shell(project):
+    result = project.whyidle("run", "--out", "run", "--", "no-such-program")
+    assert (result.returncode, result.stderr) == (
+        127,
+        "whyidle: no-such-program: command not found\n",
+    )
+    assert not (project.path / "run").exists()
+
+
+@pytest.mark.parametrize("words", [["run"], ["run", "--"], ["run", "--oops", "a.py"], ["fly"], []])
+def test_bad_usage_exits_2(project, words):
+    result = project.whyidle(*words)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith("usage: whyidle")
+
+
+def test_version(project):
+    assert project.whyidle("--version").stdout == f"whyidle {whyidle.__version__}\n"
+
+
+def test_a_shell_script_that_changes_directory(project):
+    project.write(PRELUDE, LOOP, name="code/train.py")
+    project.write(
+        f"cd code && {sys.executable} -c 'import torch' && {sys.executable} train.py", name="go.sh"
+    )
+    assert project.record("--", "sh", "go.sh")["steps"]["count"] == 12
+
+
+def test_a_python_that_does_not_have_whyidle(project):
+    import torch
+
+    venv.create(project.path / "other")
+    (site,) = (project.path / "other").glob("lib/*/site-packages")
+    for entry in Path(torch.__file__).parents[1].iterdir():
+        if "whyidle" not in entry.name and entry.name not in ("psutil", "msgspec", "pynvml.py"):
+            (site / entry.name).symlink_to(entry)
+    project.write(PRELUDE, LOOP)
+    python = project.path / "other/bin/python"
+    assert project.call(python, "-c", "import whyidle", env={"PYTHONPATH": ""}).returncode == 1
+    boot_only = f'PYTHONPATH="${{PYTHONPATH%%:*}}" {python} train.py'
+    assert project.record("--", "sh", "-c", boot_only)["steps"]["count"] == 12
+
+
+def test_torchrun_ranks_are_listed_and_the_slow_one_is_judged(project):
+    project.write(PRELUDE, """
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+        def collate(rows):
+            time.sleep(0.1 * torch.distributed.get_rank())
+            return torch.stack(rows)
+        optimizer = sgd()
+        for x in batches(12, collate_fn=collate):
+            model(x).sum().backward()
+            optimizer.step()
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+    """)  # fmt: skip
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    summary = project.record("--", *torchrun, *loopback, "train.py")
+    assert [(rank["rank"], rank["steps"]["count"]) for rank in summary["ranks"]] == [
+        (0, 12),
+        (1, 12),
+    ]
+    assert (summary["verdict"]["kind"], summary["verdict"]["rank"]) == ("INPUT_BOUND", 1)
+
+
+def test_the_user_s_sitecustomize_runs_and_the_path_is_unchanged(project):
+    project.write("print('mine')", name="site/sitecustomize.py")
+    project.write("import sys, sitecustomize; print(sitecustomize.__file__, sys.path)")
+    source = Path(whyidle.__file__).parents[1]
+    env = {"PYTHONPATH": f"{source}:{project.path / 'site'}"}
+    bare = project.call(sys.executable, "train.py", env=env).stdout
+    project.record("train.py", env=env)
+    assert project.result.stdout == "mine\n" + bare  # The launcher is a Python too.
+
+
+@pytest.mark.parametrize(
+    ("words", "says"),
+    [
+        (["-c", "pass"], "may not have imported torch"),
+        (["-I", "-c", "import torch"], "-I"),
+        (["-c", "import torch"], "whyidle.step()"),
+    ],
+)
+def test_silence_is_explained(project, words, says):
+    summary = project.record(*words)
+    assert kinds(summary) == ["INCOMPLETE_DATA"]
+    assert says in summary["verdict"]["evidence"] + summary["verdict"]["fix"]
+    assert summary["steps"]["time_ms"]["mean"] is None
+
+
+def test_an_existing_run_is_never_overwritten(project):
+    def contents():
+        return {file: file.read_bytes() for file in project.path.glob("run/**/*") if file.is_file()}
+
+    project.record("-c", "pass")
+    before = contents()
+    result = project.whyidle("run", "--out", "run", "-c", "print('trained')")
+    assert (result.stdout, contents()) == ("trained\n", before)
+    assert "recording to run-2" in result.stderr
+    assert project.summary("run-2")["status"] == "complete"
+
+
+def test_runs_started_together_get_a_folder_each(project):
+    runs = [project.start("run", "-c", "pass", stderr=subprocess.DEVNULL) for _ in range(3)]
+    assert [run.wait() for run in runs] == [0, 0, 0]
+    assert len(list(project.path.glob("whyidle-runs/*/final_summary.txt"))) == 3
+
+
+def test_an_unwritable_folder_gets_one_warning(project):
+    project.write(PRELUDE, LOOP, "print('trained')")
+    result = project.whyidle("run", "--out", "train.py/run", "train.py")
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    assert result.stderr.count("\n") == 1
+    assert "cannot write to train.py/run" in result.stderr
+
+
+def test_a_folder_that_vanishes_costs_only_the_report(project):
+    project.write(PRELUDE, "import shutil; shutil.rmtree('run')", LOOP, "print('trained')")
+    result = project.whyidle("run", "--out", "run", "train.py")
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    assert result.stderr.count("cannot write") == 1
+    assert "Traceback" not in result.stderr
+
+
+def test_the_launcher_opens_no_socket(project):
+    import psutil
+
+    project.write("import sys; print(flush=True); sys.stdin.read()")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    run = project.start("run", "--out", "run", "train.py", **pipes)
+    run.stdout.readline()
+    wait_until(
+        lambda: (
+            b'"host","unix_s"' in (project.path / "run/recordings/launcher.journal").read_bytes()
+        )
+    )
+    launcher = psutil.Process(run.pid)
+    family = [launcher, *launcher.children(recursive=True)]
+    assert [process.net_connections("all") for process in family] == [[], [], []]
+    run.communicate()
+    assert not any(process.is_running() for process in family)

@@ -1,0 +1,139 @@
+"""Signals reach the job once, it has all the time it needs, and a kill loses next to nothing."""
+
+import os
+import pty
+import signal
+import subprocess
+import termios
+from fcntl import ioctl
+
+import psutil
+import pytest
+from support.jobs import PRELUDE, wait_until
+
+import whyidle
+
+# Lingers after the first signal, so that a second one would show.
+COUNT_SIGNALS = """
+    import os, signal, sys, time
+    seen = []
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP"):
+        signal.signal(getattr(signal, name), lambda number, _: seen.append(number))
+    open("ready", "w").close()
+    while not seen:
+        time.sleep(0.01)
+    time.sleep(1.5)
+    open("seen", "w").write(f"{seen} {[os.isatty(fd) for fd in (0, 1, 2)]}")
+    sys.exit(7)
+"""
+
+ENDLESS = """
+    optimizer = sgd()
+    with open("log", "w", buffering=1) as log:
+        while not os.path.exists("stop"):
+            model(torch.randn(4, 8)).sum().backward()
+            optimizer.step()
+            print(time.time(), file=log)
+            time.sleep(0.01)
+"""
+
+
+def start(project, source, ready="ready", **options):
+    project.write(*source)
+    options.setdefault("stderr", subprocess.DEVNULL)
+    run = project.start("run", "--out", "run", "train.py", start_new_session=True, **options)
+    wait_until((project.path / ready).exists)
+    return run
+
+
+def job_of(run):
+    return next(p for p in psutil.Process(run.pid).children() if "-I" not in p.cmdline())
+
+
+def to_every_process(pid, number):
+    launcher = psutil.Process(pid)
+    for process in (launcher, *launcher.children()):
+        process.send_signal(number)
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg, to_every_process])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_arrives_once(project, send, number):
+    run = start(project, [COUNT_SIGNALS])
+    wait_until(lambda: len(psutil.Process(run.pid).children()) == 2)
+    send(run.pid, number)
+    assert run.wait() == 7
+    assert (project.path / "seen").read_text().startswith(f"[{int(number)}] ")
+    assert project.summary()["job"]["exit_code"] == 7
+
+
+def test_ctrl_c_in_a_terminal_arrives_once(project):
+    keyboard, terminal = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    run = start(
+        project, [COUNT_SIGNALS], preexec_fn=lambda: ioctl(0, termios.TIOCSCTTY, 0), **streams
+    )
+    os.write(keyboard, b"\x03")
+    assert run.wait() == 7
+    assert (project.path / "seen").read_text() == "[2] [True, True, True]"
+    assert b"INCOMPLETE DATA" in os.read(keyboard, 4096)
+
+
+def test_nohup_still_protects_the_job(project):
+    project.write("import signal; print(signal.getsignal(signal.SIGHUP) == signal.SIG_IGN)")
+    project.record("train.py", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    assert project.result.stdout == "True\n"
+
+
+def logged_steps(project):
+    return [float(line) for line in (project.path / "log").read_text().splitlines()]
+
+
+def test_sigkill_loses_at_most_the_last_second(project):
+    run = start(project, [PRELUDE, ENDLESS], ready="log")
+    wait_until(lambda: len(logged_steps(project)) > 200)
+    assert whyidle.load(project.path / "run")["status"] == "running"
+    job = job_of(run)
+    os.killpg(run.pid, signal.SIGKILL)
+    run.wait()
+    wait_until(lambda: not job.is_running() or job.status() == psutil.STATUS_ZOMBIE)
+
+    summary, times = whyidle.load(project.path / "run"), logged_steps(project)
+    assert summary["status"] == "killed"
+    assert sum(t < times[-1] - 1 for t in times) <= summary["steps"]["count"] <= len(times) + 1
+
+
+def test_steps_reach_the_disk_while_the_job_is_stuck(project):
+    stuck = """
+        optimizer = sgd()
+        for x in batches(12):
+            model(x).sum().backward()
+            optimizer.step()
+        open("ready", "w").close()
+        time.sleep(600)
+    """
+    run = start(project, [PRELUDE, stuck])
+    wait_until(lambda: whyidle.load(project.path / "run")["steps"]["count"] == 12)
+    job_of(run).kill()
+    assert run.wait() == -signal.SIGKILL
+    assert (project.summary()["status"], project.summary()["job"]["signal"]) == (
+        "killed",
+        "SIGKILL",
+    )
+
+
+def test_the_job_outlives_a_killed_launcher(project):
+    run = start(project, [PRELUDE, ENDLESS], ready="log")
+    family = psutil.Process(run.pid).children()
+    run.kill()
+    run.wait()
+    wait_until(lambda: len(logged_steps(project)) > 30)
+    (project.path / "stop").touch()
+    wait_until(
+        lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family)
+    )
+    summary = whyidle.load(project.path / "run")
+    assert (summary["status"], summary["steps"]["count"]) == (
+        "complete",
+        len(logged_steps(project)),
+    )
