@@ -58,6 +58,7 @@ def test_start_up_and_warm_up_are_kept_apart(train):
             model.forward_ms = {0: 5000, 1: 300, 2: 40}.get(i, 10)
             learn(x)
         spend(60_000)
+        model(x)
     """)
     assert summary["steps"]["warmup_count"] == 3
     assert summary["steps"]["time_ms"]["mean"] == pytest.approx(35)

@@ -200,6 +200,13 @@ LOOPS = {
             model(x).sum().backward()
             optimizer.step()
     """),
+    "batches kept by itertools.cycle": (4, TRAINING, """
+        import itertools
+        optimizer = sgd()
+        for step, x in zip(range(12), itertools.cycle(batches(8))):
+            model(x).sum().backward()
+            optimizer.step()
+    """),
     "time-major batches": (4, TRAINING, """
         optimizer = sgd()
         for x in DataLoader(torch.randn(48, 3, 8), 4, collate_fn=lambda rows: torch.stack(rows, 1)):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 
 STEPS = 60
 BATCH = 16
-READ_DELAY_S = 0.005
+DECODE_DELAY_S = 0.005
 FEATURES = 64
 
 
@@ -22,8 +22,10 @@ class Sequences(Dataset[torch.Tensor]):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        if self.delay_s:
-            time.sleep(self.delay_s)
+        # Busy, as decoding is. A core that has slept also runs the model slower for a while.
+        done_s = time.perf_counter() + self.delay_s
+        while time.perf_counter() < done_s:
+            pass
         return self.rows[index]
 
 
@@ -53,4 +55,4 @@ def train(delay_s: float) -> None:
 
 
 if __name__ == "__main__":
-    train(READ_DELAY_S if sys.argv[1] == "slow" else 0.0)
+    train(DECODE_DELAY_S if sys.argv[1] == "slow" else 0.0)

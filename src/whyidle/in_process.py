@@ -28,8 +28,7 @@ class Summary(dict[str, Any]):
 
 
 def load_summary(path: str | os.PathLike[str]) -> Summary:
-    if recorder.lanes:
-        recorder.flush()
+    recorder.flush()
     return Summary(reports.report_on(Path(path)))
 
 
@@ -57,8 +56,7 @@ def start_recording(out: Path | None) -> None:
 def _finish(recording: Recording, pid: int) -> None:
     if pid != os.getpid():
         return
-    if recorder.lanes:
-        recorder.flush()
+    recorder.flush()
     recording.finish(None)
     try:
         report = reports.report_on(recording.folder)

@@ -231,7 +231,8 @@ def _answer(request, device):
 
 
 def _serve(device):
-    import torch._dynamo  # noqa: F401  (Slow, so done once and not in each child.)
+    if device == "sim":  # It may start the CUDA driver, which no forked child could then use.
+        import torch._dynamo  # noqa: F401  (Slow, so done once and not in each child.)
 
     for line in sys.stdin:
         reader, writer = os.pipe()

@@ -30,24 +30,30 @@ def find_steps(timeline: Timeline, turns: Turns, validation: Mask) -> Steps:
     if not len(turns.done):
         return Steps(turns.done, False, turns.found_by)
 
-    comes_up_empty = timeline.begins(marks.INPUT) & upcoming(
-        timeline.ends(marks.INPUT), timeline.has(marks.RAISED)
-    )
-    work = np.flatnonzero(_work(timeline, validation) & ~comes_up_empty)
+    work = np.flatnonzero(_work(timeline, validation) & ~_comes_up_empty(timeline))
     following = np.searchsorted(work, turns.done, "right")
     # A replayed graph's update has no beginning, so a turn may have no work of its own.
     next_starts = np.append(work, len(timeline))[following]
     next_starts[:-1] = np.minimum(next_starts[:-1], turns.done[1:])
     edges = np.append(_first_start(timeline, work, int(turns.done[0]), validation), next_starts)
-    if edges[-1] < len(timeline):
-        return Steps(edges, True, turns.found_by)
+    last_end = _end_of_the_loop(timeline, int(turns.done[-1]), int(edges[-1]), validation)
+    edges[-1] = turns.done[-1] if last_end is None else last_end
+    return Steps(edges, last_end is not None, turns.found_by)
 
-    loop_ends = np.flatnonzero(
-        timeline.ends(marks.INPUT) & np.roll(comes_up_empty & ~validation, 1)
-    )
-    loop_ends = loop_ends[loop_ends > turns.done[-1]]
-    edges[-1] = loop_ends[0] if len(loop_ends) else turns.done[-1]
-    return Steps(edges, bool(len(loop_ends)), turns.found_by)
+
+def _comes_up_empty(timeline: Timeline) -> Mask:
+    fetch_ends = timeline.ends(marks.INPUT)
+    return timeline.begins(marks.INPUT) & upcoming(fetch_ends, timeline.has(marks.RAISED))
+
+
+def _end_of_the_loop(timeline: Timeline, done: int, next_work: int, validation: Mask) -> int | None:
+    """Where one more step would have begun. A final save or test comes later, and is no step's."""
+    asks_for_more = timeline.begins(marks.INPUT) & ~timeline.has(marks.OPENING) & ~validation
+    asked = done + np.flatnonzero(asks_for_more[done : next_work + 1])
+    if len(asked):
+        # Finding the loader empty, and stopping its workers, is part of an epoch's last step.
+        return next_work if asked[0] == next_work else int(asked[0]) + 1
+    return next_work if timeline.begins(marks.BACKWARD)[next_work:].any() else None
 
 
 def _work(timeline: Timeline, validation: Mask) -> Mask:

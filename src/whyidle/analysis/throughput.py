@@ -22,11 +22,17 @@ def samples_per_step(timeline: Timeline, steps: Steps, validation: Mask) -> Floa
     if told.any():
         return told
     fetched = _sum_per_step(timeline, steps, timeline.ends(marks.INPUT) & ~np.roll(validation, 1))
-    if np.count_nonzero(fetched) * 2 > len(steps):
-        return fetched
+    given = _given_to_the_model(timeline, steps, validation)
+    if np.count_nonzero(fetched) * 2 <= len(steps):
+        return given
+    # Batches that were fetched ahead, or kept by itertools.cycle, outlast the loader.
+    after_the_loader = np.flatnonzero(fetched)[-1] + 1
+    fetched[after_the_loader:] = given[after_the_loader:]
+    return fetched
 
-    # With no batch fetched in most steps, go by what the model is given: once a step, and again
-    # for each further micro-batch.
+
+def _given_to_the_model(timeline: Timeline, steps: Steps, validation: Mask) -> Floats:
+    """The first model call of each step counts, and that of each further micro-batch."""
     calls = main_model_calls(timeline) & timeline.begins(*MODEL) & ~validation
     fresh = np.zeros(len(timeline), dtype=bool)
     fresh[steps.edges] = True

@@ -46,7 +46,7 @@ def main(words: list[str]) -> int:
         return 2
 
     print("\n" + render_side_by_side(found, Style.of(sys.stdout)))
-    print("Same model both times. The slow run sleeps for each sample, as on slow storage.")
+    print("Same model both times. The slow run wastes 5 ms of CPU on each sample.")
     print(f"See its whole report: whyidle report {recording.folder}")
     print("Try your own job:     whyidle run train.py")
     return 0

@@ -39,13 +39,9 @@ class Recording:
         self._samplers: list[threading.Thread] = []
 
     def sample(self, pid: int) -> None:
-        # Imported only now, so that the job is not kept waiting.
-        from whyidle.launch.gpus import sample_gpus
-        from whyidle.launch.host import sample_host
-
         # A thread each: a driver call can hang, and must take nothing else with it.
-        for source in (sample_gpus, lambda: sample_host(pid)):
-            sampler = threading.Thread(target=self._record, args=(source,), daemon=True)
+        for what, source in (("GPU readings", _gpus), ("host readings", lambda: _host(pid))):
+            sampler = threading.Thread(target=self._guard, args=(what, source), daemon=True)
             sampler.start()
             self._samplers.append(sampler)
 
@@ -62,6 +58,12 @@ class Recording:
             (self.folder / journal.FOLDER).rmdir()
             self.folder.rmdir()
 
+    def _guard(self, what: str, source: Callable[[], Iterator[Notes]]) -> None:
+        try:
+            self._record(source)
+        except Exception as error:  # noqa: BLE001  (No traceback of ours in the job's output.)
+            self._write([("gap", {"what": what, "why": f"{type(error).__name__}: {error}"})])
+
     def _record(self, source: Callable[[], Iterator[Notes]]) -> None:
         started_s, period_s = time.monotonic(), EARLY_PERIOD_S
         for notes in source():
@@ -77,3 +79,16 @@ class Recording:
             self._writer.append(b"".join(journal.note(name, **fields) for name, fields in notes))
         except OSError:
             self._stopping.set()  # The job's probe meets the same disk, and warns.
+
+
+# Imported on the samplers' threads, so that the job is not kept waiting.
+def _gpus() -> Iterator[Notes]:
+    from whyidle.launch.gpus import sample_gpus
+
+    return sample_gpus()
+
+
+def _host(pid: int) -> Iterator[Notes]:
+    from whyidle.launch.host import sample_host
+
+    return sample_host(pid)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from whyidle import journal
+from whyidle import journal, probe
 
 FLUSH_PERIOD_S = 0.4
 STALLED_DISK_S = 5.0
@@ -26,19 +26,18 @@ def warn(message: str) -> None:
 class Output:
     """Owns a process's journal, and a thread that appends whatever `collect` returns."""
 
-    def __init__(self, folder: str, header: dict[str, Any], collect: Callable[[], bytes]) -> None:
-        # Containers repeat both host names and process ids.
-        name = f"{header['pid']}-{os.urandom(4).hex()}{journal.SUFFIX}"
-        self._path = os.path.join(folder, journal.FOLDER, name)
+    def __init__(self, header: Callable[[], dict[str, Any]], collect: Callable[[], bytes]) -> None:
         self._header = header
         self._collect = collect
         self._writer: journal.Writer | None = None
         self._failed = False
         self._lock = _thread.allocate_lock()
+        self._started = _thread.allocate_lock()
 
     def keep_flushing(self) -> None:
-        # Not threading.Thread: jobs that list or join their threads must not meet this one.
-        _thread.start_new_thread(self._loop, ())
+        if self._started.acquire(blocking=False):
+            # Not threading.Thread: jobs that list or join their threads must not meet this one.
+            _thread.start_new_thread(self._loop, ())
 
     def _loop(self) -> None:
         if hasattr(signal, "pthread_sigmask"):
@@ -53,11 +52,17 @@ class Output:
         try:
             data = self._collect()  # Even with nowhere to write, so that memory stays flat.
             if data and not self._failed:
-                self._writer = self._writer or journal.Writer(self._path, **self._header)
+                self._writer = self._writer or self._open()
                 self._writer.append(data)
         except OSError as error:
             self._failed = True
-            folder = os.path.dirname(self._path)
+            folder = probe.run_folder
             warn(f"cannot write to {folder} ({error.strerror}); the job goes on unrecorded")
         finally:
             self._lock.release()
+
+    def _open(self) -> journal.Writer:
+        # Containers repeat both host names and process ids.
+        name = f"{os.getpid()}-{os.urandom(4).hex()}{journal.SUFFIX}"
+        path = os.path.join(probe.run_folder or "", journal.FOLDER, name)
+        return journal.Writer(path, **self._header())

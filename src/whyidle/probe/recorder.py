@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import socket
 import sys
@@ -9,7 +10,7 @@ import time
 from _thread import get_ident
 from typing import Any, Protocol
 
-from whyidle import journal, marks, probe
+from whyidle import journal, marks
 from whyidle.probe.output import Output
 
 
@@ -77,8 +78,8 @@ class Recorder:
         self.lanes.clear()
         self._notes: list[bytes] = []
         self._keys: dict[tuple[str, str], int] = {}
-        self._last_key = 0
-        self._output: Output | None = None
+        self.new_key = itertools.count(1).__next__  # Atomic, unlike adding to a number.
+        self._output = Output(self._header, self._take_blocks)
 
     def describe(self, **facts: Any) -> None:
         """Add to the journal's header, here and in children forked later."""
@@ -86,10 +87,6 @@ class Recorder:
 
     def note(self, name: str, /, **fields: Any) -> None:
         self._notes.append(journal.note(name, **fields))
-
-    def new_key(self) -> int:
-        self._last_key += 1
-        return self._last_key
 
     def key_of(self, kind: str, name: str) -> int:
         key = self._keys.get((kind, name))
@@ -103,23 +100,20 @@ class Recorder:
         lane = self.lanes.get(get_ident())
         if lane is None and not in_loader_worker():
             lane = self.lanes[get_ident()] = Lane(self.new_key())
-            if self._output is None:
-                self._open().keep_flushing()
+            self._output.keep_flushing()
         return lane
 
     def flush(self) -> None:
-        (self._output or self._open()).flush()
+        self._output.flush()
 
-    def _open(self) -> Output:
-        header = {
+    def _header(self) -> dict[str, Any]:
+        return {
             **self._facts,
             "pid": os.getpid(),
             "host": socket.gethostname(),
             "unix_s": time.time(),
             "clock_us": self.clock_ns() // 1000,
         }
-        self._output = Output(probe.run_folder or "", header, self._take_blocks)
-        return self._output
 
     def _take_blocks(self) -> bytes:
         tables = [lane.take_blocks() for lane in list(self.lanes.values())]

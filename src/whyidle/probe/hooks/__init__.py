@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
+import importlib
+
 from whyidle.probe import exits
 from whyidle.probe.guard import Guard
+
+_MEASURES = {
+    "loader": "input wait",
+    "forward": "forward",
+    "backward": "backward",
+    "optimizer": "optimizer",
+    "compiled": "compiled code",
+    "graphs": "CUDA graphs",
+}
 
 
 def install() -> None:
     exits.install()
-    if Guard("this version of PyTorch").run(_prepare):
-        _install_each()
+    if Guard("this version of PyTorch").run(_install, "timing"):
+        for module, measures in _MEASURES.items():
+            Guard(measures).run(_install, module)
 
 
-def _prepare() -> bool:
-    from whyidle.probe.hooks import timing
-
-    timing.prepare()
+def _install(module: str) -> bool:
+    # Imported behind the guard, since each file names private parts of torch.
+    importlib.import_module(f"{__name__}.{module}").install()
     return True
-
-
-def _install_each() -> None:
-    from whyidle.probe.hooks import backward, compiled, forward, graphs, loader, optimizer
-
-    for name, module in (
-        ("input wait", loader),
-        ("forward", forward),
-        ("backward", backward),
-        ("optimizer", optimizer),
-        ("compiled code", compiled),
-        ("CUDA graphs", graphs),
-    ):
-        Guard(name).run(module.install)

@@ -19,7 +19,7 @@ Kwargs = dict[str, Any]
 RAISED: Any = object()  # Stands for the result of a call that raised.
 
 # torch.compile folds this to True while it traces, and so sees only the original call.
-is_tracing = getattr(torch.compiler, "is_dynamo_compiling", torch._utils.is_compiling)
+is_tracing = torch.compiler.is_dynamo_compiling
 
 
 class Hook:
@@ -95,7 +95,7 @@ def never_compile(function: Callable[..., Any]) -> None:
         frames.skip_code(function.__code__)
 
 
-def prepare() -> None:
+def install() -> None:
     probe.is_compiling = torch.compiler.is_compiling
     never_compile(guard.Guard.run)
     guard.set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
