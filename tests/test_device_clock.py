@@ -79,6 +79,12 @@ SCENARIOS = {
         {"residual": 20},
     ),
     "a sync that costs nothing": (Workload(sync=True), "COMPUTE_BOUND", 32, {"residual": 0}),
+    "a sync that ends a heavy forward": (
+        Workload(forward=(10, 0.01, 6), sync_in_forward=True),
+        "COMPUTE_BOUND",
+        82,
+        {"forward": 60},
+    ),
     "several small costs": (
         Workload(input_ms=5, residual_ms=6, sync=True),
         "BALANCED",
@@ -165,6 +171,7 @@ workloads = st.builds(
     backward=phase_costs,
     optimizer=phase_costs,
     sync=st.booleans(),
+    sync_in_forward=st.booleans(),
     residual_ms=milliseconds(30),
     queue_depth=st.sampled_from([8, 64, 1024]),
 )

@@ -81,7 +81,8 @@ def test_compile_graphs_breaks_and_recompiles(project, device):
         class Breaks(Moves):
             def forward(self, x):
                 x = self.inner(x.to(device))
-                torch._dynamo.graph_break()
+                if x.abs().sum() > 0 and x.sum().item() and float(x.detach().max()):
+                    torch._dynamo.graph_break()
                 return self.inner(x)
 
         def whole_step(x):

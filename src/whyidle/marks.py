@@ -15,6 +15,7 @@ COMPILED = 6  # A compiled function or a replayed graph, whose inside cannot be 
 CLIP = 7
 
 # Subjects that leave the activity as it is.
+SYNC = 11  # A model is about to wait for the device.
 STEP = 12  # whyidle.step(); key: tokens; size: samples
 SPAN = 13  # whyidle.span(); key: its name
 BREAK = 14  # The time that follows is not the job's: a notebook waits, or data was lost.

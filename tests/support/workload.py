@@ -25,6 +25,7 @@ class Workload:
     backward: tuple = (10, 0.01, 2)
     optimizer: tuple = (4, 0.01, 0.5)
     sync: bool = False
+    sync_in_forward: bool = False
     residual_ms: float = 0
     graph: bool = False
     queue_depth: int = 1024  # The last two are for the simulator alone.
@@ -180,7 +181,10 @@ def train(workload, machine):
             self.weight = torch.nn.Parameter(torch.ones(1, device=machine.device))
 
         def forward(self, batch):
-            return Layers.apply(self.weight)
+            output = Layers.apply(self.weight)
+            if workload.sync_in_forward:
+                spend("forward", lambda: bool(output))
+            return output
 
     class Optimizer(torch.optim.Optimizer):
         def step(self):

@@ -50,7 +50,7 @@ def _in_a_named_span(timeline: Timeline) -> Mask:
 
 def _builds_the_graph(timeline: Timeline) -> Mask:
     """A functional loss, or code between two modules, is forward work that no module shows."""
-    is_work = ~timeline.about(marks.SPAN, marks.STEP)
+    is_work = ~timeline.about(marks.SPAN, marks.STEP, marks.SYNC)
     grew = timeline.has(marks.GRAPH_GREW)
     follows_a_call = latest(is_work, timeline.ends(*MODEL) & timeline.has(marks.GRAD))
     return upcoming(is_work, grew & timeline.begins(marks.BACKWARD)) | (

@@ -12,6 +12,7 @@ import contextlib
 import os
 import queue
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -30,19 +31,19 @@ RELAYED = (
 )
 # Schedulers signal a job's processes one by one.
 SAME_SIGNAL_S = 0.2
-WITNESS_START_S = 5.0
+WITNESS_ANSWER_S = 5.0
 
-# Writes a zero once it is ready, then the number of each signal. It ends with the launcher.
+# Writes the number of each signal that it gets, and echoes its input. It ends with the launcher.
 _WITNESS = """
 import os, signal, sys
 relayed = [int(number) for number in sys.argv[1].split()]
 os.set_blocking(1, False)
 signal.set_wakeup_fd(1)
 for number in relayed: signal.signal(number, lambda *_: None)
-os.write(1, bytes(1))
 signal.pthread_sigmask(signal.SIG_UNBLOCK, relayed)
-os.read(0, 1)
+while os.write(1, os.read(0, 1)): pass
 """
+_PING = b"\0"
 
 
 class Relay:
@@ -50,8 +51,6 @@ class Relay:
         # What was ignored, as under nohup, stays ignored for the job to inherit.
         self._numbers = [n for n in RELAYED if signal.getsignal(n) != signal.SIG_IGN]
         self._received: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
-        self._witnessed_s: dict[int, float] = {}
-        self._witness_is_ready = threading.Event()
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
@@ -68,45 +67,56 @@ class Relay:
 
     @contextlib.contextmanager
     def passing_to(self, job: subprocess.Popen[bytes], command: list[str]) -> Iterator[None]:
-        # The witness, and threads, start with the signals blocked: one must not die of them, and
-        # the others must leave them to the main thread.
+        witness = None
+        # Both start with the signals blocked: the witness must not die of one before it is
+        # ready, and the thread must leave them to the main thread.
         with signals_blocked():
-            # With the job's words in its command line, `pkill -f train.py` finds it too.
             numbers = " ".join(str(int(number)) for number in self._numbers)
-            witness = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _WITNESS, numbers, *command],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-            )
-            listener = threading.Thread(target=self._listen, args=(witness,), daemon=True)
-            listener.start()
-            threading.Thread(target=self._forward, args=(job,), daemon=True).start()
-        with witness:
-            try:
-                yield
-            finally:
+            with contextlib.suppress(OSError):  # Without a witness, every signal is passed on.
+                # With the job's words in its command line, `pkill -f train.py` finds it too.
+                witness = subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-c", _WITNESS, numbers, *command],
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                )
+            threading.Thread(target=self._forward, args=(job, witness), daemon=True).start()
+        try:
+            yield
+        finally:
+            if witness:
                 witness.kill()
-                listener.join()
+                witness.wait()
 
-    def _listen(self, witness: subprocess.Popen[bytes]) -> None:
-        while witness.stdout and (byte := os.read(witness.stdout.fileno(), 1)):
-            self._witnessed_s[byte[0]] = time.monotonic()
-            self._witness_is_ready.set()
-        self._witness_is_ready.set()
-
-    def _forward(self, job: subprocess.Popen[bytes]) -> None:
-        self._witness_is_ready.wait(WITNESS_START_S)
-        ready_s = time.monotonic()
+    def _forward(
+        self, job: subprocess.Popen[bytes], witness: subprocess.Popen[bytes] | None
+    ) -> None:
+        witnessed_s: dict[int, float] = {}
         while True:
             number, received_s = self._received.get()
-            time.sleep(max(max(received_s, ready_s) + SAME_SIGNAL_S - time.monotonic(), 0))
-            everyone_got_it = self._witnessed_s.get(number, -1.0) >= received_s - SAME_SIGNAL_S
+            time.sleep(max(received_s + SAME_SIGNAL_S - time.monotonic(), 0))
+            witnessed_s.update(dict.fromkeys(_question(witness), time.monotonic()))
+            everyone_got_it = witnessed_s.get(number, -1.0) >= received_s
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if job.returncode is None and (
                     not everyone_got_it or os.getpgid(job.pid) != os.getpgrp()
                 ):
                     os.kill(job.pid, number)
+
+
+def _question(witness: subprocess.Popen[bytes] | None) -> bytes:
+    """The signals that the witness has had since it was last asked. They come before its echo."""
+    heard = b""
+    if witness and witness.stdin and witness.stdout:
+        with contextlib.suppress(BrokenPipeError):
+            witness.stdin.write(_PING)
+            while select.select([witness.stdout], [], [], WITNESS_ANSWER_S)[0]:
+                byte = witness.stdout.read(1)
+                if byte in (_PING, b""):
+                    break
+                heard += byte
+    return heard
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import torch
 
 from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks import copies
+from whyidle.probe.hooks import methods
 from whyidle.probe.identity import note_identity
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.tensors import first_tensor
@@ -48,7 +48,7 @@ class Training:
         device_clock.device = tensor.device
         device_clock.attach(device_clock.lane)
         _identity_guard.run(note_identity, tensor.device)
-        copies.install()
+        methods.install()
 
 
 def _is_alive(lane: Lane | None) -> bool:

@@ -72,12 +72,14 @@ def h2d_bound(seen: Evidence) -> Finding | None:
     lost_ms = seen.steady.phases_ms.get("h2d", 0.0)
     if not _matters(seen, lost_ms, H2D_SHARE):
         return None
+    copied_mib = seen.steady.copied_mib
+    size = f" {number(copied_mib)} MiB" if copied_mib >= 0.01 else ""
     return _loss(
         seen,
         "H2D_BOUND",
         lost_ms,
         "goes to copying data to the GPU",
-        f"Copying {number(seen.steady.copied_mib)} MiB takes {_of_the_step(seen, lost_ms)}.",
+        f"Copying{size} takes {_of_the_step(seen, lost_ms)}.",
         "Use pin_memory=True with .to(device, non_blocking=True), and send fewer bytes: copy "
         "uint8 and convert on the GPU.",
     )

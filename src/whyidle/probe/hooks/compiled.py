@@ -10,7 +10,7 @@ from typing import Any
 from whyidle import marks
 from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks import copies
+from whyidle.probe.hooks import methods
 from whyidle.probe.hooks.forward import ModelCall
 from whyidle.probe.hooks.timing import Args, Kwargs, never_compile
 from whyidle.probe.imports import when_imported
@@ -72,14 +72,14 @@ def _watch_calls(context: Any) -> None:
 
 
 def _compile_began(_: Any) -> None:
-    copies.uninstall()  # Dynamo knows tensor methods by identity.
+    methods.uninstall()  # Dynamo knows tensor methods by identity.
     recorder.note("compile_began", at_us=recorder.clock_ns() // 1000)
 
 
 def _compile_ended(_: Any) -> None:
     recorder.note("compile_ended", at_us=recorder.clock_ns() // 1000)
     if device_clock.device is not None:
-        copies.install()
+        methods.install()
 
 
 def _install_into_dynamo() -> None:
