@@ -23,9 +23,11 @@ benchmarks: .venv/dev
 gpu: export PYTHONPATH := $(CURDIR)/src
 gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
-	$(PYTHON) -m pytest -m gpu
-	$(PYTHON) -m whyidle demo
-	$(PYTHON) benchmarks/overhead.py --pairs 3
+	status=0; \
+	$(PYTHON) -m pytest -m gpu || status=1; \
+	$(PYTHON) -m whyidle demo || status=1; \
+	$(PYTHON) benchmarks/overhead.py --pairs 3 || status=1; \
+	exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,7 @@
 """Where the time goes, in real processes on a clock that only the job moves."""
 
 import pytest
-from support.jobs import VIRTUAL_TIME, kinds, phases
+from support.jobs import PRELUDE, VIRTUAL_TIME, kinds, phases
 
 MODEL = """
     model = Costs(forward_ms=10, backward_ms=20)
@@ -148,15 +148,21 @@ def test_loading_with_no_loader_is_residual_and_said_to_be(train):
     assert "input wait" in [gap["what"] for gap in summary["not_measured"]]
 
 
+# The thread works only while the trainer is blocked on a lock that whyidle cannot see, or in get().
 BACKGROUND = """
     import queue, threading
-    ready, wanted = queue.Queue(), threading.Semaphore(0)
+    ready, go, fetched = queue.Queue(), queue.SimpleQueue(), queue.SimpleQueue()
 
     def drain():
-        loader = iter(slow_batches(20, 50))
+        loader = iter(slow_batches(20, 30))
         for _ in range(20):
-            wanted.acquire()
-            ready.put(next(loader))
+            if go.get() == "once the trainer waits":
+                while not ready.not_empty._waiters:
+                    time.sleep(0.001)
+            batch = next(loader)
+            spend(20)
+            ready.put(batch)
+            fetched.put(True)
 
     threading.Thread(target=drain).start()
 """
@@ -164,28 +170,147 @@ BACKGROUND = """
 
 def test_a_background_thread_s_fetches_are_not_the_trainer_s_wait(project):
     source = """
-        def fetch_during_forward(*_):
-            wanted.release()
-            ready.get()
-        model.register_forward_hook(fetch_during_forward)
         for step in range(20):
-            learn(torch.ones(4, 8))
-    """
-    summary = project.train(VIRTUAL_TIME, MODEL, BACKGROUND, source)
-    assert summary["steps"]["count"] == 20
-    assert phases(summary)["input"] == 0
-    assert kinds(summary) == ["COMPUTE_BOUND"]
-
-
-def test_waiting_for_a_background_thread_is_input(project):
-    source = """
-        for step in range(20):
-            wanted.release()
+            go.put("now, while the trainer logs")
+            fetched.get()
             learn(ready.get())
     """
     summary = project.train(VIRTUAL_TIME, MODEL, BACKGROUND, source)
-    assert phases(summary) == pytest.approx({"input": 50, **MODEL_MS, "residual": 0})
+    assert summary["steps"]["count"] == 20
+    assert phases(summary) == pytest.approx({"input": 0, **MODEL_MS, "residual": 50})
+
+
+def test_waiting_for_a_background_thread_is_input_and_for_another_is_not(project):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        def save(started):
+            future = started.get()
+            while not future._condition._waiters:
+                time.sleep(0.001)
+            spend(7)
+        saver, started = ThreadPoolExecutor(1), queue.SimpleQueue()
+        for step in range(20):
+            go.put("once the trainer waits")
+            learn(ready.get())
+            started.put(future := saver.submit(save, started))
+            future.result()
+    """
+    summary = project.train(VIRTUAL_TIME, MODEL, BACKGROUND, source)
+    assert phases(summary) == pytest.approx({"input": 50, **MODEL_MS, "residual": 7})
     assert kinds(summary) == ["INPUT_BOUND"]
+
+
+def test_labelling_the_batch_in_eval_mode_is_forward(train):
+    summary = train("""
+        for x in slow_batches(20, 2):
+            with torch.no_grad():
+                model.eval()(x)
+            model.train()
+            learn(x)
+    """)
+    assert phases(summary) == pytest.approx({"input": 2, **MODEL_MS, "forward": 20, "residual": 0})
+
+
+def test_forward_called_directly_is_still_forward(train):
+    summary = train("""
+        class Whole(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.last = Costs(1), Costs(2)
+            def forward(self, x):
+                x = self.first(x)
+                spend(30)
+                return self.last(x)
+        whole = Whole()
+        with torch.no_grad():
+            for request in range(20):
+                whole.forward(torch.ones(4, 8))
+                spend(4)
+    """)
+    assert phases(summary) == pytest.approx({"forward": 33, "residual": 4})
+
+
+def test_a_transform_that_is_a_module_is_not_the_model(train):
+    summary = train("""
+        class Augment(nn.Module):
+            def forward(self, x):
+                spend(40)
+                return x
+        for step in range(20):
+            learn(Augment()(torch.ones(4, 8)))
+    """)
+    assert phases(summary) == pytest.approx({**MODEL_MS, "residual": 40})
+
+
+@pytest.mark.parametrize("length", [20, 30])
+def test_what_follows_the_loop_is_no_step_s(train, length):
+    summary = train(f"""
+        loader = iter(slow_batches({length}, 0))
+        for step in range(20):
+            learn(next(loader))
+        spend(60_000)
+        model(next(loader, torch.ones(4, 8)))
+    """)
+    assert summary["steps"]["time_ms"]["p99"] == pytest.approx(35)
+
+
+def test_a_long_first_stage_is_not_warm_up_and_work_outside_steps_is_named(train):
+    summary = train("""
+        with torch.no_grad():
+            features = [model(x) for x in slow_batches(100, 990)]
+        for step in range(200):
+            model.forward_ms = 1000 if step < 40 else 10
+            learn(features[0])
+    """)
+    assert summary["steps"]["warmup_count"] <= 5
+    assert "of work outside the steps" in str(summary["not_measured"])
+
+
+def test_steps_spread_over_threads_get_no_verdict(train):
+    summary = train("""
+        from concurrent.futures import ThreadPoolExecutor
+        pools = [ThreadPoolExecutor(1) for _ in range(3)]
+        for request in range(30):
+            pools[request % 3].submit(model, torch.ones(4, 8)).result()
+    """)
+    assert kinds(summary) == ["INCOMPLETE_DATA"]
+
+
+def test_a_crashed_device_keeps_its_clock(project):
+    project.write(PRELUDE, """
+        from support import simulator
+        model.register_forward_hook(lambda *_: simulator.stream.launch(0.1))
+        optimizer = sgd(model.to("sim"))
+        for x in batches(12):
+            loss = model(x.to("sim")).sum()
+            loss.backward()
+            optimizer.step()
+            loss.item()
+        simulator.Event.query = None
+        raise RuntimeError("device-side assert")
+    """)  # fmt: skip
+    assert project.whyidle("run", "--out", "run", "train.py").returncode == 1
+    assert project.summary()["steps"]["clock"] == "device"
+    assert kinds(project.summary()) == ["COMPUTE_BOUND"]
+
+
+def test_the_device_clock_survives_a_change_of_trainer(project):
+    summary = project.train("""
+        import threading
+        from support import simulator
+        model.register_forward_hook(lambda *_: simulator.stream.launch(0.05))
+        optimizer, x = sgd(model.to("sim")), torch.ones(4, 8).to("sim")
+        for check in range(20):
+            model(x).sum().item()
+        helper = threading.Thread(target=lambda: model(x).sum().backward())
+        helper.start()
+        helper.join()
+        for step in range(12):
+            model(x).sum().backward()
+            optimizer.step()
+            x.sum().item()
+    """)
+    assert phases(summary)["forward"] >= 49
 
 
 def test_two_steps_are_too_few(train):
@@ -207,3 +332,15 @@ def test_compiling_is_warm_up(project):
     assert 0 < stages["import_torch"] < stages["startup"]
     parts = ("startup", "warmup", "steady", "shutdown")
     assert sum(stages[name] for name in parts) == pytest.approx(stages["total"])
+
+
+def test_one_late_compile_is_left_out_of_the_step_times(project):
+    summary = project.train("""
+        optimizer, fast = sgd(), torch.compile(model, backend="aot_eager")
+        for step in range(40):
+            fast(torch.randn(3 if step == 30 else 4, 8)).sum().backward()
+            optimizer.step()
+    """)
+    steps = summary["steps"]
+    assert steps["timed_count"] == 40 - steps["warmup_count"] - 2  # The last is untimed too.
+    assert "steps that compiled again" in str(summary["not_measured"])

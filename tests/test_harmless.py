@@ -23,11 +23,14 @@ on_each_device = pytest.mark.parametrize(
 
 
 def assert_same(project, *parts):
+    def compile_cache(name):
+        return {"TORCHINDUCTOR_CACHE_DIR": str(project.path / name)}
+
     project.write(PRELUDE, DIGEST, *parts)
-    bare = project.call(sys.executable, "train.py")
+    bare = project.call(sys.executable, "train.py", env=compile_cache("bare"))
     assert bare.returncode == 0, bare.stderr
     assert bare.stdout
-    summary = project.record("train.py")
+    summary = project.record("train.py", env=compile_cache("wrapped"))
     assert project.result.stdout == bare.stdout
     assert project.result.stderr.count("Warning") == bare.stderr.count("Warning")
     return summary
@@ -147,6 +150,10 @@ def test_copying_saving_and_tracing_the_model(project, device):
             torch.export.export(model, (x,)).module(),
         ):
             print(digest(twin(x)))
+        class Casts(nn.Module):
+            def forward(self, x):
+                return torch.Tensor.to(x, torch.float16)
+        print(digest(torch.export.export(Casts(), (x,), strict=True).module()(x)))
         print(digest(torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(x)))
         torch.__future__.set_swap_module_params_on_conversion(False)
         print(digest(nn.LazyLinear(3).to("cpu")(x)))
@@ -212,6 +219,21 @@ def test_a_failing_hook_is_switched_off_with_one_warning(project, sabotage, lost
     assert project.summary()["not_measured"][0]["what"] == lost
 
 
+def test_a_job_that_closes_every_descriptor_keeps_its_own_files(project):
+    summary = project.train("""
+        from whyidle.probe.recorder import recorder
+        loader = iter(batches(12))
+        model(next(loader))
+        recorder.flush()
+        os.closerange(3, 256)
+        files = [open(f"own{i}", "w") for i in range(20)]
+        for x in loader:
+            model(x)
+    """)
+    assert summary["steps"]["count"] == 12
+    assert {file.read_bytes() for file in project.path.glob("own*")} == {b""}
+
+
 def test_a_device_that_the_job_does_not_use_is_left_alone(project):
     summary = project.train("""
         from support import simulator
@@ -237,18 +259,18 @@ def test_no_cuda_context_is_created(project):
 def test_nothing_synchronizes_and_only_the_model_s_card_is_touched(project):
     source = """
         device = torch.device("cuda", torch.cuda.device_count() - 1)
-        torch.cuda.set_device(device)
         optimizer, x = sgd(model.to(device)), torch.ones(4, 8, device=device)
         def learn():
             model(x).sum().backward()
             optimizer.step()
         for step in range(3):
             learn()
-        torch.cuda._sleep(int(4e9))
+        with torch.cuda.device(device):
+            torch.cuda._sleep(int(4e9))
         for step in range(9):
             learn()
-        print("still queued:", not torch.cuda.current_stream().query())
-        torch.cuda.synchronize()
+        print("still queued:", not torch.cuda.current_stream(device).query())
+        torch.cuda.synchronize(device)
         print([torch._C._cuda_hasPrimaryContext(i) for i in range(torch.cuda.device_count())])
     """
     assert assert_same(project, source)["steps"]["clock"] == "device"

@@ -91,6 +91,20 @@ LOOPS = {
                 model(x).sum().backward()
                 optimizer.step()
     """),
+    "optimizers that alternate in blocks": (4, TRAINING - {"input"}, """
+        for optimizer in [sgd(model[0]), sgd(model[3])] * 2:
+            for step in range(3):
+                with torch.no_grad():
+                    model(torch.randn(1, 8))
+                model(torch.randn(4, 8)).sum().backward()
+                optimizer.step()
+    """),
+    "packed batches": (4, TRAINING, """
+        optimizer = sgd()
+        for x in DataLoader(torch.randn(48, 3, 8), 4, collate_fn=lambda r: torch.cat(r)[None]):
+            model(x).sum().backward()
+            optimizer.step()
+    """),
     "an optimizer that calls its parent": (4, TRAINING, """
         class Own(torch.optim.SGD):
             def step(self): super().step()

@@ -12,11 +12,14 @@ from whyidle import probe, reports
 from whyidle.launch.recording import Recording
 from whyidle.model.report import Report
 from whyidle.model.run import UnreadableError
+from whyidle.probe.guard import Guard
 from whyidle.probe.output import warn
 from whyidle.probe.recorder import recorder
 from whyidle.render.data import flat_metrics
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
+
+_metrics_guard = Guard("whyidle.summary()")
 
 
 class Summary(dict[str, Any]):
@@ -33,10 +36,7 @@ def load_summary(path: str | os.PathLike[str]) -> Summary:
 
 
 def current_metrics(folder: str) -> dict[str, float]:
-    try:
-        return flat_metrics(cast(Report, load_summary(folder)))
-    except UnreadableError:  # Someone removed the folder; that is no reason to stop the job.
-        return {}
+    return _metrics_guard.run(lambda: flat_metrics(cast(Report, load_summary(folder)))) or {}
 
 
 def start_recording(out: Path | None) -> None:

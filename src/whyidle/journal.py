@@ -69,12 +69,23 @@ class Writer:
     """Appends blocks to a file that must not exist yet."""
 
     def __init__(self, path: str, **header: Any) -> None:
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+        self._path = os.path.abspath(path)
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
+        self._file = os.fstat(self._fd)
         self.append(note("header", version=VERSION, **header))
 
     def append(self, data: bytes) -> None:
+        if not self._holds_its_file():
+            self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         while data:
             data = data[os.write(self._fd, data) :]
+
+    def _holds_its_file(self) -> bool:
+        """A job that closes all its descriptors may since have got this one for its own file."""
+        try:
+            return os.path.samestat(os.fstat(self._fd), self._file)
+        except OSError:
+            return False
 
 
 def blocks(data: bytes) -> Iterator[Block]:

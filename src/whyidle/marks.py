@@ -15,6 +15,7 @@ COMPILED = 6  # A compiled function or a replayed graph, whose inside cannot be 
 CLIP = 7
 
 # Subjects that leave the activity as it is.
+WAIT = 10  # The trainer is blocked on another thread.
 SYNC = 11  # A model is about to wait for the device.
 STEP = 12  # whyidle.step(); key: tokens; size: samples
 SPAN = 13  # whyidle.span(); key: its name
@@ -30,6 +31,8 @@ EVAL_MODE = 1 << 11
 WEIGHTS = 1 << 12  # The module has parameters, so it is no mere loss or transform.
 GRAPH_GREW = 1 << 13  # Differentiable operators ran since the last model call or backward.
 OPENING = 1 << 14  # iter(loader), not a fetch.
+IN_FORWARD = 1 << 15  # Model call: made by a forward() that the job called directly.
+FOR_A_BATCH = 1 << 15  # End of a wait: a thread that drains a loader ended it.
 
 # The names for which whyidle.span() times a phase.
 SPAN_ACTIVITIES = {
@@ -39,3 +42,6 @@ SPAN_ACTIVITIES = {
     "backward": BACKWARD,
     "optimizer": OPTIMIZER,
 }
+
+# The one hook whose failure changes how the rest of a journal is read.
+DEVICE_CLOCK_HOOK = "the device clock"

@@ -7,14 +7,11 @@ from numpy.typing import NDArray
 
 from whyidle import marks
 from whyidle.analysis.scan import latest, upcoming
-from whyidle.analysis.turns import MODEL
+from whyidle.analysis.turns import MODEL, Turns
 from whyidle.model.report import PHASES
 from whyidle.model.run import Mask, Timeline
 
 INPUT, H2D, FORWARD, BACKWARD, OPTIMIZER, COLLECTIVE, RESIDUAL = range(len(PHASES))
-
-# A thread that resumes this soon after a fetch, as a share of its pause, was waiting for it.
-HAND_OVER_SHARE = 0.25
 
 _PHASE_OF_ACTIVITY = np.full(marks.ACTIVITY_MASK + 1, RESIDUAL, dtype=np.uint8)
 _PHASE_OF_ACTIVITY[[marks.INPUT, marks.H2D, marks.BACKWARD]] = INPUT, H2D, BACKWARD
@@ -22,9 +19,7 @@ _PHASE_OF_ACTIVITY[list(MODEL)] = FORWARD
 _PHASE_OF_ACTIVITY[[marks.OPTIMIZER, marks.CLIP]] = OPTIMIZER
 
 
-def assign_phases(
-    timeline: Timeline, validation: Mask, other_threads: list[Timeline]
-) -> NDArray[np.uint8]:
+def assign_phases(timeline: Timeline, turns: Turns, validation: Mask) -> NDArray[np.uint8]:
     activity = timeline.activity
     phase = _PHASE_OF_ACTIVITY[activity]
 
@@ -37,11 +32,20 @@ def assign_phases(
     updating = latest(milestone, backward) & upcoming(milestone, ~backward)
     phase[(activity == marks.COMPILED) & updating] = OPTIMIZER
 
-    unclaimed = (phase == RESIDUAL) & ~_in_a_named_span(timeline)
-    phase[unclaimed & backward_is_next & _builds_the_graph(timeline)] = FORWARD
-    phase[unclaimed & (phase == RESIDUAL) & _waits_for(timeline, other_threads)] = INPUT
+    turn_ends = timeline.about(marks.STEP)
+    turn_ends[turns.done] = True
+    in_the_model = backward_is_next & _builds_the_graph(timeline)
+    in_the_model |= _between_parts_of_a_model(timeline, turn_ends)
+    phase[(phase == RESIDUAL) & in_the_model & ~_in_a_named_span(timeline)] = FORWARD
+    phase[(activity == marks.FORWARD) & _transforms_the_batch(timeline, turn_ends)] = RESIDUAL
+    for_a_batch = timeline.ends(marks.WAIT) & timeline.has(marks.FOR_A_BATCH)
+    phase[timeline.begins(marks.WAIT) & np.roll(for_a_batch, -1)] = INPUT
     phase[validation] = RESIDUAL
     return phase
+
+
+def _changes_activity(timeline: Timeline) -> Mask:
+    return ~timeline.about(marks.SPAN, marks.STEP, marks.SYNC, marks.WAIT)
 
 
 def _in_a_named_span(timeline: Timeline) -> Mask:
@@ -50,24 +54,23 @@ def _in_a_named_span(timeline: Timeline) -> Mask:
 
 def _builds_the_graph(timeline: Timeline) -> Mask:
     """A functional loss, or code between two modules, is forward work that no module shows."""
-    is_work = ~timeline.about(marks.SPAN, marks.STEP, marks.SYNC)
-    grew = timeline.has(marks.GRAPH_GREW)
-    follows_a_call = latest(is_work, timeline.ends(*MODEL) & timeline.has(marks.GRAD))
-    return upcoming(is_work, grew & timeline.begins(marks.BACKWARD)) | (
-        follows_a_call & upcoming(is_work, grew & timeline.begins(*MODEL))
+    changes, grew = _changes_activity(timeline), timeline.has(marks.GRAPH_GREW)
+    follows_a_call = latest(changes, timeline.ends(*MODEL) & timeline.has(marks.GRAD))
+    return upcoming(changes, grew & timeline.begins(marks.BACKWARD)) | (
+        follows_a_call & upcoming(changes, grew & timeline.begins(*MODEL))
     )
 
 
-def _waits_for(timeline: Timeline, other_threads: list[Timeline]) -> Mask:
-    """The pauses that end as soon as a background thread gets its next batch."""
-    waits = np.zeros(len(timeline), dtype=bool)
-    start_us, stop_us = timeline.host_us[:-1], timeline.host_us[1:]
-    for thread in other_threads:
-        fetched_us = thread.host_us[thread.completes(marks.INPUT) & ~thread.has(marks.OPENING)]
-        if len(fetched_us):
-            first = np.searchsorted(fetched_us, start_us).clip(max=len(fetched_us) - 1)
-            hand_over_us = stop_us - fetched_us[first]
-            waits[:-1] |= (hand_over_us >= 0) & (
-                hand_over_us <= HAND_OVER_SHARE * (stop_us - start_us)
-            )
-    return waits & np.roll(timeline.begins(marks.H2D, *MODEL), -1)
+def _between_parts_of_a_model(timeline: Timeline, turn_ends: Mask) -> Mask:
+    """Where the job calls model.forward() itself, only the model's children are seen."""
+    changes = _changes_activity(timeline) | turn_ends
+    parts = timeline.about(marks.FORWARD) & timeline.has(marks.IN_FORWARD)
+    return latest(changes, parts & ~turn_ends) & upcoming(changes, parts)
+
+
+def _transforms_the_batch(timeline: Timeline, turn_ends: Mask) -> Mask:
+    """Augmentations are often modules too: they have no weights, and come before the model."""
+    model = timeline.about(*MODEL) & timeline.has(marks.WEIGHTS | marks.IN_FORWARD)
+    events = model | turn_ends | timeline.about(marks.INPUT, marks.BACKWARD, marks.OPTIMIZER)
+    outside = ~latest(events, model & ~turn_ends)
+    return outside & upcoming(events, model & ~timeline.has(marks.END))

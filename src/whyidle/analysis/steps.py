@@ -48,11 +48,10 @@ def _comes_up_empty(timeline: Timeline) -> Mask:
 
 def _end_of_the_loop(timeline: Timeline, done: int, next_work: int, validation: Mask) -> int | None:
     """Where one more step would have begun. A final save or test comes later, and is no step's."""
-    asks_for_more = timeline.begins(marks.INPUT) & ~timeline.has(marks.OPENING) & ~validation
-    asked = done + np.flatnonzero(asks_for_more[done : next_work + 1])
-    if len(asked):
+    empty = done + np.flatnonzero((_comes_up_empty(timeline) & ~validation)[done:next_work])
+    if len(empty):
         # Finding the loader empty, and stopping its workers, is part of an epoch's last step.
-        return next_work if asked[0] == next_work else int(asked[0]) + 1
+        return int(empty[0]) + 1
     return next_work if timeline.begins(marks.BACKWARD)[next_work:].any() else None
 
 

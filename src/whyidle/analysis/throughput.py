@@ -34,6 +34,9 @@ def samples_per_step(timeline: Timeline, steps: Steps, validation: Mask) -> Floa
 def _given_to_the_model(timeline: Timeline, steps: Steps, validation: Mask) -> Floats:
     """The first model call of each step counts, and that of each further micro-batch."""
     calls = main_model_calls(timeline) & timeline.begins(*MODEL) & ~validation
+    learning = calls & timeline.has(marks.GRAD)
+    if learning.any() and timeline.about(marks.BACKWARD).any():
+        calls = learning  # Not a teacher's batch, or the one state that an agent acts on.
     fresh = np.zeros(len(timeline), dtype=bool)
     fresh[steps.edges] = True
     updates = timeline.completes(marks.OPTIMIZER)

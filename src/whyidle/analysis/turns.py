@@ -72,6 +72,9 @@ def _last_of_each_turn(keys: Ints, then_fetches: Mask) -> Mask:
     best = order[np.append(np.diff(since_lead[order]) != 0, True)]
     last = np.zeros(len(keys), dtype=bool)
     last[best[(since_lead[best] > 0) & (since_lead[best] < since_lead[-1])]] = True
+    # Optimizers that each run several times in a row take turns in blocks, not within a step.
+    repeats = np.append(keys[1:] == keys[:-1], False)
+    last |= repeats | (np.roll(repeats, 1) & np.roll(repeats, -1))
     if np.count_nonzero(then_fetches) >= max(counts.min(), 3):
         last &= then_fetches  # A critic that trains several times on one batch.
     last[-1] = True

@@ -26,9 +26,9 @@ def find_validation(timeline: Timeline, turns: Turns, span_names: dict[int, str]
     # What is fetched or copied serves whatever runs next.
     feeds_training = upcoming(is_call | timeline.begins(marks.BACKWARD), ~calls)
     work = np.isin(activity, MODEL) & latest(is_call, calls)
-    work |= (activity == marks.H2D) & ~feeds_training
+    work |= ((activity == marks.H2D) | timeline.begins(marks.WAIT)) & ~feeds_training
     work |= (activity == marks.INPUT) & _validating_input(timeline, feeds_training, span_names)
-    is_work = activity != marks.OTHER
+    is_work = (activity != marks.OTHER) | timeline.begins(marks.WAIT)
     between = ~is_work & latest(is_work, work) & upcoming(is_work, work)
     validation: Mask = inside | work | between
     return validation
@@ -45,13 +45,16 @@ def _validating_calls(timeline: Timeline, turns: Turns) -> Mask:
     learning = timeline.about(marks.BACKWARD, marks.OPTIMIZER)
     learning[calls[grad & weighted & ~eval_mode]] = True
     # Whether the batch that this call works on is also learned from.
-    learns = latest(fetch | learning, learning) | upcoming(fetch | learning, learning)
-    batch_trains = learns[calls]
+    has_learned = latest(fetch | learning, learning)[calls]
+    batch_trains = has_learned | upcoming(fetch | learning, learning)[calls]
+    labels_the_batch = batch_trains & ~has_learned
     if not backward.any():
         return np.zeros(len(timeline), dtype=bool)  # An optimizer that needs no gradients.
 
     trained = np.isin(key, key[grad & weighted])
-    switched_to_eval = eval_mode & np.isin(key, key[grad & weighted & ~eval_mode])
+    switched_to_eval = (
+        eval_mode & ~labels_the_batch & np.isin(key, key[grad & weighted & ~eval_mode])
+    )
     # A call without gradients that most turns make is part of the step.
     role = key * 2 + batch_trains
     count = len(turns.done) + 1

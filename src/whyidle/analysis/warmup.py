@@ -10,6 +10,7 @@ from whyidle.model.run import Floats, Mask
 UNSETTLED_STEPS = 5
 # More than this share of a run is how the job runs, not how it starts.
 LONGEST_SHARE = 0.25
+MOST_LATE_COMPILES = 4
 # How far past its later high a phase must go, as a share of a typical step.
 EXCESS_SHARE = 0.2
 
@@ -29,6 +30,15 @@ def count_warmup(phases_us: Floats, compiles: Mask) -> int:
     warmup = int(np.flatnonzero(unusual[:UNSETTLED_STEPS])[-1]) + 1
     if compiles[:longest].any() and not compiles[count // 2 :].any():
         warmup = max(warmup, int(np.flatnonzero(compiles[:longest])[-1]) + 1)
-    while warmup < longest and unusual[warmup]:
-        warmup += 1
-    return warmup
+    settled = warmup
+    while settled < longest and unusual[settled]:
+        settled += 1
+    # Slow steps that outlast all the rest are a stage of the job, not its warm-up.
+    is_a_stage = phases_us[max(warmup, UNSETTLED_STEPS) : settled].sum() > phases_us[settled:].sum()
+    return warmup if is_a_stage else settled
+
+
+def compiles_late(compiles: Mask) -> Mask:
+    """The few steady steps that compile once more, as for a short last batch. Many are a habit."""
+    count = np.count_nonzero(compiles)
+    return compiles & (count <= MOST_LATE_COMPILES and count <= len(compiles) * LONGEST_SHARE)

@@ -6,6 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from whyidle import journal
 from whyidle.cli.messages import say, show
 from whyidle.launch.command import job_command, job_name
 from whyidle.launch.job import CannotStartError, run_job
@@ -76,6 +77,9 @@ def _report(folder: Path) -> None:
     from whyidle.render.style import Style, printable
     from whyidle.render.text import render_text
 
+    if not (folder / journal.FOLDER).is_dir():
+        say(f"no report: {folder} was emptied while the job ran; give --out a folder of its own")
+        return
     report = reports.report_on(folder)
     try:
         reports.save(report, folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from whyidle import marks
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import Lane, recorder
 
@@ -95,14 +97,17 @@ class DeviceClock:
         self.device: torch.device | None = None
         self.lane: Lane | None = None
         self._events: EventClock | None = None
-        self._guard = Guard("the device clock")
+        self._by_lane: dict[int, EventClock | None] = {}  # A lane's stamps share one origin.
+        self._guard = Guard(marks.DEVICE_CLOCK_HOOK)
 
     def attach(self, lane: Lane) -> None:
         if self.lane is not None:
             self.lane.events = None
         self.lane = lane
         if self.device is not None and has_events(self.device):
-            self._events = self._guard.run(EventClock, self.device, lane)
+            if lane.number not in self._by_lane:
+                self._by_lane[lane.number] = self._guard.run(EventClock, self.device, lane)
+            self._events = self._by_lane[lane.number]
             self.follow_stream()
             lane.events = self
 
@@ -122,12 +127,11 @@ class DeviceClock:
 
 captures: list[Any] = []  # The graphs that are being captured now.
 device_clock = DeviceClock()
-_inherited: list[Any] = []
 
 
 def _after_fork() -> None:
-    # A forked child may not touch the device, and freeing an event would.
-    _inherited.append(dict(vars(device_clock)))
+    # A forked child may not touch the device, and freeing an event would, even at exit.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(device_clock))))
     device_clock.reset()
 
 

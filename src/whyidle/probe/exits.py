@@ -8,6 +8,7 @@ import os
 import sys
 import time
 import traceback
+from _thread import get_ident
 from multiprocessing import parent_process
 
 from whyidle.probe import frames
@@ -17,11 +18,12 @@ from whyidle.probe.recorder import recorder
 _guard = Guard("how the process ends")
 
 
-def _write_ending() -> None:
+def _write_ending(others_have_stopped: bool) -> None:
     if not recorder.lanes and parent_process() is not None:
         return  # A worker. Any other process leaves a journal to show that it imported torch.
-    for lane in list(recorder.lanes.values()):
-        if lane.events is not None:
+    for thread, lane in list(recorder.lanes.items()):
+        # A watchdog that ends a hung job must not touch the trainer's device.
+        if lane.events is not None and (others_have_stopped or thread == get_ident()):
             lane.events.resolve_at_exit()
     # At a prompt, the last exception ended nothing.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
@@ -38,7 +40,7 @@ def _write_ending() -> None:
 
 @functools.cache  # Once, whether torch or whyidle.step() asks first.
 def install() -> None:
-    atexit.register(_guard.run, _write_ending)
+    atexit.register(_guard.run, _write_ending, True)
     exit_now = os._exit
 
     # Forked children of multiprocessing leave through here, and skip atexit.
@@ -46,7 +48,7 @@ def install() -> None:
     def write_and_exit(status: int) -> None:
         try:
             if recorder.lanes:
-                _guard.run(_write_ending)
+                _guard.run(_write_ending, False)
         finally:
             exit_now(status)
 

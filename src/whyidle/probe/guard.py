@@ -37,7 +37,7 @@ class Guard:
             self.failed = True
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
             recorder.note("hook_failed", hook=self.name, reason=reason)
-            warn(f"stopped measuring {self.name} ({reason}); the job goes on")
+            warn(f"stopped measuring {self.name} ({reason})")
             return None
         finally:
             if compiler is not None:

@@ -27,9 +27,9 @@ def read_summary(path: Path) -> Report:
     except (ValueError, RecursionError) as error:
         raise UnreadableError(f"{foreign} (not JSON: {error})") from None
     version = fields.get("schema_version") if isinstance(fields, dict) else None
-    if not isinstance(version, int) or "verdict" not in fields:
+    if version is None or "verdict" not in fields:
         raise UnreadableError(foreign)
-    if version > SCHEMA_VERSION:
+    if isinstance(version, int) and version > SCHEMA_VERSION:
         raise UnreadableError(f"{path}: written by a newer whyidle (schema {version}); upgrade")
     try:
         msgspec.convert(fields, Report)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import textwrap
+import unicodedata
 from dataclasses import dataclass
 from typing import TextIO
 
 WIDTH = 80
 
+_UNSAFE = ("Cc", "Cs", "Zl", "Zp")  # Controls, undecodable bytes and line breaks.
 _COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1;32"}
 _TITLES = {
     "LOW_GPU_UTILIZATION": "LOW GPU UTIL",
@@ -41,7 +43,10 @@ def title(kind: str) -> str:
 
 def printable(text: str) -> str:
     """Users' names and paths must not be able to move the cursor or set colours."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(
+        c.encode("unicode_escape").decode() if unicodedata.category(c) in _UNSAFE else c
+        for c in text
+    )
 
 
 def paragraph(label: str, text: str) -> list[str]:

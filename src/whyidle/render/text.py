@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from statistics import fmean
+from typing import cast
 
-from whyidle.model.report import GpuReadings, HostReadings, Report, Stages, Steps
+from whyidle.model.report import PHASES, GpuReadings, HostReadings, Report, Stages, Steps, Times
 from whyidle.render.style import Style, paragraph, title
 from whyidle.units import count, duration, milliseconds, number
 
@@ -69,17 +70,16 @@ def _steps(steps: Steps, rank_count: int, style: Style) -> list[str]:
         return []
     facts = [f"{count(steps['count'], 'step')} ({steps['warmup_count']:,} warm-up)"]
     facts += [f"{number(rate)} {unit}/s" for unit, rate in _rates(steps) if rate is not None]
-    facts += [f"one of {rank_count} ranks"] if rank_count > 1 else []
+    facts += [f"one of {rank_count} processes"] if rank_count > 1 else []
     lines = paragraph("", ", ".join([*facts, f"{steps['clock']} clock"]))
     mean_ms = steps["time_ms"]["mean"]
     if not mean_ms:
         return lines
-    times = (
-        f"{name} {number(ms)}" for name, ms in steps["time_ms"].items() if isinstance(ms, float)
-    )
+    times_ms = cast(dict[str, float | None], steps["time_ms"])
+    times = (f"{name} {number(times_ms[name] or 0)}" for name in Times.__annotations__)
     lines.append(f"Step time in ms: {', '.join(times)}")
-    for name, time_ms in steps["phases_ms"].items():
-        if time_ms is not None:
+    for name in PHASES:
+        if (time_ms := steps["phases_ms"].get(name)) is not None:
             share = time_ms / mean_ms
             bar = style.bar(share, BAR_WIDTH)
             lines.append(f"  {name:<11}{milliseconds(time_ms):>11} {share:>4.0%}  {bar}".rstrip())

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from whyidle.analysis.account import Account, Steady
+from whyidle.analysis.account import Account
+from whyidle.analysis.steady import Steady
 from whyidle.model.report import Finding, Severity
 
 

@@ -8,7 +8,9 @@ from whyidle.analysis.account import Account
 from whyidle.model.report import Gap, GpuReadings
 from whyidle.model.run import Run
 from whyidle.rules.healthy import supply_is_unclear
-from whyidle.units import count
+from whyidle.units import count, duration
+
+NOTABLE_WORK_S = 5
 
 
 def in_the_run(run: Run, accounts: list[Account], gpus: list[GpuReadings]) -> Iterator[Gap]:
@@ -65,11 +67,28 @@ def in_the_steps(account: Account, gpu_util_pct: float | None) -> Iterator[Gap]:
             what="forward on its own",
             why="No module was called, so the time that leads up to backward counts as forward.",
         )
-    if account.uncounted_threads:
+    if account.fed_by_a_thread and not steady.phases_ms["input"]:
+        yield Gap(
+            what="some kinds of input wait",
+            why="A thread drains the loader, and the trainer never blocked on it. A wait by "
+            "polling, join() or SimpleQueue would be residual.",
+        )
+    if account.late_compile_count:
+        yield Gap(
+            what="steps that compiled again",
+            why=f"The step times leave out {count(account.late_compile_count, 'such step')}.",
+        )
+    if account.work_outside_steps_s > max(steady.step_ms.sum() / 1000, NOTABLE_WORK_S):
+        yield Gap(
+            what=f"{duration(account.work_outside_steps_s)} of work outside the steps",
+            why="Loading and model calls before the first step, or after the last, took longer "
+            "than the steps did. The verdict is about the steps alone.",
+        )
+    if account.steps_on_other_threads:
         yield Gap(
             what="steps on other threads",
-            why=f"{count(account.uncounted_threads, 'more thread')} took steps. Only the busiest "
-            "is reported.",
+            why=f"They took {count(account.steps_on_other_threads, 'step')} more. Only the "
+            "busiest thread is reported.",
         )
     if steady.samples_per_s is None:
         yield Gap(

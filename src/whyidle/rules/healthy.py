@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from whyidle.analysis.account import Steady
+from whyidle.analysis.steady import Steady
 from whyidle.model.report import Finding
 from whyidle.rules.finding import Evidence, finding
 from whyidle.rules.losses import BUSY_UTIL_PCT
@@ -25,10 +25,15 @@ def compute_bound(seen: Evidence) -> Finding | None:
     if share < MODEL_SHARE:
         return None
     evidence = f"The model takes {milliseconds(steady.model_ms)} of {milliseconds(steady.mean_ms)}."
-    fix = "To go faster, speed up the model: mixed precision, torch.compile or a faster GPU."
-    if seen.account.process.device is None:
+    process = seen.account.process
+    levers = ["mixed precision", "a faster GPU"] if process.device else ["a GPU", "more cores"]
+    levers += [] if process.compiles_us else ["torch.compile"]
+    fix = f"To go faster, speed up the model: {', '.join(levers[:-1])} or {levers[-1]}."
+    if steady.compile_ms > DOUBTFUL_SHARE * steady.model_ms:
+        evidence += f" {milliseconds(steady.compile_ms)} of that is compiling, again and again."
+        fix = "Run with TORCH_LOGS=recompiles to see why, or pass dynamic=True to torch.compile."
+    elif process.device is None:
         evidence += " It runs on the CPU."
-        fix = "To go faster, speed up the model: a GPU, more cores or torch.compile."
     elif supply_is_unclear(steady, seen.gpu_util_pct):
         evidence += (
             " Whether kernels or their launches set the pace is ambiguous: the GPU stays only a "

@@ -9,6 +9,7 @@ from whyidle.rules.finding import finding
 from whyidle.units import count
 
 FEWEST_TIMED_STEPS = 3
+OTHER_THREADS_SHARE = 0.25
 
 
 def too_few_steps(run: Run, account: Account | None) -> Finding:
@@ -50,6 +51,16 @@ def model_unseen() -> Finding:
         "the model's work was not seen.",
         "The steps hold no module call, backward pass or weight update.",
         'Wrap the model\'s work in whyidle.span("forward").',
+    )
+
+
+def split_over_threads(account: Account) -> Finding | None:
+    if account.steps_on_other_threads < account.count * OTHER_THREADS_SHARE:
+        return None
+    return _incomplete(
+        "several threads take steps.",
+        "Only the busiest one is timed, so the others' work looks like its residual.",
+        "Run the steps on one thread, or one process each, to get a verdict.",
     )
 
 

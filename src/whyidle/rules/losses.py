@@ -100,8 +100,11 @@ def residual_heavy(seen: Evidence) -> Finding | None:
     spans = [(ms, name) for name, ms in steady.spans_ms.items() if lost_ms / 2 < ms <= lost_ms]
     if steady.validation_ms > lost_ms / 2:
         cause = "validation"
-        evidence += f" Validation is {milliseconds(steady.validation_ms)} of that."
-        fix = "Validate less often, on fewer samples, or with a larger batch."
+        evidence += (
+            f" {milliseconds(steady.validation_ms)} of that runs a model without training it: "
+            "validation, sampling or rollouts."
+        )
+        fix = "Do that less often, on fewer samples, or in larger batches."
     elif spans:
         span_ms, name = max(spans)
         evidence += f' The span "{name}" is {milliseconds(span_ms)} of that.'

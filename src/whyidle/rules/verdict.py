@@ -11,6 +11,8 @@ LOSS_RULES = (losses.input_bound, losses.h2d_bound, losses.residual_heavy, losse
 
 
 def ranked_findings(seen: Evidence, gpus: list[GpuReadings]) -> list[Finding]:
+    if split := incomplete.split_over_threads(seen.account):
+        return [split]
     causes = [found for rule in LOSS_RULES if (found := rule(seen))]
     causes.sort(key=lambda found: _weight_ms(found, seen), reverse=True)
     symptom = utilization(gpus, cause_is_known=bool(causes))

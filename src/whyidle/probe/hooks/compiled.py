@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from whyidle import marks
-from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import methods
 from whyidle.probe.hooks.forward import ModelCall
@@ -72,20 +71,34 @@ def _watch_calls(context: Any) -> None:
 
 
 def _compile_began(_: Any) -> None:
-    methods.uninstall()  # Dynamo knows tensor methods by identity.
     recorder.note("compile_began", at_us=recorder.clock_ns() // 1000)
 
 
 def _compile_ended(_: Any) -> None:
     recorder.note("compile_ended", at_us=recorder.clock_ns() // 1000)
-    if device_clock.device is not None:
-        methods.install()
+
+
+def _hide_methods_from(tracer: Any) -> None:
+    """Dynamo knows tensor methods by identity. Export traces too, but calls no callback."""
+    trace = tracer.run
+
+    @functools.wraps(trace)
+    def run(self: Any) -> Any:
+        were_installed = _hook.guard.run(methods.uninstall)
+        try:
+            return trace(self)
+        finally:
+            if were_installed:
+                _hook.guard.run(methods.install)
+
+    tracer.run = run
 
 
 def _install_into_dynamo() -> None:
     dynamo = sys.modules["torch._dynamo"]
     never_compile(_on_enter)
     _after(dynamo.eval_frame.OptimizeContext, "__init__", _watch_calls)
+    _hide_methods_from(dynamo.symbolic_convert.InstructionTranslator)
     # On the class, since torch._dynamo.reset() drops registered callbacks.
     handler = type(dynamo.callback_handler)
     _after(handler, "run_start_callbacks", _compile_began)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from whyidle.probe.tags import Tags
 from whyidle.probe.tensors import first_tensor, leading_size
 from whyidle.probe.training import CALLED_MODULE, RAN_MODEL, training
 
+_WRAPPER_DEPTH = 4  # From _caller_name: describe, begin, the guard, the wrapper.
 _graph_nodes = torch._C._autograd._get_sequence_nr
 _modules: Tags[tuple[int, int]] = Tags()  # Key and flags.
 
@@ -61,14 +63,29 @@ class Forward(ModelCall):
         key, flags = _modules.get(module) or _modules.put(module, _identify(module))
         if not getattr(module, "training", False):  # A frozen ScriptModule has no mode.
             flags |= marks.EVAL_MODE
+        if _caller_name() == "forward":
+            flags |= marks.IN_FORWARD
         return self.call(lane, flags, key, (args[1:], kwargs))
 
 
+def _caller_name() -> str | None:
+    frame = sys._getframe(_WRAPPER_DEPTH).f_back
+    return frame.f_code.co_name if frame else None
+
+
 def _identify(module: torch.nn.Module) -> tuple[int, int]:
-    if next(torch.nn.Module.parameters(module), None) is None:
+    if not _has_weights(module):
         # Losses and activations are often made anew for each call.
         return recorder.key_of("module", type(module).__name__), 0
     return recorder.new_key(), marks.WEIGHTS
+
+
+def _has_weights(module: torch.nn.Module) -> bool:
+    # Frozen and quantized models keep theirs outside of any parameter.
+    return next(torch.nn.Module.parameters(module), None) is not None or any(
+        isinstance(part, torch.jit.ScriptModule) or type(part).__module__.startswith("torch.ao.")
+        for part in torch.nn.Module.modules(module)
+    )
 
 
 def install() -> None:

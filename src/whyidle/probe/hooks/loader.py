@@ -8,13 +8,38 @@ from torch.utils.data import dataloader
 
 from whyidle import marks
 from whyidle.probe import frames
+from whyidle.probe.hooks import waits
 from whyidle.probe.hooks.timing import RAISED, Args, Hook, Kwargs, timed
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.tags import Tags
 from whyidle.probe.tensors import first_tensor, leading_size
 
-# The key and the batch size of each iterator's current pass.
-_passes: Tags[tuple[int, int | None]] = Tags()
+
+class _Pass:
+    def __init__(self, key: int, batch_size: object) -> None:
+        self.key = key
+        self._batch_size = batch_size if isinstance(batch_size, int) else None
+        self._packed: bool | None = None
+
+    def samples_in(self, batch: Any) -> int:
+        tensor = first_tensor(batch)
+        leading = leading_size(tensor)
+        if self._batch_size is None:
+            return leading
+        if self._packed is None:
+            self._packed = leading == 1  # Its sequences are laid end to end in one row.
+        # The batch need not be the first dimension, so that is trusted only to spot a short one.
+        if (
+            tensor is None
+            or self._packed
+            or tensor.is_nested
+            or self._batch_size in tensor.shape[:2]
+        ):
+            return self._batch_size
+        return min(leading, self._batch_size)
+
+
+_passes: Tags[_Pass] = Tags()
 
 
 class _Input(Hook):
@@ -38,32 +63,23 @@ class Opening(_Input):
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
         if isinstance(result, dataloader._BaseDataLoaderIter):
             loader = args[0]
-            _passes.put(result, (key, getattr(loader.batch_sampler, "batch_size", None)))
+            _passes.put(result, _Pass(key, getattr(loader.batch_sampler, "batch_size", None)))
         lane.mark(self.activity, flags, key)
 
 
 class Fetch(_Input):
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int]:
-        return 0, _pass_of(args[0])[0], 0
+        waits.saw_fetch(lane)
+        return 0, _pass_of(args[0]).key, 0
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
-        samples = 0 if result is RAISED else _samples(result, _pass_of(args[0])[1])
+        samples = 0 if result is RAISED else _pass_of(args[0]).samples_in(result)
         lane.mark(self.activity, flags, key, samples)
 
 
-def _pass_of(iterator: object) -> tuple[int, int | None]:
+def _pass_of(iterator: object) -> _Pass:
     # It may have been opened before the hooks were in, or by a subclass.
-    return _passes.get(iterator) or _passes.put(iterator, (recorder.new_key(), None))
-
-
-def _samples(batch: Any, batch_size: int | None) -> int:
-    tensor = first_tensor(batch)
-    if not isinstance(batch_size, int):
-        return leading_size(tensor)
-    # The batch need not be the first dimension, so that is trusted only to spot a short one.
-    if tensor is None or tensor.is_nested or batch_size in tensor.shape[:2]:
-        return batch_size
-    return min(leading_size(tensor), batch_size)
+    return _passes.get(iterator) or _passes.put(iterator, _Pass(recorder.new_key(), None))
 
 
 def install() -> None:

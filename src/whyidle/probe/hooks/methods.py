@@ -8,15 +8,18 @@ from typing import Any
 import torch
 
 from whyidle.probe.hooks import copies, syncs
-from whyidle.probe.hooks.timing import Hook, never_compile, timed
+from whyidle.probe.hooks.timing import never_compile, timed
 
-_OF_HOST_TENSORS = {"to": copies.To(), "cuda": copies.Copy(), "xpu": copies.Copy()}
-_OF_DEVICE_TENSORS = {"copy_": copies.CopyInto(), **dict.fromkeys(syncs.METHODS, syncs.Sync())}
-_HOOKS: dict[str, Hook] = {**_OF_HOST_TENSORS, **_OF_DEVICE_TENSORS}
+_COPIES = {
+    "to": copies.To(),
+    "cuda": copies.Copy(),
+    "xpu": copies.Copy(),
+    "copy_": copies.CopyInto(),
+}
 
 
 class _Method:
-    """Hooks a method when it is looked up on a plain tensor.
+    """Acts when a method is looked up on a plain tensor.
 
     The class, and any subclass, still gets the original: lazy modules and __torch_function__
     compare methods by identity.
@@ -25,8 +28,13 @@ class _Method:
     def __init__(self, name: str) -> None:
         self.replaced = vars(torch.Tensor).get(name)
         self._original = getattr(torch.Tensor, name)
-        self._timed = timed(self._original, _HOOKS[name])
-        self._on_host = name in _OF_HOST_TENSORS
+
+
+class _Copying(_Method):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._timed = timed(self._original, _COPIES[name])
+        self._on_host = name != "copy_"
 
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
         if type(tensor) is torch.Tensor and tensor.is_cpu is self._on_host:
@@ -34,18 +42,34 @@ class _Method:
         return self._original if tensor is None else self._original.__get__(tensor, owner)
 
 
+class _Syncing(_Method):
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        # No wrapper, so that torch's warnings about a sync still point at the user's line.
+        if type(tensor) is torch.Tensor and not tensor.is_cpu:
+            syncs.guard.run(syncs.mark_if_in_the_model)
+        return self._original if tensor is None else self._original.__get__(tensor, owner)
+
+
+_KINDS = {**dict.fromkeys(_COPIES, _Copying), **dict.fromkeys(syncs.METHODS, _Syncing)}
+
+
 def install() -> None:
-    never_compile(_Method.__get__)
-    for name in _HOOKS:
+    never_compile(_Copying.__get__)
+    never_compile(_Syncing.__get__)
+    for name, kind in _KINDS.items():
         if not isinstance(vars(torch.Tensor).get(name), _Method):
-            setattr(torch.Tensor, name, _Method(name))
+            setattr(torch.Tensor, name, kind(name))
 
 
-def uninstall() -> None:
-    for name in _HOOKS:
+def uninstall() -> bool:
+    """Returns whether they were installed."""
+    installed = False
+    for name in _KINDS:
         method = vars(torch.Tensor).get(name)
         if isinstance(method, _Method):
+            installed = True
             if method.replaced is None:
                 delattr(torch.Tensor, name)
             else:
                 setattr(torch.Tensor, name, method.replaced)
+    return installed

@@ -5,18 +5,21 @@ The read empties the device's queue, so afterwards a busy device looks like a st
 
 from __future__ import annotations
 
+from _thread import get_ident
+
 from whyidle import marks
 from whyidle.probe.device import captures, device_clock
-from whyidle.probe.hooks.timing import Args, Hook, Kwargs
-from whyidle.probe.recorder import Lane
+from whyidle.probe.guard import Guard
+from whyidle.probe.recorder import recorder
 
 METHODS = ("item", "cpu", "tolist", "nonzero", "__bool__", "__float__", "__int__")
 
+guard = Guard("syncs inside the model")
 
-class Sync(Hook):
-    name = "syncs inside the model"
-    within = frozenset({marks.FORWARD, marks.COMPILED})
 
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> None:
-        if lane is device_clock.lane and not captures:
-            lane.mark(marks.SYNC)
+def mark_if_in_the_model() -> None:
+    lane = device_clock.lane
+    if lane is None or lane.activity not in (marks.FORWARD, marks.COMPILED) or captures:
+        return
+    if recorder.lanes.get(get_ident()) is lane:
+        lane.mark(marks.SYNC)

@@ -32,6 +32,10 @@ class Hook:
     def __init__(self) -> None:
         self.guard = guard.Guard(self.name)
 
+    @property
+    def subject(self) -> int:
+        return self.activity
+
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
         """The flags, key and size of the opening mark, or None to leave this call untimed."""
         return 0, 0, 0
@@ -48,7 +52,7 @@ class Hook:
             return None
         flags, key, size = described
         lane.activity = self.activity
-        lane.mark(self.activity, flags, key, size)
+        lane.mark(self.subject, flags, key, size)
         return lane, flags, key
 
     def end(self, begun: tuple[Lane, int, int], args: Args, result: Any) -> None:

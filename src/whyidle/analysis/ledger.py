@@ -1,0 +1,84 @@
+"""Puts a clock to a timeline's steps and phases, and picks the steps that count."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis.device_clock import device_times_us
+from whyidle.analysis.phases import RESIDUAL, assign_phases
+from whyidle.analysis.scan import any_between
+from whyidle.analysis.steps import Steps
+from whyidle.analysis.turns import Turns
+from whyidle.analysis.warmup import compiles_late, count_warmup
+from whyidle.model.report import PHASES
+from whyidle.model.run import Floats, Ints, Mask, Process, Stamps, Timeline
+
+
+class Ledger:
+    def __init__(
+        self, process: Process, timeline: Timeline, turns: Turns, steps: Steps, validation: Mask
+    ) -> None:
+        self.timeline, self.steps, self.validation = timeline, steps, validation
+        self.phase = assign_phases(timeline, turns, validation)
+
+        edges = steps.edges
+        self.timed = ~any_between(timeline.about(marks.BREAK), edges[:-1], edges[1:])
+        self.timed[-1] &= steps.last_is_whole
+        stamps = _usable_stamps(process, timeline, steps)
+        self.on_device = stamps is not None
+        if stamps is None:
+            self.clock_us = timeline.host_us.astype(float)
+        else:
+            self.clock_us = device_times_us(timeline, stamps)
+            self.timed &= edges[1:] <= stamps.mark[-1]
+        self.duration_us = np.diff(self.clock_us, append=self.clock_us[-1])
+        self.phases_us = np.stack(
+            [self._per_step(self.duration_us * (self.phase == i)) for i in range(len(PHASES))], 1
+        )
+        self.timed[-1] &= not _ends_in_a_one_off(self.phases_us)
+
+        began_us, ended_us = np.array(process.compiles_us).reshape(-1, 2).T
+        step = np.searchsorted(timeline.host_us[edges], began_us, "right")
+        self.compile_us = np.bincount(step, ended_us - began_us, len(steps) + 2)[1:-1]
+        timed_at = np.flatnonzero(self.timed)
+        leading = count_warmup(self.phases_us[timed_at], self.compile_us[timed_at] > 0)
+        self.warmup_count = int(timed_at[leading - 1]) + 1 if leading else 1
+        self.timed[: self.warmup_count] = False
+        late = compiles_late(self.compile_us[self.timed] > 0)
+        self.late_compile_count = int(np.count_nonzero(late))
+        self.timed[self.timed] = ~late
+
+        self.in_steady = np.zeros(len(timeline), dtype=bool)
+        self.in_steady[edges[0] : edges[-1]] = np.repeat(self.timed, np.diff(edges))
+
+    @property
+    def steady_us(self) -> float:
+        return float(self.phases_us[self.timed].sum())
+
+    def mean(self, values: Floats | Ints, where: Mask) -> float:
+        """The sum over some segments, per steady step."""
+        return float(values[where & self.in_steady].sum() / np.count_nonzero(self.timed))
+
+    def mean_ms(self, where: Mask) -> float:
+        return self.mean(self.duration_us, where) / 1000
+
+    def _per_step(self, values: Floats) -> Floats:
+        totals = np.concatenate(([0], np.cumsum(values)))
+        return np.diff(totals[self.steps.edges]).astype(float)
+
+
+def _ends_in_a_one_off(phases_us: Floats) -> bool:
+    """A pause in the last step like none before it is the final save."""
+    earlier_us, pause_us = phases_us[:-1], phases_us[-1, RESIDUAL]
+    if not len(earlier_us):
+        return False
+    return bool(pause_us > 2 * earlier_us[:, RESIDUAL].max() + np.median(earlier_us.sum(axis=1)))
+
+
+def _usable_stamps(process: Process, timeline: Timeline, steps: Steps) -> Stamps | None:
+    """Events that fail as the job crashes leave a good record. Those that fail early do not."""
+    stamps = timeline.stamps
+    if stamps is None or marks.DEVICE_CLOCK_HOOK not in process.failed_hooks:
+        return stamps
+    return stamps if stamps.mark[-1] >= steps.edges[len(steps) // 2] else None

@@ -1,0 +1,107 @@
+"""The figures of the steady state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis import phases, throughput
+from whyidle.analysis.device_clock import Supply, kernel_supply_us
+from whyidle.analysis.ledger import Ledger
+from whyidle.model.report import PHASES
+from whyidle.model.run import Floats, Loader, Mask, Process, Timeline
+
+
+@dataclass(frozen=True)
+class Steady:
+    """Every `_ms` but `step_ms` is a mean per step."""
+
+    step_ms: Floats
+    phases_ms: dict[str, float]  # Only the phases that were seen.
+    host_input_ms: float  # Before overlap with the device's work is taken off.
+    opening_ms: float  # The part of input that is spent starting a pass over the loader.
+    copied_mib: float
+    validation_ms: float
+    compile_ms: float
+    spans_ms: dict[str, float]
+    supply_ms: Supply | None
+    loader: Loader | None
+    samples_per_s: float | None
+    tokens_per_s: float | None
+
+    @property
+    def mean_ms(self) -> float:
+        return float(self.step_ms.mean())
+
+    @property
+    def model_ms(self) -> float:
+        return sum(self.phases_ms.get(name, 0.0) for name in ("forward", "backward", "optimizer"))
+
+
+def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> Steady:
+    timeline, steps, validation = ledger.timeline, ledger.steps, ledger.validation
+    is_input = ledger.phase == phases.INPUT
+    seen = np.bincount(ledger.phase[ledger.in_steady], minlength=len(PHASES)) > 0
+    seen[phases.RESIDUAL] = True
+    seen[phases.INPUT] |= fed_by_a_thread
+    seen[phases.H2D] |= ledger.on_device
+    phases_ms = ledger.phases_us[ledger.timed] / 1000
+    means_ms = phases_ms.mean(axis=0)
+    background_loader = next(iter(process.loaders.values()), None) if fed_by_a_thread else None
+    return Steady(
+        step_ms=phases_ms.sum(axis=1),
+        phases_ms={PHASES[i]: float(means_ms[i]) for i in np.flatnonzero(seen)},
+        host_input_ms=ledger.mean(np.diff(timeline.host_us, append=0), is_input) / 1000,
+        opening_ms=ledger.mean_ms(is_input & _starts_a_pass(timeline)),
+        copied_mib=ledger.mean(timeline.size, timeline.begins(marks.H2D) & ~validation) / 1024,
+        validation_ms=ledger.mean_ms(validation),
+        compile_ms=float(ledger.compile_us[ledger.timed].mean() / 1000),
+        spans_ms=_spans_ms(ledger, process.span_names),
+        supply_ms=_supply_ms(ledger) if ledger.on_device else None,
+        loader=_slowest_loader(ledger, process.loaders) or background_loader,
+        samples_per_s=_per_s(ledger, throughput.samples_per_step(timeline, steps, validation)),
+        tokens_per_s=_per_s(ledger, throughput.declared(timeline, steps, timeline.key)),
+    )
+
+
+def _per_s(ledger: Ledger, counts: Floats) -> float | None:
+    return float(counts[ledger.timed].sum() / ledger.steady_us * 1e6) or None
+
+
+def _starts_a_pass(timeline: Timeline) -> Mask:
+    """iter(loader) and its first fetch, which waits for the workers to start."""
+    at = np.flatnonzero(timeline.begins(marks.INPUT))
+    opening = timeline.has(marks.OPENING)[at]
+    starts = np.zeros(len(timeline), dtype=bool)
+    starts[at] = opening | np.roll(opening, 1)
+    return starts
+
+
+def _spans_ms(ledger: Ledger, names: dict[int, str]) -> dict[str, float]:
+    timeline, spans_ms = ledger.timeline, {}
+    for key in np.unique(timeline.key[timeline.about(marks.SPAN)]):
+        own = timeline.key == key
+        opens, closes = own & timeline.begins(marks.SPAN), own & timeline.ends(marks.SPAN)
+        inside = np.cumsum(opens) > np.cumsum(closes)
+        if (inside & ledger.in_steady).any():
+            spans_ms[names.get(key, "unnamed")] = ledger.mean_ms(inside)
+    return spans_ms
+
+
+def _supply_ms(ledger: Ledger) -> Supply:
+    in_model = np.isin(ledger.phase, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
+    host_us = ledger.timeline.host_us.astype(float)
+    supply_us = kernel_supply_us(host_us, ledger.clock_us, in_model & ledger.in_steady)
+    return Supply(*(us / 1000 / np.count_nonzero(ledger.timed) for us in supply_us))
+
+
+def _slowest_loader(ledger: Ledger, loaders: dict[int, Loader]) -> Loader | None:
+    fetches = ledger.timeline.begins(marks.INPUT) & ledger.in_steady & ~ledger.validation
+    by_pass_us = np.bincount(ledger.timeline.key[fetches], ledger.duration_us[fetches])
+    waits_us: dict[Loader | None, float] = {}
+    for key in np.flatnonzero(by_pass_us):
+        loader = loaders.get(int(key))
+        waits_us[loader] = waits_us.get(loader, 0.0) + by_pass_us[key]
+    return max(waits_us, key=waits_us.__getitem__, default=None)

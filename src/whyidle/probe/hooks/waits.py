@@ -1,0 +1,59 @@
+"""The trainer's wait for a thread that drains a loader. Only jobs with such a thread get this.
+
+Queues, futures, events and semaphores all block in Condition.wait. Whoever notifies the condition
+tells a wait for a batch from, say, a wait for a checkpoint.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+from whyidle import marks
+from whyidle.probe.device import device_clock
+from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
+from whyidle.probe.recorder import Lane
+from whyidle.probe.tags import Tags
+
+_carries_batches: Tags[bool] = Tags()
+_loading_lanes: Tags[bool] = Tags()
+
+
+class _Waiting(Hook):
+    name = "waits for a background loader"
+    activity = marks.OTHER
+    within = frozenset({marks.OTHER})
+
+
+class Wait(_Waiting):
+    @property
+    def subject(self) -> int:
+        return marks.WAIT
+
+    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+        return (0, 0, 0) if lane is device_clock.lane else None
+
+    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
+        lane.mark(marks.WAIT, flags | (marks.FOR_A_BATCH if _carries_batches.get(args[0]) else 0))
+
+
+class Notify(_Waiting):
+    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> None:
+        if _loading_lanes.get(lane) and lane is not device_clock.lane:
+            _carries_batches.put(args[0], True)
+
+
+def saw_fetch(lane: Lane) -> None:
+    if lane is device_clock.lane or _loading_lanes.get(lane):
+        return
+    if device_clock.lane is not None or threading.get_ident() != threading.main_thread().ident:
+        _loading_lanes.put(lane, True)
+        _install()
+
+
+@functools.cache
+def _install() -> None:
+    condition: Any = threading.Condition
+    condition.wait = timed(condition.wait, Wait())
+    condition.notify = timed(condition.notify, Notify())

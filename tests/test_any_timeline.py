@@ -1,0 +1,55 @@
+"""Whatever order a job does things in, and wherever its recording stops, there is a report."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.jobs import phases
+
+from whyidle import marks
+from whyidle.model.run import Process, Run, Stamps, Timeline
+from whyidle.render.data import render_json
+from whyidle.render.style import Style
+from whyidle.render.text import render_text
+from whyidle.rules.diagnose import diagnose
+
+ACTIVITIES = range(marks.INPUT, marks.CLIP + 1)
+SUBJECTS = [*ACTIVITIES, marks.WAIT, marks.SYNC, marks.STEP, marks.SPAN, marks.BREAK]
+
+# A subject, its flags, a key, and how long it takes.
+call = st.tuples(
+    st.sampled_from(SUBJECTS),
+    st.integers(0, 127).map(lambda bits: bits * marks.RAISED),
+    st.integers(1, 3),
+    st.sampled_from([0, 3, 1000, 50_000]),
+)
+calls = st.lists(st.tuples(call, st.lists(st.tuples(call, st.just([])), max_size=2)), max_size=6)
+
+
+def rows_of(calls, outer=marks.OTHER):
+    for (subject, flags, key, time_us), inner in calls:
+        activity = subject if subject in ACTIVITIES else outer
+        code = subject << marks.SUBJECT_SHIFT | flags
+        yield time_us, activity | code & ~marks.RAISED, key, 4
+        yield from rows_of(inner, activity)
+        yield time_us, outer | code | marks.END, key, 4
+
+
+@settings(max_examples=400)
+@given(calls, calls, st.integers(1, 12), st.integers(0, 5), st.booleans())
+def test_time_is_conserved(before, turn, turns, lost, on_device):
+    rows = list(rows_of(before + turn * turns))
+    columns = np.array(rows[: max(len(rows) - lost, 0)], dtype=np.int64).reshape(-1, 4).T
+    host_us, stamped = np.cumsum(columns[0]), np.arange(len(columns[0]))[1:-1]
+    stamps = (
+        Stamps(stamped, host_us[stamped] * 2, stamped * 0) if on_device and len(stamped) else None
+    )
+    timelines = [Timeline(host_us, columns[1].astype(np.uint16), *columns[2:], stamps)]
+    process = Process(1, "node", 0.0, 0.0, span_names={1: "validation"})
+    process.timelines = [timeline for timeline in timelines if len(timeline)]
+
+    report = diagnose(Run(processes=[process]))
+    assert render_json(report)
+    assert max(map(len, render_text(report, Style()).splitlines())) <= 80
+    assert all(time_ms >= 0 for time_ms in phases(report).values())
+    assert sum(phases(report).values()) == pytest.approx(report["steps"]["time_ms"]["mean"] or 0)
