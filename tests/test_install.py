@@ -23,6 +23,8 @@ def call(*command, **options):
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_installed(project, route):
+    if route == "git" and not shutil.which("git"):
+        pytest.skip("needs git")
     clone, home = project.path / "clone", project.path / "env"
     shutil.copytree(ROOT / "src", clone / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
