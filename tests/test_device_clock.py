@@ -128,9 +128,7 @@ def test_a_small_lag_is_called_ambiguous(device):
     ("phase", "verdict"), [((10, 100, 1), "LAUNCH_BOUND"), ((40, 0.01, 25), "COMPUTE_BOUND")]
 )
 def test_drifting_clocks_change_no_verdict(simulate, drift, phase, verdict):
-    workload = Workload(
-        steps=300, drift=drift, queue_depth=64, **dict.fromkeys(MODEL_PHASES, phase)
-    )
+    workload = Workload(steps=300, drift=drift, queue_depth=8, **dict.fromkeys(MODEL_PHASES, phase))
     summary, _ = simulate(workload)
     assert kinds(summary) == [verdict]
     assert "ambiguous" not in summary["verdict"]["evidence"]

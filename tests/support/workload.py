@@ -147,6 +147,8 @@ def train(workload, machine):
     """Returns a diary of (step, phase, host start, host end, first kernel, last kernel + 1)."""
     import torch
 
+    import whyidle
+
     diary, step = [], 0
 
     def spend(phase, work):
@@ -206,13 +208,17 @@ def train(workload, machine):
         optimizer.zero_grad()
         return loss.detach()
 
+    def compute_in_a_span(batch):
+        with whyidle.span("captured"):  # Its marks must not become events.
+            compute(batch)
+
     graph = None
     machine.start()
     for host_batch in torch.utils.data.DataLoader(Batches(), batch_size=None):
         options = {"non_blocking": not workload.blocking_copy}
         batch = spend("h2d", lambda: host_batch.to(machine.device, **options))  # noqa: B023
         if workload.graph and step >= 2:
-            graph = graph or machine.capture(lambda: compute(batch))  # noqa: B023
+            graph = graph or machine.capture(lambda: compute_in_a_span(batch))  # noqa: B023
             graph.replay()
         else:
             loss = compute(batch)
