@@ -29,19 +29,23 @@ def agrees(job: str, scratch: Path) -> bool:
         sys.exit(result.stderr)
     summary = json.loads((run / "final_summary.json").read_text())
     steps, ends_s = summary["steps"], json.loads(stopwatch.read_text())
-    # The stopwatch leaves out the first step alone, whatever whyidle calls warm-up.
-    true_ms = (ends_s[-1] - ends_s[0]) / (len(ends_s) - 1) * 1000
-    error = steps["time_ms"]["mean"] / true_ms - 1
+    mean_ms, warmup = steps["time_ms"]["mean"], steps["warmup_count"]
+    true_ms = mean_after(ends_s, warmup)
+    error = mean_ms / true_ms - 1
     print(
-        f"| `{job}` | {len(ends_s)} | {steps['count']} | {true_ms:.1f} "
-        f"| {steps['time_ms']['mean']:.1f} | {error:+.1%} | `{summary['verdict']['kind']}` |",
+        f"| `{job}` | {steps['count']} of {len(ends_s)} | {warmup} | {true_ms:.1f} | {mean_ms:.1f} "
+        f"| {error:+.1%} | {mean_ms / mean_after(ends_s, 1) - 1:+.1%} |",
         flush=True,
     )
     return steps["count"] == len(ends_s) and abs(error) <= MOST_ERROR
 
 
+def mean_after(ends_s: list[float], skipped: int) -> float:
+    return (ends_s[-1] - ends_s[skipped - 1]) / (len(ends_s) - skipped) * 1000
+
+
 def main() -> int:
-    print("| Job | Steps taken | Steps found | Stopwatch, ms | whyidle, ms | Error | Verdict |")
+    print("| Job | Steps found | Warm-up | Stopwatch, ms | whyidle, ms | Error | With warm-up |")
     print("|---|---|---|---|---|---|---|")
     results = []
     for job in JOBS:

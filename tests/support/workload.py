@@ -27,6 +27,7 @@ class Workload:
     sync: bool = False
     sync_in_forward: bool = False
     residual_ms: float = 0
+    glue_ms: float = 0  # Python between one phase and the next.
     graph: bool = False
     queue_depth: int = 1024  # The last two are for the simulator alone.
     drift: float = 0
@@ -203,7 +204,9 @@ def train(workload, machine):
 
     def compute(batch):
         loss = model(batch)
+        spend("residual", lambda: machine.host(workload.glue_ms))
         loss.backward()
+        spend("residual", lambda: machine.host(workload.glue_ms))
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()

@@ -55,7 +55,7 @@ def account_for(process: Process) -> Account | None:
         late_compile_count=ledger.late_compile_count,
         found_by=steps.found_by,
         trains=turns.train or steps.found_by == BY_HAND,
-        on_device_clock=ledger.on_device,
+        on_device_clock=ledger.device is not None,
         edges_unix_s=(first, warm, last),
         saw_modules=bool(timeline.about(*MODEL).any()),
         fed_by_a_thread=fed_by_a_thread,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyidle.model.run import Floats, Mask, Stamps, Timeline
+from whyidle.model.run import Floats, Ints, Mask, Stamps, Timeline
 
 # The most that NTP may slew the host's clock; crystals differ by less.
 MOST_DRIFT = 500e-6
@@ -20,8 +20,12 @@ FAR_BEHIND_SHARE = 0.2
 FULL_QUEUE_US = 2000
 
 
-def device_times_us(timeline: Timeline, stamps: Stamps) -> Floats:
-    """When the device reached each mark, on the host's clock."""
+class DeviceTimes(NamedTuple):
+    reached_us: Floats  # When the device reached each mark, on the host's clock.
+    drift_us: Floats  # How much of its lag at each mark was put down to drift.
+
+
+def device_times(timeline: Timeline, stamps: Stamps) -> DeviceTimes:
     device_us = stamps.device_us.astype(float)
     # The device reaches no mark before the host does, nor while its event still reads as
     # pending. So each stamp gives a lower bound on the offset, which drift loosens with distance.
@@ -29,9 +33,11 @@ def device_times_us(timeline: Timeline, stamps: Stamps) -> Floats:
     slack_us = device_us * MOST_DRIFT
     from_earlier = np.maximum.accumulate(bound_us + slack_us) - slack_us
     from_later = np.maximum.accumulate((bound_us - slack_us)[::-1])[::-1] + slack_us
-    times_us = timeline.host_us.astype(float)
-    times_us[stamps.mark] = device_us + np.maximum(from_earlier, from_later)
-    return np.maximum.accumulate(times_us)
+    offset_us = np.maximum(from_earlier, from_later)
+    reached_us, drift_us = timeline.host_us.astype(float), np.zeros(len(timeline))
+    reached_us[stamps.mark] = device_us + offset_us
+    drift_us[stamps.mark] = bound_us.max() - offset_us
+    return DeviceTimes(np.maximum.accumulate(reached_us), drift_us)
 
 
 class Supply(NamedTuple):
@@ -41,13 +47,21 @@ class Supply(NamedTuple):
     unclear: float
 
 
-def kernel_supply_us(host_us: Floats, device_us: Floats, segments: Mask) -> Supply:
-    at = np.flatnonzero(segments[:-1])
-    span_us = device_us[at + 1] - device_us[at]
-    lag_before_us, lag_us = device_us[at] - host_us[at], device_us[at + 1] - host_us[at + 1]
+def kernel_supply_us(host_us: Ints, device: DeviceTimes, segments: Mask) -> Supply:
+    start = np.flatnonzero(segments[:-1])
+    stop, device_us = start + 1, device.reached_us
+    span_us = device_us[stop] - device_us[start]
+    lag_before_us, lag_us = device_us[start] - host_us[start], device_us[stop] - host_us[stop]
     # Once the host has launched a phase's last kernel, the device has no reason to idle.
-    idle_bound_us = np.clip(host_us[at + 1] - device_us[at], 0, span_us)
-    starved = lag_us <= np.maximum(CAUGHT_UP_SHARE * span_us, CAUGHT_UP_US)
+    idle_bound_us = np.clip(host_us[stop] - device_us[start], 0, span_us)
+
+    caught_up_us = np.maximum(CAUGHT_UP_SHARE * span_us, CAUGHT_UP_US)
+    # A lag that never changes looks, in the long run, like drift. But a device that has really
+    # caught up sits through the host's next pause, where a busy one skips it.
+    then = np.minimum(stop + 1, len(host_us) - 1)
+    skips_the_pause = device_us[then] - device_us[stop] < (host_us[then] - host_us[stop]) / 4
+    in_doubt = (lag_us + device.drift_us[stop] > caught_up_us) & skips_the_pause
+    starved = (lag_us <= caught_up_us) & ~in_doubt
     fed = (lag_us >= FAR_BEHIND_SHARE * span_us) | (
         (lag_before_us >= FULL_QUEUE_US) & (lag_us >= 0.8 * lag_before_us)
     )

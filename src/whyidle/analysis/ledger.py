@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from whyidle import marks
-from whyidle.analysis.device_clock import device_times_us
+from whyidle.analysis.device_clock import device_times
 from whyidle.analysis.phases import RESIDUAL, assign_phases
 from whyidle.analysis.scan import any_between
 from whyidle.analysis.steps import Steps
@@ -26,11 +26,9 @@ class Ledger:
         self.timed = ~any_between(timeline.about(marks.BREAK), edges[:-1], edges[1:])
         self.timed[-1] &= steps.last_is_whole
         stamps = _usable_stamps(process, timeline, steps)
-        self.on_device = stamps is not None
-        if stamps is None:
-            self.clock_us = timeline.host_us.astype(float)
-        else:
-            self.clock_us = device_times_us(timeline, stamps)
+        self.device = None if stamps is None else device_times(timeline, stamps)
+        self.clock_us = self.device.reached_us if self.device else timeline.host_us.astype(float)
+        if stamps is not None:
             self.timed &= edges[1:] <= stamps.mark[-1]
         self.duration_us = np.diff(self.clock_us, append=self.clock_us[-1])
         self.phases_us = np.stack(

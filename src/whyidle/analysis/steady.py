@@ -46,7 +46,7 @@ def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> S
     seen = np.bincount(ledger.phase[ledger.in_steady], minlength=len(PHASES)) > 0
     seen[phases.RESIDUAL] = True
     seen[phases.INPUT] |= fed_by_a_thread
-    seen[phases.H2D] |= ledger.on_device
+    seen[phases.H2D] |= ledger.device is not None
     phases_ms = ledger.phases_us[ledger.timed] / 1000
     means_ms = phases_ms.mean(axis=0)
     background_loader = next(iter(process.loaders.values()), None) if fed_by_a_thread else None
@@ -59,7 +59,7 @@ def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> S
         validation_ms=ledger.mean_ms(validation),
         compile_ms=float(ledger.compile_us[ledger.timed].mean() / 1000),
         spans_ms=_spans_ms(ledger, process.span_names),
-        supply_ms=_supply_ms(ledger) if ledger.on_device else None,
+        supply_ms=_supply_ms(ledger),
         loader=_slowest_loader(ledger, process.loaders) or background_loader,
         samples_per_s=_per_s(ledger, throughput.samples_per_step(timeline, steps, validation)),
         tokens_per_s=_per_s(ledger, throughput.declared(timeline, steps, timeline.key)),
@@ -90,10 +90,13 @@ def _spans_ms(ledger: Ledger, names: dict[int, str]) -> dict[str, float]:
     return spans_ms
 
 
-def _supply_ms(ledger: Ledger) -> Supply:
+def _supply_ms(ledger: Ledger) -> Supply | None:
+    if ledger.device is None:
+        return None
     in_model = np.isin(ledger.phase, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
-    host_us = ledger.timeline.host_us.astype(float)
-    supply_us = kernel_supply_us(host_us, ledger.clock_us, in_model & ledger.in_steady)
+    supply_us = kernel_supply_us(
+        ledger.timeline.host_us, ledger.device, in_model & ledger.in_steady
+    )
     return Supply(*(us / 1000 / np.count_nonzero(ledger.timed) for us in supply_us))
 
 
