@@ -7,7 +7,7 @@ import numpy as np
 from whyidle import marks
 from whyidle.analysis.device_clock import device_times
 from whyidle.analysis.phases import RESIDUAL, assign_phases
-from whyidle.analysis.scan import any_between
+from whyidle.analysis.scan import any_between, sum_between
 from whyidle.analysis.steps import Steps
 from whyidle.analysis.turns import Turns
 from whyidle.analysis.warmup import compiles_late, count_warmup
@@ -37,8 +37,7 @@ class Ledger:
         self.timed[-1] &= not _ends_in_a_one_off(self.phases_us)
 
         began_us, ended_us = np.array(process.compiles_us).reshape(-1, 2).T
-        step = np.searchsorted(timeline.host_us[edges], began_us, "right")
-        self.compile_us = np.bincount(step, ended_us - began_us, len(steps) + 2)[1:-1]
+        self.compile_us = sum_between(timeline.host_us[edges], began_us, ended_us - began_us)
         timed_at = np.flatnonzero(self.timed)
         leading = count_warmup(self.phases_us[timed_at], self.compile_us[timed_at] > 0)
         self.warmup_count = int(timed_at[leading - 1]) + 1 if leading else 1

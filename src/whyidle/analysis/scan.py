@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from whyidle.model.run import Ints, Mask
+from whyidle.model.run import Floats, Ints, Mask
 
 
 def latest(where: Mask, value: Mask) -> Mask:
@@ -25,3 +25,9 @@ def any_between(where: Mask, after: Ints, before: Ints) -> Mask:
     """For each pair of indices, whether a mark of `where` lies strictly between them."""
     at = np.flatnonzero(where)
     return np.searchsorted(at, before, "left") > np.searchsorted(at, after, "right")
+
+
+def sum_between(edges: Ints, positions: Ints, values: Ints) -> Floats:
+    """The sum of the values from each edge up to, but not at, the next."""
+    stretch = np.searchsorted(edges, positions, "right")
+    return np.bincount(stretch, values, len(edges) + 1)[1:-1].astype(float)

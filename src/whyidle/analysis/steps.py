@@ -30,13 +30,15 @@ def find_steps(timeline: Timeline, turns: Turns, validation: Mask) -> Steps:
     if not len(turns.done):
         return Steps(turns.done, False, turns.found_by)
 
-    work = np.flatnonzero(_work(timeline, validation) & ~_comes_up_empty(timeline))
+    comes_up_empty = _comes_up_empty(timeline)
+    work = np.flatnonzero(_work(timeline, validation) & ~comes_up_empty)
     following = np.searchsorted(work, turns.done, "right")
     # A replayed graph's update has no beginning, so a turn may have no work of its own.
     next_starts = np.append(work, len(timeline))[following]
     next_starts[:-1] = np.minimum(next_starts[:-1], turns.done[1:])
     edges = np.append(_first_start(timeline, work, int(turns.done[0]), validation), next_starts)
-    last_end = _end_of_the_loop(timeline, int(turns.done[-1]), int(edges[-1]), validation)
+    runs_out = comes_up_empty & ~validation
+    last_end = _end_of_the_loop(timeline, int(turns.done[-1]), int(edges[-1]), runs_out)
     edges[-1] = turns.done[-1] if last_end is None else last_end
     return Steps(edges, last_end is not None, turns.found_by)
 
@@ -46,9 +48,9 @@ def _comes_up_empty(timeline: Timeline) -> Mask:
     return timeline.begins(marks.INPUT) & upcoming(fetch_ends, timeline.has(marks.RAISED))
 
 
-def _end_of_the_loop(timeline: Timeline, done: int, next_work: int, validation: Mask) -> int | None:
+def _end_of_the_loop(timeline: Timeline, done: int, next_work: int, runs_out: Mask) -> int | None:
     """Where one more step would have begun. A final save or test comes later, and is no step's."""
-    empty = done + np.flatnonzero((_comes_up_empty(timeline) & ~validation)[done:next_work])
+    empty = done + np.flatnonzero(runs_out[done:next_work])
     if len(empty):
         # Finding the loader empty, and stopping its workers, is part of an epoch's last step.
         return int(empty[0]) + 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from whyidle import marks
-from whyidle.analysis.scan import latest
+from whyidle.analysis.scan import latest, sum_between
 from whyidle.analysis.steps import Steps
 from whyidle.analysis.turns import MODEL, main_model_calls
 from whyidle.model.run import Floats, Ints, Mask, Timeline
@@ -48,5 +48,4 @@ def _given_to_the_model(timeline: Timeline, steps: Steps, validation: Mask) -> F
 
 def _sum_per_step(timeline: Timeline, steps: Steps, where: Mask) -> Floats:
     at = np.flatnonzero(where)
-    step = np.searchsorted(steps.edges, at, "right")
-    return np.bincount(step, timeline.size[at], len(steps) + 2)[1:-1].astype(float)
+    return sum_between(steps.edges, at, timeline.size[at])

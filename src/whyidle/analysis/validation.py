@@ -35,21 +35,23 @@ def find_validation(timeline: Timeline, turns: Turns, span_names: dict[int, str]
 
 
 def _validating_calls(timeline: Timeline, turns: Turns) -> Mask:
+    validating = np.zeros(len(timeline), dtype=bool)
+    if not timeline.about(marks.BACKWARD).any():
+        return validating  # An optimizer that needs no gradients.
+
     calls = np.flatnonzero(timeline.begins(*MODEL))
     key = timeline.key[calls].astype(np.int64)
     grad = timeline.has(marks.GRAD)[calls]
     eval_mode = timeline.has(marks.EVAL_MODE)[calls]
     weighted = timeline.has(marks.WEIGHTS)[calls]
 
-    fetch, backward = timeline.begins(marks.INPUT), timeline.about(marks.BACKWARD)
+    fetch = timeline.begins(marks.INPUT)
     learning = timeline.about(marks.BACKWARD, marks.OPTIMIZER)
     learning[calls[grad & weighted & ~eval_mode]] = True
     # Whether the batch that this call works on is also learned from.
     has_learned = latest(fetch | learning, learning)[calls]
     batch_trains = has_learned | upcoming(fetch | learning, learning)[calls]
     labels_the_batch = batch_trains & ~has_learned
-    if not backward.any():
-        return np.zeros(len(timeline), dtype=bool)  # An optimizer that needs no gradients.
 
     trained = np.isin(key, key[grad & weighted])
     switched_to_eval = (
@@ -62,7 +64,6 @@ def _validating_calls(timeline: Timeline, turns: Turns) -> Mask:
     roles, turn_counts = np.unique(role_in_turn // count, return_counts=True)
     occasional = np.isin(role, roles[turn_counts * 2 <= len(turns.done)])
 
-    validating = np.zeros(len(timeline), dtype=bool)
     validating[calls] = np.where(
         grad, ~batch_trains, occasional | switched_to_eval | (trained & ~batch_trains)
     )

@@ -11,6 +11,8 @@ from whyidle.units import milliseconds
 MODEL_SHARE = 0.8
 # With this much of the model's time in doubt, "the GPU was kept busy" would be a guess.
 DOUBTFUL_SHARE = 0.25
+# With this much of it spent compiling, advice on speeding up the model would mislead.
+COMPILING_SHARE = 0.25
 
 
 def supply_is_unclear(steady: Steady, gpu_util_pct: float | None) -> bool:
@@ -29,7 +31,7 @@ def compute_bound(seen: Evidence) -> Finding | None:
     levers = ["mixed precision", "a faster GPU"] if process.device else ["a GPU", "more cores"]
     levers += [] if process.compiles_us else ["torch.compile"]
     fix = f"To go faster, speed up the model: {', '.join(levers[:-1])} or {levers[-1]}."
-    if steady.compile_ms > DOUBTFUL_SHARE * steady.model_ms:
+    if steady.compile_ms > COMPILING_SHARE * steady.model_ms:
         evidence += f" {milliseconds(steady.compile_ms)} of that is compiling, again and again."
         fix = "Run with TORCH_LOGS=recompiles to see why, or pass dynamic=True to torch.compile."
     elif process.device is None:

@@ -70,12 +70,8 @@ def _watch_calls(context: Any) -> None:
     context.enter_exit_hooks.append(functools.partial(_on_enter, recorder.new_key()))
 
 
-def _compile_began(_: Any) -> None:
-    recorder.note("compile_began", at_us=recorder.clock_ns() // 1000)
-
-
-def _compile_ended(_: Any) -> None:
-    recorder.note("compile_ended", at_us=recorder.clock_ns() // 1000)
+def _note_the_time(name: str, _handler: Any) -> None:
+    recorder.note(name, at_us=recorder.clock_ns() // 1000)
 
 
 def _hide_methods_from(tracer: Any) -> None:
@@ -101,8 +97,8 @@ def _install_into_dynamo() -> None:
     _hide_methods_from(dynamo.symbolic_convert.InstructionTranslator)
     # On the class, since torch._dynamo.reset() drops registered callbacks.
     handler = type(dynamo.callback_handler)
-    _after(handler, "run_start_callbacks", _compile_began)
-    _after(handler, "run_end_callbacks", _compile_ended)
+    _after(handler, "run_start_callbacks", functools.partial(_note_the_time, "compile_began"))
+    _after(handler, "run_end_callbacks", functools.partial(_note_the_time, "compile_ended"))
 
 
 def install() -> None:
