@@ -17,9 +17,8 @@ FOLDER = "recordings"
 SUFFIX = ".journal"
 LAUNCHER = "launcher" + SUFFIX
 
-NOTE, MARKS, STAMPS = 1, 2, 3
-MARK_COLUMNS = 4  # host_us, code, key, size
-STAMP_COLUMNS = 3  # mark index, device_us, pending_us
+NOTE, MARKS, STAMPS, SAMPLES, FETCHES = 1, 2, 3, 4, 5
+COLUMNS = {MARKS: 4, STAMPS: 3, SAMPLES: 6, FETCHES: 9}  # whyidle.model names them.
 
 _MAGIC = b"\xf7WHY"
 _FRAME = struct.Struct("<4sII")  # magic, length of the body, its CRC-32
@@ -46,9 +45,9 @@ def note(name: str, /, **fields: Any) -> bytes:
     return _frame(NOTE, json.dumps({"note": name, **fields}, separators=(",", ":")).encode())
 
 
-def table(kind: int, lane: int, first_row: int, cells: Sequence[int], columns: int) -> bytes:
+def table(kind: int, lane: int, first_row: int, cells: Sequence[int]) -> bytes:
     """Encode rows, given end to end. Differences split by byte are mostly runs of zeros."""
-    differences = array("q")
+    columns, differences = COLUMNS[kind], array("q")
     for index in range(columns):
         column = cells[index::columns]
         differences.append(column[0])

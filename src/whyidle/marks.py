@@ -7,7 +7,7 @@ this mark on, the subject that began or ended here, and flags.
 # Activities. Each is also the subject of the marks that begin and end it.
 OTHER = 0
 INPUT = 1  # key: the pass over a loader; size, on the end mark: samples
-H2D = 2  # size: KiB
+H2D = 2  # key: its line, times 4, plus PINNED and BLOCKING; size: KiB
 FORWARD = 3  # key: the module; size: samples
 BACKWARD = 4
 OPTIMIZER = 5  # key: the optimizer
@@ -16,10 +16,11 @@ CLIP = 7
 
 # Subjects that leave the activity as it is.
 WAIT = 10  # The trainer is blocked on another thread.
-SYNC = 11  # A model is about to wait for the device.
+SYNC = 11  # The job is about to wait for the device. key: its line
 STEP = 12  # whyidle.step(); key: tokens; size: samples
 SPAN = 13  # whyidle.span(); key: its name
 BREAK = 14  # The time that follows is not the job's: a notebook waits, or data was lost.
+TICK = 15  # Only there to be stamped.
 
 ACTIVITY_MASK = 0xF
 SUBJECT_SHIFT = 4
@@ -28,11 +29,30 @@ END = 1 << 8
 RAISED = 1 << 9  # The call ended in an exception, StopIteration included.
 GRAD = 1 << 10  # Model call: gradients are on. Backward: it fills `.grad`.
 EVAL_MODE = 1 << 11
+ANOMALY_MODE = 1 << 11  # Backward: anomaly detection is on.
 WEIGHTS = 1 << 12  # The module has parameters, so it is no mere loss or transform.
 GRAPH_GREW = 1 << 13  # Differentiable operators ran since the last model call or backward.
 OPENING = 1 << 14  # iter(loader), not a fetch.
 IN_FORWARD = 1 << 15  # Model call: made by a forward() that the job called directly.
 FOR_A_BATCH = 1 << 15  # End of a wait: a thread that drains a loader ended it.
+
+PINNED = 2
+BLOCKING = 1
+
+# What a thread was doing when its stack was sampled.
+BLOCKED = 0  # Not told from the next inside the model.
+IN_NATIVE_CODE = 1  # It had let the GIL go.
+BETWEEN_OPERATORS = 2  # It held the GIL, and soon let it go.
+IN_PYTHON = 3  # It held the GIL until it was asked for it.
+
+# The probe's own frames that stay in a sampled stack, to show where a timed call begins.
+CALL_BOUNDARY, FETCH_BOUNDARY, COLLATE_BOUNDARY = BOUNDARIES = (
+    "whyidle_timed",
+    "whyidle_fetch",
+    "whyidle_collate",
+)
+# Stands for the module of a device backend that is written in Python.
+DEVICE_MODULE = "torch.device"
 
 # The names for which whyidle.span() times a phase.
 SPAN_ACTIVITIES = {

@@ -19,5 +19,10 @@ def duration(time_s: float) -> str:
     return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def size(size_bytes: float) -> str:
+    mib = size_bytes / (1 << 20)
+    return f"{number(mib)} MiB" if mib < 1000 else f"{number(mib / 1024)} GiB"
+
+
 def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}{'' if how_many == 1 else 's'}"

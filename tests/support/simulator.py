@@ -4,9 +4,12 @@ Operators compute their real results on the CPU at once and book time on one str
 runs ahead, events complete later, and `.item()` or a blocking copy waits for the queue.
 """
 
+import functools
+import os
 import threading
 import time
 import types
+import weakref
 
 import torch
 from torch.utils import backend_registration
@@ -16,7 +19,8 @@ UUID = "11111111-aaaa-bbbb-cccc-000000000001"  # The NVML stand-in's second card
 
 _CPU_KERNEL = torch._C.DispatchKey.CPU
 _NO_KERNEL = {"empty", "empty_strided", "resize_"}
-_WAIT_FOR_THE_QUEUE = {"_local_scalar_dense", "nonzero"}
+_WAIT_FOR_THE_QUEUE = {"_local_scalar_dense", "nonzero", "masked_select"}
+_LAUNCHES_BLOCK = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
 
 
 class RealClock:
@@ -44,7 +48,10 @@ class Stream:
     def __init__(self):
         self.clock = RealClock()
         self.operator_s = 0.0
+        self.costs_s = {}  # For the operators that differ from that, by name.
         self.copy_s = 0.0
+        self.copy_s_per_byte = {"pageable": 0.0, "pinned": 0.0}
+        self.empty_cache_s = 0.0
         self.depth = 1024
         self.drift = 0.0  # How much faster the device's clock runs.
         self.kernels = []  # (start, end) of all that the device did.
@@ -62,6 +69,8 @@ class Stream:
             start = max(self.clock.now(), self.free_at)
             self.free_at = start + seconds
             self.kernels.append((start, self.free_at))
+            if _LAUNCHES_BLOCK:
+                self.drain()
 
     def drain(self):
         self.clock.sleep(self.free_at - self.clock.now())
@@ -113,6 +122,22 @@ class Graph:
             stream.launch(seconds)
 
 
+card = {"total_memory": 16 << 30}  # Give it a `major`, and it passes for an NVIDIA card.
+memory = {}
+
+
+def count_memory():
+    """Only on request: torch.compile traces this file too, and cannot trace the counting."""
+    memory.update({"allocated_bytes.all.current": 0, "allocated_bytes.all.peak": 0})
+
+
+def _allocate(size_bytes):
+    memory["allocated_bytes.all.current"] += size_bytes
+    memory["allocated_bytes.all.peak"] = max(
+        memory["allocated_bytes.all.peak"], memory["allocated_bytes.all.current"]
+    )
+
+
 class _Backend(backend_registration._DummyBackendModule):
     Event = Event
 
@@ -121,7 +146,14 @@ class _Backend(backend_registration._DummyBackendModule):
         stream.drain()
 
     def get_device_properties(self, index):
-        return types.SimpleNamespace(uuid=UUID)
+        return types.SimpleNamespace(uuid=UUID, **card)
+
+    def memory_stats(self, device=None):
+        return dict(memory)
+
+    def empty_cache(self):
+        stream.drain()
+        stream.clock.sleep(stream.empty_cache_s)
 
 
 backend_registration._setup_privateuseone_for_python_backend("sim", backend_module=_Backend())
@@ -149,11 +181,12 @@ def _set_storage(tensor, storage, offset=0, size=None, stride=None):
 
 
 def _point_at(tensor, host):
-    memory = host.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(
-        memory.data_ptr(), DEVICE, memory.nbytes()
-    )
-    alias.host = memory
+    held = host.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(held.data_ptr(), DEVICE, held.nbytes())
+    alias.host = held
+    if memory:
+        _allocate(held.nbytes())
+        weakref.finalize(held, _allocate, -held.nbytes())
     _set_storage(tensor, alias, host.storage_offset(), host.shape, host.stride())
     return tensor
 
@@ -182,7 +215,7 @@ def _run(operator, *args, **kwargs):
             _point_at(tensor, host)
     name = operator._schema.name.removeprefix("aten::")
     if name not in _NO_KERNEL:
-        stream.launch(stream.operator_s)
+        stream.launch(stream.costs_s.get(name, stream.operator_s))
     if name in _WAIT_FOR_THE_QUEUE:
         stream.drain()
     return tree_map(lift, result)
@@ -193,16 +226,28 @@ def _copy(source, target, non_blocking=False):
     if _is_ours(source) and _is_ours(target):
         stream.launch(stream.operator_s)
         return target
-    stream.launch(stream.copy_s if _is_ours(target) else 0)
+    if _is_ours(target):
+        per_byte_s = stream.copy_s_per_byte["pinned" if source.is_pinned() else "pageable"]
+        stream.launch(stream.copy_s + per_byte_s * source.nbytes)
     if not non_blocking:
         stream.drain()
     return target
 
 
+def _pin(tensor):
+    tensor.untyped_storage().pinned = True
+    return tensor
+
+
+torch.Tensor.pin_memory = _pin
+torch.Tensor.is_pinned = lambda tensor: hasattr(tensor.untyped_storage(), "pinned")
 _fallback = torch.library.Library("_", "IMPL")
 _fallback.fallback(_run, "PrivateUse1")
 _kernels = torch.library.Library("aten", "IMPL")
 _kernels.impl("_copy_from", _copy, "PrivateUse1")
 _kernels.impl("set_.source_Storage", _set_storage, "PrivateUse1")
 _kernels.impl("set_.source_Storage_storage_offset", _set_storage, "PrivateUse1")
+for _name in ("convolution", "convolution_backward"):
+    _operator = getattr(torch.ops.aten, _name).default
+    _kernels.impl(_name, functools.partial(_run, _operator), "PrivateUse1")
 torch.__future__.set_swap_module_params_on_conversion(True)  # Or .to() makes new Parameters.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from whyidle import marks
+from whyidle.analysis.causes import Causes, find_causes, with_hand_made_batches
 from whyidle.analysis.ledger import Ledger
 from whyidle.analysis.steady import Steady, measure_steady
 from whyidle.analysis.steps import BY_HAND, find_steps
@@ -28,6 +29,7 @@ class Account:
     steps_on_other_threads: int
     work_outside_steps_s: float  # Loading and model calls before the first step or after the last.
     steady: Steady | None
+    causes: Causes | None  # Known whenever `steady` is.
 
 
 def account_for(process: Process) -> Account | None:
@@ -48,6 +50,11 @@ def account_for(process: Process) -> Account | None:
     fed_by_a_thread = any(other.about(marks.INPUT).any() for other, _ in others)
     outside = timeline.activity != marks.OTHER
     outside[edges[0] : edges[-1]] = False
+    steady = causes = None
+    if ledger.steady_us:
+        steady = measure_steady(ledger, process, fed_by_a_thread)
+        causes = find_causes(ledger, process, steady)
+        steady = with_hand_made_batches(steady, causes)
     return Account(
         process=process,
         count=len(steps),
@@ -65,7 +72,8 @@ def account_for(process: Process) -> Account | None:
             if its.found_by == steps.found_by and _runs_a_model(other) == _runs_a_model(timeline)
         ),
         work_outside_steps_s=float(ledger.duration_us[outside].sum() / 1e6),
-        steady=measure_steady(ledger, process, fed_by_a_thread) if ledger.steady_us else None,
+        steady=steady,
+        causes=causes,
     )
 
 

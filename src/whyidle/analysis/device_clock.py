@@ -41,28 +41,31 @@ def device_times(timeline: Timeline, stamps: Stamps) -> DeviceTimes:
 
 
 class Supply(NamedTuple):
-    """How much of the model's time the device may have spent waiting for kernels, by evidence."""
+    """For each segment: how long the device can have idled, and what its lag says of that."""
 
-    starved: float
-    unclear: float
+    idle_bound_us: Floats
+    starved: Mask
+    unclear: Mask
 
 
-def kernel_supply_us(host_us: Ints, device: DeviceTimes, segments: Mask) -> Supply:
-    start = np.flatnonzero(segments[:-1])
-    stop, device_us = start + 1, device.reached_us
-    span_us = device_us[stop] - device_us[start]
-    lag_before_us, lag_us = device_us[start] - host_us[start], device_us[stop] - host_us[stop]
+def kernel_supply(host_us: Ints, device: DeviceTimes) -> Supply:
+    def following(values: Floats | Ints) -> Floats:
+        return np.append(values[1:], values[-1]).astype(float)
+
+    device_us, end_us = device.reached_us, following(host_us)
+    span_us = following(device_us) - device_us
+    lag_before_us = device_us - host_us
+    lag_us = following(lag_before_us)
     # Once the host has launched a phase's last kernel, the device has no reason to idle.
-    idle_bound_us = np.clip(host_us[stop] - device_us[start], 0, span_us)
+    idle_bound_us = np.clip(end_us - device_us, 0, span_us)
 
     caught_up_us = np.maximum(CAUGHT_UP_SHARE * span_us, CAUGHT_UP_US)
     # A lag that never changes looks, in the long run, like drift. But a device that has really
     # caught up sits through the host's next pause, where a busy one skips it.
-    then = np.minimum(stop + 1, len(host_us) - 1)
-    skips_the_pause = device_us[then] - device_us[stop] < (host_us[then] - host_us[stop]) / 4
-    in_doubt = (lag_us + device.drift_us[stop] > caught_up_us) & skips_the_pause
+    skips_the_pause = following(span_us) < following(end_us - host_us) / 4
+    in_doubt = (lag_us + following(device.drift_us) > caught_up_us) & skips_the_pause
     starved = (lag_us <= caught_up_us) & ~in_doubt
     fed = (lag_us >= FAR_BEHIND_SHARE * span_us) | (
         (lag_before_us >= FULL_QUEUE_US) & (lag_us >= 0.8 * lag_before_us)
     )
-    return Supply(float(idle_bound_us[starved].sum()), float(idle_bound_us[~starved & ~fed].sum()))
+    return Supply(idle_bound_us, starved, ~starved & ~fed)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from whyidle import marks
@@ -53,9 +55,26 @@ class Ledger:
     def steady_us(self) -> float:
         return float(self.phases_us[self.timed].sum())
 
+    @cached_property
+    def timed_count(self) -> int:
+        return int(np.count_nonzero(self.timed))
+
+    @cached_property
+    def window_us(self) -> tuple[int, int]:
+        """From the first steady step to the end of the last, on the host's clock."""
+        timed = np.flatnonzero(self.timed)
+        start, stop = self.timeline.host_us[self.steps.edges[[timed[0], timed[-1] + 1]]]
+        return int(start), int(stop)
+
+    def step_of(self, segments: Ints) -> Ints:
+        return np.searchsorted(self.steps.edges, segments, "right") - 1
+
+    def per_step_ms(self, total_us: float) -> float:
+        return float(total_us) / 1000 / self.timed_count
+
     def mean(self, values: Floats | Ints, where: Mask) -> float:
         """The sum over some segments, per steady step."""
-        return float(values[where & self.in_steady].sum() / np.count_nonzero(self.timed))
+        return float(values[where & self.in_steady].sum() / self.timed_count)
 
     def mean_ms(self, where: Mask) -> float:
         return self.mean(self.duration_us, where) / 1000

@@ -45,11 +45,12 @@ def assign_phases(timeline: Timeline, turns: Turns, validation: Mask) -> NDArray
 
 
 def _changes_activity(timeline: Timeline) -> Mask:
-    return ~timeline.about(marks.SPAN, marks.STEP, marks.SYNC, marks.WAIT)
+    return ~timeline.about(marks.SPAN, marks.STEP, marks.SYNC, marks.WAIT, marks.TICK)
 
 
 def _in_a_named_span(timeline: Timeline) -> Mask:
-    return timeline.begins(marks.SPAN) & np.roll(timeline.ends(marks.SPAN), -1)
+    others = ~timeline.about(marks.SYNC)
+    return latest(others, timeline.begins(marks.SPAN)) & upcoming(others, timeline.ends(marks.SPAN))
 
 
 def _builds_the_graph(timeline: Timeline) -> Mask:

@@ -8,7 +8,6 @@ import numpy as np
 
 from whyidle import marks
 from whyidle.analysis import phases, throughput
-from whyidle.analysis.device_clock import Supply, kernel_supply_us
 from whyidle.analysis.ledger import Ledger
 from whyidle.model.report import PHASES
 from whyidle.model.run import Floats, Loader, Mask, Process, Timeline
@@ -26,7 +25,6 @@ class Steady:
     validation_ms: float
     compile_ms: float
     spans_ms: dict[str, float]
-    supply_ms: Supply | None
     loader: Loader | None
     samples_per_s: float | None
     tokens_per_s: float | None
@@ -59,7 +57,6 @@ def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> S
         validation_ms=ledger.mean_ms(validation),
         compile_ms=float(ledger.compile_us[ledger.timed].mean() / 1000),
         spans_ms=_spans_ms(ledger, process.span_names),
-        supply_ms=_supply_ms(ledger),
         loader=_slowest_loader(ledger, process.loaders) or background_loader,
         samples_per_s=_per_s(ledger, throughput.samples_per_step(timeline, steps, validation)),
         tokens_per_s=_per_s(ledger, throughput.declared(timeline, steps, timeline.key)),
@@ -88,16 +85,6 @@ def _spans_ms(ledger: Ledger, names: dict[int, str]) -> dict[str, float]:
         if (inside & ledger.in_steady).any():
             spans_ms[names.get(key, "unnamed")] = ledger.mean_ms(inside)
     return spans_ms
-
-
-def _supply_ms(ledger: Ledger) -> Supply | None:
-    if ledger.device is None:
-        return None
-    in_model = np.isin(ledger.phase, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
-    supply_us = kernel_supply_us(
-        ledger.timeline.host_us, ledger.device, in_model & ledger.in_steady
-    )
-    return Supply(*(us / 1000 / np.count_nonzero(ledger.timed) for us in supply_us))
 
 
 def _slowest_loader(ledger: Ledger, loaders: dict[int, Loader]) -> Loader | None:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
+import re
+import shutil
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from whyidle.journal import Notes
+from whyidle.launch.run_queues import RunQueues
 
 
 def sample_host(job_pid: int) -> Iterator[Notes]:
     before: dict[str, float] = {}
+    queues = RunQueues()
     while True:
-        levels, totals = _read(job_pid)
+        levels, totals = _read(job_pid, queues)
         grown = {
             name: max(totals[name] - before[name], 0) for name in totals.keys() & before.keys()
         }
@@ -26,13 +32,14 @@ def sample_host(job_pid: int) -> Iterator[Notes]:
             ("io_wait_pct", "io_wait_s", "all_cpu_s", 100),
             ("disk_read_bytes_per_s", "read_bytes", "time_s", 1),
             ("disk_write_bytes_per_s", "write_bytes", "time_s", 1),
+            ("swap_in_bytes_per_s", "swap_in_bytes", "time_s", 1),
         ):
             if part in grown and grown.get(whole):
                 levels[name] = round(scale * grown[part] / grown[whole], 2)
         yield [("host", levels)]
 
 
-def _read(job_pid: int) -> tuple[dict[str, Any], dict[str, float]]:
+def _read(job_pid: int, queues: RunQueues) -> tuple[dict[str, Any], dict[str, float]]:
     """Levels as they are now, and counters. Sandboxes lack some of each, which are left out."""
     levels: dict[str, Any] = {}
     totals = {"time_s": time.monotonic()}
@@ -50,9 +57,18 @@ def _read(job_pid: int) -> tuple[dict[str, Any], dict[str, float]]:
         disks = psutil.disk_io_counters()
         if disks is not None:
             totals.update(read_bytes=disks.read_bytes, write_bytes=disks.write_bytes)
+    with contextlib.suppress(OSError):
+        shm = shutil.disk_usage("/dev/shm")
+        levels.update(shm_used_bytes=shm.used, shm_total_bytes=shm.total)
+    with contextlib.suppress(OSError):
+        # Not psutil.swap_memory(): it warns on the job's stderr where a counter is missing.
+        if pages := re.search(r"^pswpin (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            totals["swap_in_bytes"] = int(pages[1]) * mmap.PAGESIZE
     with contextlib.suppress(OSError, psutil.Error):
         job = psutil.Process(job_pid)
-        totals["job_cpu_s"] = sum(map(_cpu_s, [job, *job.children(recursive=True)]))
+        family = [job, *job.children(recursive=True)]
+        totals["job_cpu_s"] = sum(map(_cpu_s, family))
+        levels.update(queues.read([process.pid for process in family]))
         has_affinity = hasattr(job, "cpu_affinity")
         levels["usable_cores"] = len(job.cpu_affinity()) if has_affinity else psutil.cpu_count()
     return levels, totals

@@ -10,7 +10,13 @@ Severity = Literal["info", "warning", "critical"]
 PHASES = ("input", "h2d", "forward", "backward", "optimizer", "collective", "residual")
 
 
-class Finding(TypedDict):
+# Fields that earlier summaries lack are in base classes that are not total.
+class _Forecast(TypedDict, total=False):
+    speedup_range: list[float] | None
+    saved_s: float | None
+
+
+class Finding(_Forecast):
     kind: str
     cause: str | None
     severity: Severity
@@ -103,7 +109,36 @@ class HostReadings(TypedDict):
     disk_write_bytes_per_s: float | None
 
 
-class Report(TypedDict):
+class Cost(TypedDict):
+    cause: str
+    where: str | None
+    name: str | None
+    ms_per_step: float
+    every_steps: float | None
+
+
+class LoaderCosts(TypedDict):
+    where: str | None
+    workers: int
+    batches_per_step: float
+    batch_ms: dict[str, float]
+    parts_ms: dict[str, float]
+    wait_ms: dict[str, float]
+
+
+class Hardware(TypedDict):
+    faster_gpu_speedup: float | None
+    limit: str | None
+    answer: str
+
+
+class _Causes(TypedDict, total=False):
+    costs: list[Cost]
+    loader: LoaderCosts | None
+    hardware: Hardware | None
+
+
+class Report(_Causes):
     schema_version: int
     status: Status
     job: Job

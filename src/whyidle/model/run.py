@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from whyidle import marks
 from whyidle.model.report import Gap, Status
+from whyidle.model.stack import Frame, Stack
 
 Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.float64]
@@ -31,6 +32,34 @@ class Stamps:
 
 
 @dataclass(frozen=True)
+class Samples:
+    """Looks at one thread's stack. Each stands for the time since the sampler last woke."""
+
+    host_us: Ints
+    mark: Ints  # The latest at the time.
+    stack: Ints  # A key of `stacks`.
+    state: Ints
+    elapsed_us: Ints
+    gc_us: Ints  # The part of that which the garbage collector took.
+    stacks: dict[int, Stack]
+
+
+@dataclass(frozen=True)
+class Fetches:
+    """A row for each batch that one thread made: reading its samples, then collating them."""
+
+    start_us: Ints
+    mark: Ints
+    index: Ints  # How many batches this thread had made before in the same pass.
+    read_wall_us: Ints
+    read_cpu_us: Ints
+    read_queue_us: Ints  # Ready to run, and waiting for a core.
+    collate_wall_us: Ints
+    collate_cpu_us: Ints
+    collate_queue_us: Ints
+
+
+@dataclass(frozen=True)
 class Timeline:
     """One thread's marks, in order. Segment `i` lasts from mark `i` to mark `i + 1`."""
 
@@ -39,6 +68,8 @@ class Timeline:
     key: Ints
     size: Ints
     stamps: Stamps | None = None
+    samples: Samples | None = None
+    fetches: Fetches | None = None
 
     def __len__(self) -> int:
         return len(self.code)
@@ -74,6 +105,38 @@ class Loader:
     where: str | None
     workers: int
     persistent: bool
+    built_at: str | None = None
+    pins: bool = False
+    iterable: bool = False
+
+
+@dataclass(frozen=True)
+class Worker:
+    fetches: Fetches
+    samples: Samples | None
+    vitals: Series | None
+
+
+@dataclass(frozen=True)
+class Recompile:
+    at_us: int
+    function: str | None  # None for a library's.
+    where: str | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A switch counts as on if it ever was. None of this is known of a job with no model call."""
+
+    autocast: bool = False
+    tf32: bool = False
+    cudnn_benchmark: bool = False
+    launch_blocking: bool = False
+    gpu_build: bool | None = None
+    float32_share: float | None = None  # Of the weights.
+    convolutional: bool = False
+    anomaly_switch: str | None = None  # The line that turned anomaly detection on.
 
 
 @dataclass
@@ -95,6 +158,15 @@ class Process:
     span_names: dict[int, str] = field(default_factory=dict)
     compiles_us: list[tuple[int, int]] = field(default_factory=list)
     failed_hooks: dict[str, str] = field(default_factory=dict)
+    device_total_bytes: int | None = None
+    compute_capability: int | None = None
+    workers: dict[int, list[Worker | None]] = field(default_factory=dict)  # By pass, then by id.
+    lines: dict[int, str | None] = field(default_factory=dict)  # Of syncs and copies, by key.
+    model_calls: list[Frame] = field(default_factory=list)  # The user's frames around them.
+    new_shapes_us: list[int] = field(default_factory=list)  # The model met an input shape.
+    recompiles: list[Recompile] = field(default_factory=list)
+    settings: Settings = Settings()
+    vitals: Series | None = None
 
     def unix_s(self, host_us: float) -> float:
         return self.clock_origin_unix_s + host_us / 1e6

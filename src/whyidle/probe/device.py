@@ -66,6 +66,9 @@ class EventClock:
             self._lane.stamps += (mark_index, round(self._device_us), self._pending_us)
             self._pending_us = 0
 
+    def is_behind(self) -> bool:
+        return bool(self._pending)
+
     def resolve_at_exit(self) -> None:
         deadline = time.monotonic() + EXIT_WAIT_S
         self.resolve()
@@ -120,6 +123,10 @@ class DeviceClock:
 
     def resolve(self) -> None:
         self._guard.run(EventClock.resolve, self._events)
+
+    def is_behind(self) -> bool:
+        """As of the last `resolve`."""
+        return self._events is None or self._events.is_behind()
 
     def resolve_at_exit(self) -> None:
         self._guard.run(EventClock.resolve_at_exit, self._events)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 import torch
 
+from whyidle import marks
+from whyidle.probe import frames
 from whyidle.probe.device import backend
 from whyidle.probe.recorder import recorder
 
@@ -14,11 +17,15 @@ _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 def note_identity(device: torch.device | None) -> None:
+    module = backend(device) if device is not None and hasattr(torch, device.type) else None
+    cards = [] if device is None else _cards(module, device)
     recorder.note(
         "identity",
         rank=_rank(),
         device=None if device is None else str(device),
-        gpu_uuids=[] if device is None else _gpu_uuids(device),
+        gpu_uuids=[str(card.uuid) for card in cards if getattr(card, "uuid", None) is not None],
+        device_total_bytes=getattr(cards[0], "total_memory", None) if cards else None,
+        compute_capability=getattr(cards[0], "major", None) if cards else None,
         visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
     )
 
@@ -30,13 +37,20 @@ def _rank() -> int | None:
     return next((int(value) for value in values if value.isdecimal()), None)
 
 
-def _gpu_uuids(device: torch.device) -> list[str]:
-    module: Any = backend(device) if hasattr(torch, device.type) else None
+def _cards(module: Any, device: torch.device) -> list[Any]:
+    """The properties of each card in use, this device's first."""
     if not hasattr(module, "get_device_properties"):
         return []
-    indices = {device.index or 0}
+    indices = [device.index or 0]
     if device.type == "cuda":
         # A model may be spread over several cards. Asking the allocator creates no context.
-        indices.update(i for i in range(module.device_count()) if module.memory_reserved(i))
-    uuids = (getattr(module.get_device_properties(i), "uuid", None) for i in sorted(indices))
-    return [str(uuid) for uuid in uuids if uuid is not None]
+        indices += [i for i in range(module.device_count()) if module.memory_reserved(i)]
+    return [module.get_device_properties(i) for i in dict.fromkeys(indices)]
+
+
+def declare_backend(device: torch.device) -> None:
+    """A backend written in Python runs beneath the user's lines, and is none of them."""
+    name = getattr(getattr(getattr(torch, device.type, None), "Event", None), "__module__", "")
+    path = getattr(sys.modules.get(name), "__file__", None)
+    if path and name != "__main__" and frames.library_of(path) is None:
+        frames.declare_library(path, marks.DEVICE_MODULE)

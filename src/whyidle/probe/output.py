@@ -23,6 +23,17 @@ def warn(message: str) -> None:
         os.write(2, f"whyidle: {message}\n".encode(errors="replace"))
 
 
+def start_unseen_thread(work: Callable[[], None]) -> None:
+    """Not threading.Thread: jobs that list or join their threads must not meet this one."""
+
+    def run() -> None:
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        work()
+
+    _thread.start_new_thread(run, ())
+
+
 class Output:
     """Owns a process's journal, and a thread that appends whatever `collect` returns."""
 
@@ -36,12 +47,9 @@ class Output:
 
     def keep_flushing(self) -> None:
         if self._started.acquire(blocking=False):
-            # Not threading.Thread: jobs that list or join their threads must not meet this one.
-            _thread.start_new_thread(self._loop, ())
+            start_unseen_thread(self._loop)
 
     def _loop(self) -> None:
-        if hasattr(signal, "pthread_sigmask"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while True:
             self.flush()
             _sleep(FLUSH_PERIOD_S)

@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import time
-from _thread import get_ident
+from _thread import get_ident, get_native_id
 from typing import Any, Protocol
 
 from whyidle import journal, marks
@@ -25,10 +25,15 @@ class Lane:
 
     def __init__(self, number: int) -> None:
         self.number = number
+        self.thread_id = get_native_id()
         self.activity = marks.OTHER
+        self.is_fetching = False
+        self.ticks_left = self.tick_due_ns = 0  # Not due at all while it is 0.
         self.count = 0
         self.marks: list[int] = []
         self.stamps: list[int] = []
+        self.samples: list[int] = []  # The sampler appends to this one.
+        self.fetches: list[int] = []
         self.written = 0
         self.graph_nodes = 0
         self.events: Events | None = None  # The training thread alone has them.
@@ -47,16 +52,14 @@ class Lane:
             self.events.resolve()
 
     def take_blocks(self) -> bytes:
-        stamps, cells = _take(self.stamps), _take(self.marks)
-        data = b""
-        if cells:
-            data = journal.table(
-                journal.MARKS, self.number, self.written, cells, journal.MARK_COLUMNS
-            )
-            self.written += len(cells) // journal.MARK_COLUMNS
-        if stamps:
-            data += journal.table(journal.STAMPS, self.number, 0, stamps, journal.STAMP_COLUMNS)
-        return data
+        # Marks last, so that every mark which the others refer to is written with them.
+        stamps, samples, fetches, cells = map(
+            _take, (self.stamps, self.samples, self.fetches, self.marks)
+        )
+        data = journal.table(journal.MARKS, self.number, self.written, cells) if cells else b""
+        self.written += len(cells) // journal.COLUMNS[journal.MARKS]
+        others = (journal.STAMPS, stamps), (journal.SAMPLES, samples), (journal.FETCHES, fetches)
+        return data + b"".join(journal.table(kind, self.number, 0, x) for kind, x in others if x)
 
 
 def _take(items: list[Any]) -> list[Any]:
@@ -76,6 +79,7 @@ class Recorder:
     def reset(self) -> None:
         """Forget everything but the hooks, as a forked child must."""
         self.lanes.clear()
+        self.is_worker = False
         self._notes: list[bytes] = []
         self._keys: dict[tuple[str, str], int] = {}
         self.new_key = itertools.count(1).__next__  # Atomic, unlike adding to a number.
@@ -96,11 +100,21 @@ class Recorder:
         return key
 
     def lane(self) -> Lane | None:
-        """The calling thread's lane. A loader's worker has none."""
+        """The calling thread's lane for marks. A loader's worker makes none."""
         lane = self.lanes.get(get_ident())
         if lane is None and not in_loader_worker():
-            lane = self.lanes[get_ident()] = Lane(self.new_key())
-            self._output.keep_flushing()
+            return self._new_lane()
+        return None if self.is_worker else lane
+
+    def worker_lane(self) -> Lane:
+        self.is_worker = True
+        lane = self.lanes.get(get_ident()) or self._new_lane()
+        lane.activity = marks.INPUT  # So that no hook takes a transform for a model.
+        return lane
+
+    def _new_lane(self) -> Lane:
+        lane = self.lanes[get_ident()] = Lane(self.new_key())
+        self._output.keep_flushing()
         return lane
 
     def flush(self) -> None:
@@ -110,6 +124,7 @@ class Recorder:
         return {
             **self._facts,
             "pid": os.getpid(),
+            "is_worker": self.is_worker,
             "host": socket.gethostname(),
             "unix_s": time.time(),
             "clock_us": self.clock_ns() // 1000,

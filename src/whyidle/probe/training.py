@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from whyidle.probe import vitals
 from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import methods
-from whyidle.probe.identity import note_identity
+from whyidle.probe.identity import declare_backend, note_identity
 from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.sampler import sampler
 from whyidle.probe.tensors import first_tensor
 
 # What a thread has been seen to do. The thread that has done the most is the trainer.
@@ -36,6 +38,14 @@ class Training:
             return
         if lane is not device_clock.lane:
             device_clock.attach(lane)
+            sampler.trainer = lane
+            sampler.start()
+
+    def finished(self, lane: Lane, deed: int) -> None:
+        """Memory is read at the same point of every step, or its swings would hide its trend."""
+        lane.resolve_events()
+        if deed == self._deed and lane is device_clock.lane:
+            vitals.read_those_due(vitals.TRAINER)
 
     def look_for_device(self, values: Any) -> None:
         """Only a tensor that is already on a device proves that the job has a context there."""
@@ -48,6 +58,7 @@ class Training:
         device_clock.device = tensor.device
         device_clock.attach(device_clock.lane)
         _identity_guard.run(note_identity, tensor.device)
+        _identity_guard.run(declare_backend, tensor.device)
         methods.install()
 
 

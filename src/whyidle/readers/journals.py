@@ -1,4 +1,4 @@
-"""Reads one journal into notes and timelines."""
+"""Reads one journal into notes and tables."""
 
 from __future__ import annotations
 
@@ -10,15 +10,22 @@ from typing import Any
 import numpy as np
 
 from whyidle import journal, marks
-from whyidle.model.run import Ints, Stamps, Timeline, UnreadableError
+from whyidle.model.run import Ints, Series, Stamps, Timeline, UnreadableError
 
-_COLUMNS = {journal.MARKS: journal.MARK_COLUMNS, journal.STAMPS: journal.STAMP_COLUMNS}
+
+@dataclass
+class Lane:
+    """One thread's tables. A loader's worker has no timeline."""
+
+    timeline: Timeline | None
+    samples: Ints | None
+    fetches: Ints | None
 
 
 @dataclass
 class Contents:
     notes: list[dict[str, Any]] = field(default_factory=list)
-    timelines: list[Timeline] = field(default_factory=list)
+    lanes: list[Lane] = field(default_factory=list)
     damaged: bool = False
 
     def all(self, name: str) -> list[dict[str, Any]]:
@@ -31,7 +38,7 @@ class Contents:
 class _LaneBuilder:
     def __init__(self) -> None:
         self._columns: tuple[list[Any], ...] = [], [], [], []
-        self._stamps: list[Ints] = []
+        self._tables: defaultdict[int, list[Ints]] = defaultdict(list)
         self._next_row = 0
 
     def add_marks(self, first_row: int, rows: Ints) -> None:
@@ -39,7 +46,7 @@ class _LaneBuilder:
             return  # A repeated block.
         if first_row > self._next_row:
             # Stand-ins keep later marks at the indices that the stamps refer to.
-            lost = np.zeros((journal.MARK_COLUMNS, first_row - self._next_row), dtype=np.int64)
+            lost = np.zeros((len(rows), first_row - self._next_row), dtype=np.int64)
             lost[0], lost[1] = rows[0, 0], marks.BREAK << marks.SUBJECT_SHIFT
             self._append(lost)
         self._append(rows)
@@ -49,19 +56,25 @@ class _LaneBuilder:
             pieces.append(values.astype(kind))
         self._next_row += rows.shape[1]
 
-    def add_stamps(self, rows: Ints) -> None:
-        self._stamps.append(rows)
+    def add_rows(self, kind: int, rows: Ints) -> None:
+        self._tables[kind].append(rows)
 
-    def build(self) -> Timeline | None:
+    def build(self) -> Lane:
+        samples, fetches = self._rows(journal.SAMPLES, 1), self._rows(journal.FETCHES, 1)
         if not self._next_row:
-            return None
-        stamps = None
-        if self._stamps:
-            rows = np.concatenate(self._stamps, axis=1)
-            rows = rows[:, rows[0] < self._next_row]
-            stamps = Stamps(*rows) if rows.size else None
+            return Lane(None, samples, fetches)
+        stamps = self._rows(journal.STAMPS, 0)
         host_us, code, key, size = map(np.concatenate, self._columns)
-        return Timeline(host_us, code, key, size, stamps)
+        timeline = Timeline(host_us, code, key, size, None if stamps is None else Stamps(*stamps))
+        return Lane(timeline, samples, fetches)
+
+    def _rows(self, kind: int, mark_column: int) -> Ints | None:
+        """Less those that refer to marks which a torn file has lost."""
+        if not self._tables[kind]:
+            return None
+        rows = np.concatenate(self._tables[kind], axis=1)
+        rows = rows[:, rows[mark_column] < self._next_row]
+        return rows if rows.size else None
 
 
 def read_journal(path: Path) -> Contents:
@@ -76,15 +89,23 @@ def read_journal(path: Path) -> Contents:
                     f"{path}: recorded by a newer whyidle (format {note['version']}); upgrade"
                 )
             contents.notes.append(note)
-        elif block.kind in _COLUMNS:
+        elif block.kind in journal.COLUMNS:
             table = journal.read_table(block)
-            rows = _decode(table.planes, _COLUMNS[block.kind])
+            rows = _decode(table.planes, journal.COLUMNS[block.kind])
             if block.kind == journal.MARKS:
                 lanes[table.lane].add_marks(table.first_row, rows)
             else:
-                lanes[table.lane].add_stamps(rows)
-    contents.timelines = [built for lane in lanes.values() if (built := lane.build())]
+                lanes[table.lane].add_rows(block.kind, rows)
+    contents.lanes = [lane.build() for lane in lanes.values()]
     return contents
+
+
+def series_of(samples: list[dict[str, Any]]) -> Series | None:
+    if not samples:
+        return None
+    names = {name for sample in samples for name in sample} - {"note", "index"}
+    columns = {name: np.array([s.get(name) for s in samples], dtype=float) for name in names}
+    return Series(columns.pop("unix_s"), columns)
 
 
 def _decode(planes: bytes, columns: int) -> Ints:

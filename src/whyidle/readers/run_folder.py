@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import socket
 import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 
 from whyidle import journal
 from whyidle.model.report import Gap
-from whyidle.model.run import Gpu, Loader, Process, Run, Series
-from whyidle.readers.journals import Contents, read_journal
+from whyidle.model.run import Gpu, Run
+from whyidle.readers.journals import Contents, read_journal, series_of
+from whyidle.readers.processes import read_processes
 
 # From another machine, only the age of the recordings tells a live run from a dead one.
 SILENT_FOR_GOOD_S = 60
@@ -38,70 +37,16 @@ def read_run(folder: Path) -> Run:
             )
     launcher = everything.pop(journal.LAUNCHER, Contents())
     header = launcher.last("header")
-    run.processes = [
-        _process(contents, header.get("cwd"))
-        for contents in everything.values()
-        if contents.notes or contents.timelines
-    ]
+    run.processes = read_processes(list(everything.values()), header.get("cwd"))
     run.processes.sort(key=lambda process: process.started_unix_s)
     run.name = header.get("name")
     run.started_unix_s = header.get("unix_s")
     run.visible_gpus = header.get("visible_gpus")
     run.gaps += [Gap(what=note["what"], why=note["why"]) for note in launcher.all("gap")]
     run.gpus = _gpus(launcher)
-    run.host = _series(launcher.all("host"))
+    run.host = series_of(launcher.all("host"))
     _settle_ending(run, launcher, paths)
     return run
-
-
-def _process(contents: Contents, cwd: str | None) -> Process:
-    def short(where: str | None) -> str | None:
-        return where.removeprefix(cwd.rstrip(os.sep) + os.sep) if where and cwd else where
-
-    header, identity, ending = map(contents.last, ("header", "identity", "exit"))
-    origin_s = header.get("unix_s", 0.0) - header.get("clock_us", 0) / 1e6
-    first_us = min((int(timeline.host_us[0]) for timeline in contents.timelines), default=0)
-    return Process(
-        pid=header.get("pid", 0),
-        host=header.get("host", "unknown"),
-        clock_origin_unix_s=origin_s,
-        started_unix_s=header.get("started_unix_s", origin_s + first_us / 1e6),
-        import_torch_s=header.get("import_torch_s"),
-        ended_unix_s=ending.get("unix_s"),
-        error=ending.get("error"),
-        error_where=short(ending.get("where")),
-        rank=identity.get("rank"),
-        device=identity.get("device"),
-        gpu_uuids=identity.get("gpu_uuids", []),
-        visible_gpus=identity.get("visible_gpus"),
-        timelines=contents.timelines,
-        loaders={
-            note["key"]: Loader(short(note["where"]), note["workers"], note["persistent"])
-            for note in contents.all("loader")
-        },
-        span_names={note["key"]: note["title"] for note in contents.all("span")},
-        compiles_us=_compiles_us(contents),
-        failed_hooks={note["hook"]: note["reason"] for note in contents.all("hook_failed")},
-    )
-
-
-def _compiles_us(contents: Contents) -> list[tuple[int, int]]:
-    intervals, began_us = [], None
-    for note in contents.notes:
-        if note["note"] == "compile_began" and began_us is None:
-            began_us = note["at_us"]
-        elif note["note"] == "compile_ended" and began_us is not None:
-            intervals.append((began_us, note["at_us"]))
-            began_us = None
-    return intervals
-
-
-def _series(samples: list[dict[str, Any]]) -> Series | None:
-    if not samples:
-        return None
-    names = {name for sample in samples for name in sample} - {"note", "index"}
-    columns = {name: np.array([s.get(name) for s in samples], dtype=float) for name in names}
-    return Series(columns.pop("unix_s"), columns)
 
 
 def _gpus(launcher: Contents) -> list[Gpu]:
@@ -109,7 +54,7 @@ def _gpus(launcher: Contents) -> list[Gpu]:
     return [
         Gpu(card["index"], card["uuid"], card["title"], series)
         for card in launcher.all("gpu_card")
-        if (series := _series([s for s in samples if s["index"] == card["index"]]))
+        if (series := series_of([s for s in samples if s["index"] == card["index"]]))
     ]
 
 

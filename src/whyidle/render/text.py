@@ -6,7 +6,16 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import cast
 
-from whyidle.model.report import PHASES, GpuReadings, HostReadings, Report, Stages, Steps, Times
+from whyidle.model.report import (
+    PHASES,
+    Finding,
+    GpuReadings,
+    HostReadings,
+    Report,
+    Stages,
+    Steps,
+    Times,
+)
 from whyidle.render.style import Style, paragraph, title
 from whyidle.units import count, duration, milliseconds, number
 
@@ -16,17 +25,15 @@ GIB = 1 << 30
 
 
 def render_text(report: Report, style: Style) -> str:
-    sections = [
-        paragraph("", _ending(report)),
-        _verdict(report, style),
-        _steps(report["steps"], len(report["ranks"]), style),
-        [
-            *paragraph("Time: ", _stages(report["stages_s"])),
-            *paragraph("GPU:  ", _gpus(report["gpus"])),
-            *paragraph("Host: ", _host(report["host"])),
-            *_gaps(report),
-        ],
-    ]
+    lead = [paragraph("", _ending(report)), _verdict(report, style)]
+    lead.append(_steps(report["steps"], len(report["ranks"]), style))
+    stages = paragraph("Time: ", _stages(report["stages_s"]))
+    host = paragraph("Host: ", _host(report["host"]))
+    context = [stages, paragraph("GPU:  ", _gpus(report["gpus"])), host, _gaps(report)]
+    for least_needed in (stages, host):  # They stay in the JSON.
+        if sum(map(len, lead + context)) > SCREEN_LINES:
+            least_needed.clear()
+    sections = [*lead, [line for lines in context for line in lines]]
     texts = ["\n".join(lines) for lines in sections if lines]
     airy = sum(map(len, sections)) + len(texts) - 1 <= SCREEN_LINES
     return ("\n\n" if airy else "\n").join(texts) + "\n"
@@ -55,14 +62,28 @@ def _verdict(report: Report, style: Style) -> list[str]:
     lines = paragraph("", f"{name}{rank}: {verdict['headline']}")
     lines[0] = lines[0].replace(name, style.paint(name, verdict["severity"]), 1)
     lines += paragraph("Why:  ", verdict["evidence"])
-    lines += paragraph("At:   ", verdict["where"] or "")
-    lines += paragraph("Next: ", verdict["fix"])
-    if verdict["speedup"]:
-        lines.append(f"Gain: steps about {verdict['speedup']:.1f}x as fast without this cost")
-    others = report["findings"][1:]
-    if len(others) == 1:
-        return lines + paragraph("Also: ", f"{title(others[0]['kind'])}: {others[0]['headline']}")
-    return lines + paragraph("Also: ", ", ".join(title(found["kind"]) for found in others))
+    if verdict["where"] and verdict["where"] not in verdict["evidence"] + verdict["fix"]:
+        lines += paragraph("At:   ", verdict["where"])
+    lines += paragraph("Fix:  ", verdict["fix"])
+    lines += paragraph("Gain: ", _gain(verdict))
+    lines += paragraph("Also: ", "; ".join(map(_in_brief, report["findings"][1:])))
+    hardware = report.get("hardware")
+    return lines + paragraph("A faster GPU? ", hardware["answer"] if hardware else "")
+
+
+def _gain(found: Finding) -> str:
+    bounds, saved_s = found.get("speedup_range"), found.get("saved_s")
+    if not found["speedup"]:
+        return f"up to {bounds[-1]:.1f}x" if bounds else ""
+    text = f"about {found['speedup']:.1f}x"
+    text += f" ({bounds[0]:.1f}x to {bounds[-1]:.1f}x)" if bounds else ""
+    return text + (f", {duration(saved_s)} of this run" if saved_s else "")
+
+
+def _in_brief(found: Finding) -> str:
+    facts = found["cause"], found["where"], found["speedup"] and f"{found['speedup']:.1f}x"
+    details = ", ".join(str(fact) for fact in facts if fact)
+    return title(found["kind"]) + (f" ({details})" if details else "")
 
 
 def _steps(steps: Steps, rank_count: int, style: Style) -> list[str]:
@@ -138,7 +159,7 @@ def _host(host: HostReadings | None) -> str:
         return "no readings"
     facts = []
     if host["job_cores_mean"] is not None and host["usable_cores"]:
-        facts.append(f"{host['job_cores_mean']:.1f}/{host['usable_cores']:.0f} cores")
+        facts.append(f"{host['job_cores_mean']:.1f}/{host['usable_cores']:.3g} cores")
     if host["ram_used_bytes_max"] is not None and host["ram_total_bytes"]:
         used, total = host["ram_used_bytes_max"] / GIB, host["ram_total_bytes"] / GIB
         facts.append(f"{used:.1f}/{total:.0f} GiB RAM")

@@ -6,10 +6,25 @@ import numpy as np
 
 from whyidle.analysis import machine
 from whyidle.analysis.account import Account, account_for
-from whyidle.model.report import PHASES, SCHEMA_VERSION, Job, Rank, Report, Stages, Steps, Times
+from whyidle.analysis.cores import measure_cores
+from whyidle.model.report import (
+    PHASES,
+    SCHEMA_VERSION,
+    GpuReadings,
+    Job,
+    LoaderCosts,
+    Rank,
+    Report,
+    Stages,
+    Steps,
+    Times,
+)
 from whyidle.model.run import Run
 from whyidle.rules import gaps, incomplete
 from whyidle.rules.finding import Evidence
+from whyidle.rules.hardware import hardware
+from whyidle.rules.host import host_pressure
+from whyidle.rules.residual import costs
 from whyidle.rules.utilization import job_util_pct
 from whyidle.rules.verdict import ranked_findings
 
@@ -21,16 +36,17 @@ def diagnose(run: Run) -> Report:
     window = account.edges_unix_s[1:] if account and steady else None
     gpus = machine.gpu_readings(run, window)
     host = machine.host_readings(run.host, window) if run.host else None
-    util_pct = job_util_pct(gpus) if gpus and gpus[0]["used_by_job"] else None
-
-    if account and steady and len(steady.step_ms) >= incomplete.FEWEST_TIMED_STEPS:
-        seen = Evidence(account, steady, util_pct, host["usable_cores"] if host else None)
-        findings = ranked_findings(seen, gpus)
+    seen = _evidence(run, account, accounts, gpus) if account else None
+    if seen:
+        findings = ranked_findings(seen)
         for found in findings:
             if len(accounts) > 1 and found["lost_ms_per_step"] is not None:
-                found["rank"] = account.process.rank
+                found["rank"] = seen.account.process.rank
     else:
-        findings = [incomplete.too_few_steps(run, account)]
+        findings = [*host_pressure(run, None, False), incomplete.too_few_steps(run, account)]
+    if host and seen and seen.cores:
+        host["usable_cores"] = seen.cores.usable
+    judged = seen if seen and findings[0]["kind"] != "INCOMPLETE_DATA" else None
 
     return Report(
         schema_version=SCHEMA_VERSION,
@@ -43,6 +59,9 @@ def diagnose(run: Run) -> Report:
         ranks=[
             Rank(rank=a.process.rank or 0, host=a.process.host, steps=_steps(a)) for a in accounts
         ],
+        costs=costs(judged) if judged else [],
+        loader=_loader(account),
+        hardware=hardware(judged, findings) if judged else None,
         gpus=gpus,
         host=host,
         trace=None,
@@ -50,8 +69,41 @@ def diagnose(run: Run) -> Report:
         serving=None,
         not_measured=[
             *gaps.in_the_run(run, accounts, gpus),
-            *(gaps.in_the_steps(account, util_pct) if account else ()),
+            *(gaps.in_the_steps(account, seen) if account else ()),
         ],
+    )
+
+
+def _evidence(
+    run: Run, account: Account, accounts: list[Account], gpus: list[GpuReadings]
+) -> Evidence | None:
+    steady, causes, process = account.steady, account.causes, account.process
+    if not steady or not causes or len(steady.step_ms) < incomplete.FEWEST_TIMED_STEPS:
+        return None
+    ranks = sum(other.process.host == process.host for other in accounts)
+    return Evidence(
+        run=run,
+        account=account,
+        steady=steady,
+        causes=causes,
+        cores=measure_cores(process, ranks, run.host, account.edges_unix_s[1:]),
+        gpus=gpus,
+        spare_gpus=machine.spare_gpus(run, gpus),
+        gpu_util_pct=job_util_pct(gpus) if gpus and gpus[0]["used_by_job"] else None,
+    )
+
+
+def _loader(account: Account | None) -> LoaderCosts | None:
+    loading = account.causes.loading if account and account.causes else None
+    if loading is None:
+        return None
+    return LoaderCosts(
+        where=loading.loader.built_at or loading.loader.where,
+        workers=loading.loader.workers,
+        batches_per_step=loading.batches_per_step,
+        batch_ms={**loading.cost.stages_ms, "waiting_for_core": loading.cost.queue_ms},
+        parts_ms=loading.cost.parts_ms,
+        wait_ms=loading.waits_ms,
     )
 
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from whyidle.analysis.account import Account
 from whyidle.model.report import Gap, GpuReadings
 from whyidle.model.run import Run
+from whyidle.rules.finding import Evidence
 from whyidle.rules.healthy import supply_is_unclear
 from whyidle.units import count, duration
 
 NOTABLE_WORK_S = 5
+FEWEST_STACK_SAMPLES = 20
 
 
 def in_the_run(run: Run, accounts: list[Account], gpus: list[GpuReadings]) -> Iterator[Gap]:
@@ -18,7 +20,7 @@ def in_the_run(run: Run, accounts: list[Account], gpus: list[GpuReadings]) -> It
     for hook, why in failed.items():
         yield Gap(what=hook, why=f"Its hook failed and was switched off: {why}")
     yield from run.gaps
-    if not run.gpus and not any(gap["what"].startswith("GPU") for gap in run.gaps):
+    if not run.gpus and not any(gap["what"] == "GPU readings" for gap in run.gaps):
         yield Gap(what="GPU readings", why="The driver gave none before the job ended.")
     if run.gpus and not gpus:
         yield Gap(what="GPU readings", why="CUDA_VISIBLE_DEVICES hides every GPU from the job.")
@@ -38,7 +40,7 @@ def in_the_run(run: Run, accounts: list[Account], gpus: list[GpuReadings]) -> It
         )
 
 
-def in_the_steps(account: Account, gpu_util_pct: float | None) -> Iterator[Gap]:
+def in_the_steps(account: Account, seen: Evidence | None) -> Iterator[Gap]:
     steady, device = account.steady, account.process.device
     if steady is None:
         yield Gap(what="step time", why="No whole step followed the warm-up.")
@@ -46,8 +48,8 @@ def in_the_steps(account: Account, gpu_util_pct: float | None) -> Iterator[Gap]:
     if "input" not in steady.phases_ms:
         yield Gap(
             what="input wait",
-            why='No DataLoader fed the steps. Loading is residual unless whyidle.span("input") '
-            "marks it.",
+            why="No DataLoader fed the steps, and no sampled line was seen to feed the model. "
+            'Loading is residual unless whyidle.span("input") marks it.',
         )
     if device is None:
         yield Gap(what="copies", why="The model ran on the CPU.")
@@ -57,7 +59,9 @@ def in_the_steps(account: Account, gpu_util_pct: float | None) -> Iterator[Gap]:
             why=f"No events were read from {device}. On the host's clock, time lands where the "
             "host waits, which may not be where the device works.",
         )
-    if supply_is_unclear(steady, gpu_util_pct) and steady.supply_ms and steady.supply_ms.unclear:
+    if seen:
+        yield from _in_the_causes(seen)
+    if seen and seen.causes.overlap and seen.causes.overlap.unclear_ms and supply_is_unclear(seen):
         yield Gap(
             what="idle time inside the model",
             why="The GPU's lag behind the host is ambiguous: it neither vanishes nor builds up.",
@@ -94,4 +98,19 @@ def in_the_steps(account: Account, gpu_util_pct: float | None) -> Iterator[Gap]:
         yield Gap(
             what="samples per second",
             why="No batch size was found. whyidle.step(samples=) gives one.",
+        )
+
+
+def _in_the_causes(seen: Evidence) -> Iterator[Gap]:
+    if seen.causes.sample_count < FEWEST_STACK_SAMPLES:
+        yield Gap(
+            what="lines to blame",
+            why=f"The steady state holds {count(seen.causes.sample_count, 'stack sample')}. A "
+            "second of it gives enough.",
+        )
+    if seen.steady.loader and seen.causes.loading is None:
+        yield Gap(
+            what="the inside of the loader",
+            why="No batch was seen being made. Workers that are spawned after whyidle.start() are "
+            "not recorded; under `whyidle run` they are.",
         )

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from whyidle.analysis.steady import Steady
 from whyidle.model.report import Finding
+from whyidle.rules.device import BUSY_UTIL_PCT
 from whyidle.rules.finding import Evidence, finding
-from whyidle.rules.losses import BUSY_UTIL_PCT
 from whyidle.units import milliseconds
 
 MODEL_SHARE = 0.8
 # With this much of the model's time in doubt, "the GPU was kept busy" would be a guess.
 DOUBTFUL_SHARE = 0.25
-# With this much of it spent compiling, advice on speeding up the model would mislead.
-COMPILING_SHARE = 0.25
 
 
-def supply_is_unclear(steady: Steady, gpu_util_pct: float | None) -> bool:
-    if steady.supply_ms is None or (gpu_util_pct or 0) >= BUSY_UTIL_PCT:
+def supply_is_unclear(seen: Evidence) -> bool:
+    overlap = seen.causes.overlap
+    if overlap is None or (seen.gpu_util_pct or 0) >= BUSY_UTIL_PCT:
         return False
-    return sum(steady.supply_ms) > DOUBTFUL_SHARE * steady.model_ms
+    return overlap.starved_ms + overlap.unclear_ms > DOUBTFUL_SHARE * seen.steady.model_ms
 
 
 def compute_bound(seen: Evidence) -> Finding | None:
@@ -31,18 +29,15 @@ def compute_bound(seen: Evidence) -> Finding | None:
     levers = ["mixed precision", "a faster GPU"] if process.device else ["a GPU", "more cores"]
     levers += [] if process.compiles_us else ["torch.compile"]
     fix = f"To go faster, speed up the model: {', '.join(levers[:-1])} or {levers[-1]}."
-    if steady.compile_ms > COMPILING_SHARE * steady.model_ms:
-        evidence += f" {milliseconds(steady.compile_ms)} of that is compiling, again and again."
-        fix = "Run with TORCH_LOGS=recompiles to see why, or pass dynamic=True to torch.compile."
-    elif process.device is None:
+    if process.device is None:
         evidence += " It runs on the CPU."
-    elif supply_is_unclear(steady, seen.gpu_util_pct):
+    elif supply_is_unclear(seen):
         evidence += (
             " Whether kernels or their launches set the pace is ambiguous: the GPU stays only a "
             "little behind the host."
         )
         fix = "Double the batch. If the step time barely grows, the job was launch-bound."
-    elif steady.supply_ms is not None:
+    elif seen.causes.overlap is not None:
         evidence += " The GPU had work queued throughout."
     return finding(
         "COMPUTE_BOUND",

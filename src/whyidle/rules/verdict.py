@@ -2,33 +2,63 @@
 
 from __future__ import annotations
 
-from whyidle.model.report import Finding, GpuReadings
-from whyidle.rules import healthy, incomplete, losses
+from collections.abc import Iterator
+
+from whyidle.model.report import Finding
+from whyidle.rules import device, healthy, host, incomplete, memory, over_time, settings
 from whyidle.rules.finding import Evidence
+from whyidle.rules.forecast import expected_speedup
+from whyidle.rules.input import input_bound
+from whyidle.rules.residual import residual_heavy
 from whyidle.rules.utilization import utilization
 
-LOSS_RULES = (losses.input_bound, losses.h2d_bound, losses.residual_heavy, losses.launch_bound)
+
+def _host_pressure(seen: Evidence) -> Iterator[Finding]:
+    return host.host_pressure(seen.run, seen.window, bool(seen.earlier("INPUT_BOUND")))
 
 
-def ranked_findings(seen: Evidence, gpus: list[GpuReadings]) -> list[Finding]:
+# Root causes come before the symptoms that they explain.
+RULES = (
+    settings.debug_mode,
+    over_time.recompiling,
+    over_time.autotuning,
+    over_time.slowing_down,
+    host.cpu_contention,
+    input_bound,
+    residual_heavy,
+    device.sync_bound,
+    device.h2d_bound,
+    device.launch_bound,
+    _host_pressure,
+    memory.memory_creep,
+    memory.memory_pressure,
+    settings.gpu_unused,
+    settings.small_batch,
+    settings.full_precision,
+    settings.cudnn_benchmark_off,
+)
+
+
+def ranked_findings(seen: Evidence) -> list[Finding]:
     if split := incomplete.split_over_threads(seen.account):
         return [split]
-    causes = [found for rule in LOSS_RULES if (found := rule(seen))]
-    causes.sort(key=lambda found: _weight_ms(found, seen), reverse=True)
-    symptom = utilization(gpus, cause_is_known=bool(causes))
+    for rule in RULES:
+        seen.found.extend(list(rule(seen)))
+    ranked = sorted(seen.found, key=_rank)
+    causes = [found for found in ranked if found["severity"] != "info"]
+    notes = [found for found in ranked if found["severity"] == "info"]
+    symptom = utilization(seen.gpus, cause_is_known=bool(causes))
     symptoms = [symptom] if symptom else []
     if causes:
-        return causes + symptoms
+        return causes + symptoms + notes
     if not seen.steady.model_ms:
-        return [incomplete.model_unseen(), *symptoms]
+        return [incomplete.model_unseen(), *symptoms, *notes]
     busy = healthy.compute_bound(seen)
     if busy and not (symptom and symptom["severity"] == "warning"):
-        return [busy, *symptoms]
-    return [*symptoms, busy or healthy.balanced(seen)]
+        return [busy, *symptoms, *notes]
+    return [*symptoms, busy or healthy.balanced(seen), *notes]
 
 
-def _weight_ms(found: Finding, seen: Evidence) -> float:
-    if found["lost_ms_per_step"] is not None:
-        return found["lost_ms_per_step"]
-    # Launch gaps are known only to lie between nothing and the whole of the starved time.
-    return seen.steady.supply_ms.starved / 2 if seen.steady.supply_ms else 0.0
+def _rank(found: Finding) -> tuple[float, bool]:
+    # Code that a sync exposes comes after that sync, when both fixes gain the same.
+    return -round(expected_speedup(found), 6), found["cause"] == "user_code"

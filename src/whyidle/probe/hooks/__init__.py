@@ -9,10 +9,13 @@ from whyidle.probe.guard import Guard
 
 _MEASURES = {
     "loader": "input wait",
+    "fetch": "the inside of the loader",
     "forward": "forward",
     "backward": "backward",
     "optimizer": "optimizer",
     "compiled": "compiled code",
+    "compiling": "time spent compiling",
+    "anomaly": "anomaly detection",
     "graphs": "CUDA graphs",
 }
 

@@ -17,6 +17,7 @@ from whyidle.probe.training import RAN_BACKWARD
 class Backward(ModelWork):
     name = "backward"
     activity = marks.BACKWARD
+    deed = RAN_BACKWARD
     within = frozenset({marks.OTHER, marks.FORWARD, marks.OPTIMIZER, marks.COMPILED})
 
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
@@ -24,6 +25,7 @@ class Backward(ModelWork):
             return None
         root = next(iter(args[0]), None)
         flags = self.opening_flags(lane, RAN_BACKWARD, root if type(root) is torch.Tensor else None)
+        flags |= marks.ANOMALY_MODE if torch.is_anomaly_enabled() else 0
         return flags | (marks.GRAD if kwargs.get("accumulate_grad") else 0), 0, 0
 
 

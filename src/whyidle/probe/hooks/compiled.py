@@ -1,4 +1,4 @@
-"""Calls of compiled functions, whose modules are traced away, and time spent compiling."""
+"""Calls of compiled functions, whose modules are traced away."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from whyidle import marks
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import methods
 from whyidle.probe.hooks.forward import ModelCall
-from whyidle.probe.hooks.timing import Args, Kwargs, never_compile
+from whyidle.probe.hooks.timing import Args, Kwargs, follow, never_compile
 from whyidle.probe.imports import when_imported
 from whyidle.probe.recorder import Lane, recorder
 
@@ -27,6 +27,7 @@ class CompiledCall(ModelCall):
 
 
 _hook = CompiledCall()
+_hiding = Guard("copies and syncs around compiled code")
 
 
 def _on_enter(key: int) -> Callable[[], None]:
@@ -54,38 +55,23 @@ def _begin(key: int, caller: Any) -> tuple[Lane, int, int] | None:
     return _hook.begin((key, (names.get("args"), names.get("kwargs"))), {})
 
 
-def _after(owner: type, method: str, action: Callable[[Any], None]) -> None:
-    original = getattr(owner, method)
-
-    @functools.wraps(original)
-    def followed(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        _hook.guard.run(action, self)
-
-    never_compile(followed)
-    setattr(owner, method, followed)
-
-
 def _watch_calls(context: Any) -> None:
     context.enter_exit_hooks.append(functools.partial(_on_enter, recorder.new_key()))
 
 
-def _note_the_time(name: str, _handler: Any) -> None:
-    recorder.note(name, at_us=recorder.clock_ns() // 1000)
-
-
-def _hide_methods_from(tracer: Any) -> None:
+def _hide_methods_from_dynamo() -> None:
     """Dynamo knows tensor methods by identity. Export traces too, but calls no callback."""
+    tracer = sys.modules["torch._dynamo"].symbolic_convert.InstructionTranslator
     trace = tracer.run
 
     @functools.wraps(trace)
     def run(self: Any) -> Any:
-        were_installed = _hook.guard.run(methods.uninstall)
+        were_installed = _hiding.run(methods.uninstall)
         try:
             return trace(self)
         finally:
             if were_installed:
-                _hook.guard.run(methods.install)
+                _hiding.run(methods.install)
 
     tracer.run = run
 
@@ -93,13 +79,9 @@ def _hide_methods_from(tracer: Any) -> None:
 def _install_into_dynamo() -> None:
     dynamo = sys.modules["torch._dynamo"]
     never_compile(_on_enter)
-    _after(dynamo.eval_frame.OptimizeContext, "__init__", _watch_calls)
-    _hide_methods_from(dynamo.symbolic_convert.InstructionTranslator)
-    # On the class, since torch._dynamo.reset() drops registered callbacks.
-    handler = type(dynamo.callback_handler)
-    _after(handler, "run_start_callbacks", functools.partial(_note_the_time, "compile_began"))
-    _after(handler, "run_end_callbacks", functools.partial(_note_the_time, "compile_ended"))
+    follow(dynamo.eval_frame.OptimizeContext, "__init__", _hook.guard, _watch_calls)
 
 
 def install() -> None:
-    when_imported("torch._dynamo", lambda _: Guard(_hook.name).run(_install_into_dynamo))
+    when_imported("torch._dynamo", lambda _: _hook.guard.run(_install_into_dynamo))
+    when_imported("torch._dynamo", lambda _: _hiding.run(_hide_methods_from_dynamo))

@@ -6,6 +6,7 @@ import torch
 
 from whyidle import marks
 from whyidle.probe.device import device_clock
+from whyidle.probe.hooks import syncs
 from whyidle.probe.hooks.timing import Args, Hook, Kwargs
 from whyidle.probe.recorder import Lane
 
@@ -29,7 +30,20 @@ class Copy(Hook):
         size_kib = source.numel() * source.element_size() >> 10
         if lane.activity == marks.FORWARD and size_kib < SMALLEST_INSIDE_A_CALL_KIB:
             return None
-        return 0, 0, size_kib
+        key = syncs.line_key() * 4
+        if size_kib >= SMALLEST_INSIDE_A_CALL_KIB and _is_pinned(source):
+            key += marks.PINNED
+        # Of these methods' arguments, only non_blocking and the rare `copy` can be True.
+        if not (kwargs.get("non_blocking") or any(value is True for value in args)):
+            key += marks.BLOCKING
+        return 0, key, size_kib
+
+
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_pinned()
+    except RuntimeError:  # A backend with no pinned memory, or a tensor with no storage.
+        return False
 
 
 class To(Copy):

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from whyidle import marks
+from whyidle.probe import ticks
 from whyidle.probe.device import captures, device_clock
 from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
 from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.settings import guard as settings_guard
+from whyidle.probe.settings import settings
 from whyidle.probe.tags import Tags
 from whyidle.probe.tensors import first_tensor, leading_size
 from whyidle.probe.training import CALLED_MODULE, RAN_MODEL, training
@@ -23,6 +26,8 @@ _modules: Tags[tuple[int, int]] = Tags()  # Key and flags.
 class ModelWork(Hook):
     """What model calls and backward share: they reveal the trainer, its device and its stream."""
 
+    deed: int
+
     def opening_flags(self, lane: Lane, deed: int, tensor: torch.Tensor | None) -> int:
         training.saw(lane, deed)
         if device_clock.device is None:
@@ -33,10 +38,12 @@ class ModelWork(Hook):
         training.look_for_device(result)
         lane.mark(self.activity, flags, key)
         lane.graph_nodes = _graph_nodes()
-        lane.resolve_events()
+        training.finished(lane, self.deed)
 
 
 class ModelCall(ModelWork):
+    deed = RAN_MODEL
+
     def call(self, lane: Lane, flags: int, key: int, inputs: Any) -> tuple[int, int, int] | None:
         # Activation checkpointing calls modules again, on the autograd engine's threads.
         if captures or torch._C._current_graph_task_id() != -1 or torch._C._is_tracing():
@@ -48,6 +55,9 @@ class ModelCall(ModelWork):
             flags |= marks.GRAD
         if lane is device_clock.lane:
             device_clock.follow_stream()
+            if flags & marks.WEIGHTS:
+                settings_guard.run(settings.look, tensor, bool(flags & marks.GRAD))
+                ticks.arm(lane)
         return flags, key, leading_size(tensor)
 
 
@@ -55,6 +65,9 @@ class Forward(ModelCall):
     name = "forward"
     activity = marks.FORWARD
     within = frozenset({marks.OTHER, marks.OPTIMIZER, marks.COMPILED})
+
+    def tick(self, lane: Lane) -> None:
+        ticks.tick(lane)
 
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
         module = args[0]
@@ -77,6 +90,7 @@ def _identify(module: torch.nn.Module) -> tuple[int, int]:
     if not _has_weights(module):
         # Losses and activations are often made anew for each call.
         return recorder.key_of("module", type(module).__name__), 0
+    settings_guard.run(settings.note_model, module)
     return recorder.new_key(), marks.WEIGHTS
 
 

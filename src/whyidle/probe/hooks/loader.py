@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import dataloader
+from torch.utils.data import IterableDataset, dataloader
 
 from whyidle import marks
 from whyidle.probe import frames
-from whyidle.probe.hooks import waits
-from whyidle.probe.hooks.timing import RAISED, Args, Hook, Kwargs, timed
+from whyidle.probe.guard import Guard
+from whyidle.probe.hooks import fetch, waits
+from whyidle.probe.hooks.timing import RAISED, Args, Hook, Kwargs, follow, timed
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.tags import Tags
 from whyidle.probe.tensors import first_tensor, leading_size
@@ -40,6 +41,7 @@ class _Pass:
 
 
 _passes: Tags[_Pass] = Tags()
+_built_at: Tags[str | None] = Tags()
 
 
 class _Input(Hook):
@@ -51,10 +53,15 @@ class _Input(Hook):
 class Opening(_Input):
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int]:
         loader, key = args[0], recorder.new_key()
+        where = frames.user_line(frames.callers())
+        fetch.plan_pass(where)
         recorder.note(
             "loader",
             key=key,
-            where=frames.user_line(frames.callers()),
+            where=where,
+            built_at=_built_at.get(loader),
+            pins=bool(loader.pin_memory),
+            iterable=isinstance(loader.dataset, IterableDataset),
             workers=int(loader.num_workers),
             persistent=bool(loader.persistent_workers),
         )
@@ -64,6 +71,9 @@ class Opening(_Input):
         if isinstance(result, dataloader._BaseDataLoaderIter):
             loader = args[0]
             _passes.put(result, _Pass(key, getattr(loader.batch_sampler, "batch_size", None)))
+            if workers := getattr(result, "_workers", None):
+                pids = [worker.pid for worker in workers[: fetch.WATCHED_WORKERS]]
+                recorder.note("workers", key=key, pids=pids)
         lane.mark(self.activity, flags, key)
 
 
@@ -82,8 +92,13 @@ def _pass_of(iterator: object) -> _Pass:
     return _passes.get(iterator) or _passes.put(iterator, _Pass(recorder.new_key(), None))
 
 
+def _note_its_line(loader: object) -> None:
+    _built_at.put(loader, frames.user_line(frames.callers()))
+
+
 def install() -> None:
     loader: Any = dataloader.DataLoader
     iterator: Any = dataloader._BaseDataLoaderIter
+    follow(loader, "__init__", Guard("the line that builds the loader"), _note_its_line)
     loader.__iter__ = timed(loader.__iter__, Opening())
     iterator.__next__ = timed(iterator.__next__, Fetch())

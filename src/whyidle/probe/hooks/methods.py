@@ -46,7 +46,7 @@ class _Syncing(_Method):
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
         # No wrapper, so that torch's warnings about a sync still point at the user's line.
         if type(tensor) is torch.Tensor and not tensor.is_cpu:
-            syncs.guard.run(syncs.mark_if_in_the_model)
+            syncs.guard.run(syncs.mark)
         return self._original if tensor is None else self._original.__get__(tensor, owner)
 
 

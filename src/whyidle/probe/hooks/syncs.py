@@ -1,25 +1,31 @@
-"""Marks the moment before a model reads a value back from the device.
-
-The read empties the device's queue, so afterwards a busy device looks like a starved one.
-"""
+"""Marks the moment before the job waits for the device."""
 
 from __future__ import annotations
 
 from _thread import get_ident
 
 from whyidle import marks
+from whyidle.probe import frames, ticks
 from whyidle.probe.device import captures, device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
 
-METHODS = ("item", "cpu", "tolist", "nonzero", "__bool__", "__float__", "__int__")
+METHODS = (
+    *("item", "cpu", "tolist", "nonzero", "argwhere", "masked_select", "unique", "equal"),
+    *("allclose", "__bool__", "__float__", "__int__", "__index__", "__repr__"),
+)
 
-guard = Guard("syncs inside the model")
+guard = Guard("syncs")
 
 
-def mark_if_in_the_model() -> None:
+def line_key() -> int:
+    return recorder.key_of("line", frames.user_line(frames.callers()) or "")
+
+
+def mark() -> None:
     lane = device_clock.lane
-    if lane is None or lane.activity not in (marks.FORWARD, marks.COMPILED) or captures:
+    if lane is None or lane.activity in (marks.INPUT, marks.H2D) or captures:
         return
     if recorder.lanes.get(get_ident()) is lane:
-        lane.mark(marks.SYNC)
+        lane.mark(marks.SYNC, 0, line_key())
+        ticks.arm(lane)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from _thread import get_ident
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from whyidle import marks, probe
-from whyidle.probe import guard
+from whyidle.probe import frames, guard
 from whyidle.probe.recorder import Lane, recorder
 
 Args = tuple[Any, ...]
@@ -43,6 +44,9 @@ class Hook:
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
         lane.mark(self.activity, flags, key)
 
+    def tick(self, lane: Lane) -> None:
+        """Called in place of the rest for a nested call, when a tick is due."""
+
     def begin(self, args: Args, kwargs: Kwargs) -> tuple[Lane, int, int] | None:
         lane = recorder.lane()
         if lane is None or torch.compiler.is_compiling():
@@ -71,6 +75,8 @@ def timed(original: Callable[..., Any], hook: Hook) -> Any:
         lane = lanes.get(get_ident())
         outer = marks.OTHER if lane is None else lane.activity
         if outer not in within:
+            if lane is not None and lane.tick_due_ns and lane.tick_due_ns < recorder.clock_ns():
+                run(hook.tick, lane)
             return original(*args, **kwargs)
         begun, result = None, RAISED
         try:
@@ -89,17 +95,32 @@ def timed(original: Callable[..., Any], hook: Hook) -> Any:
     return whyidle_timed
 
 
+def follow(owner: type, method: str, by: guard.Guard, action: Callable[[Any], None]) -> None:
+    """Pass an object to `action` after each call of one of its methods that returns nothing."""
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def followed(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not is_tracing():
+            by.run(action, self)
+
+    never_compile(followed)
+    setattr(owner, method, followed)
+
+
 def never_compile(function: Callable[..., Any]) -> None:
     """Have torch.compile run this function's frame as it is, and still compile its callees."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
+    dynamo: Any = torch._C._dynamo.eval_frame
+    if hasattr(dynamo, "set_code_exec_strategy"):
+        strategy = dynamo._FrameExecStrategy(dynamo._FrameAction.SKIP, dynamo._FrameAction.DEFAULT)
+        dynamo.set_code_exec_strategy(function.__code__, strategy)
     else:
-        frames.skip_code(function.__code__)
+        dynamo.skip_code(function.__code__)
 
 
 def install() -> None:
+    frames.declare_library(os.path.dirname(torch.__file__) + os.sep, "torch/")  # If built in place.
     probe.is_compiling = torch.compiler.is_compiling
     never_compile(guard.Guard.run)
     guard.set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame

@@ -40,7 +40,8 @@ class Wait(_Waiting):
 
 class Notify(_Waiting):
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> None:
-        if _loading_lanes.get(lane) and lane is not device_clock.lane:
+        is_loading = _loading_lanes.get(lane) and lane is not device_clock.lane
+        if is_loading and not _carries_batches.get(args[0]):
             _carries_batches.put(args[0], True)
 
 

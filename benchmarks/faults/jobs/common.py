@@ -1,0 +1,76 @@
+"""What the jobs share: a model, a stopwatch, and the switch that applies a job's fix."""
+
+import atexit
+import sys
+import time
+
+import torch
+from torch import nn
+
+FIXED = "--fixed" in sys.argv
+BATCH, FEATURES = 32, 64
+UNTIMED_STEPS = 2
+
+torch.manual_seed(0)
+torch.set_num_threads(1)
+
+
+def on_the_cpu(width=1024):
+    model = nn.Sequential(
+        nn.Linear(FEATURES, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+        nn.Linear(width, FEATURES),
+    )
+    return model, torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+
+def simulated(product_ms=8.0):
+    """The simulator, on which each matrix product takes this long. A small model has five."""
+    from support import simulator
+
+    simulator.stream.operator_s = 1e-5
+    simulator.stream.costs_s = dict.fromkeys(("mm", "addmm"), product_ms / 1000)
+    simulator.count_memory()
+    _finish.append(simulator.stream.drain)
+    return simulator
+
+
+def on_the_device(model=None):
+    model = model or nn.Sequential(nn.Linear(FEATURES, 8), nn.ReLU(), nn.Linear(8, FEATURES))
+    return model.to("sim"), torch.optim.SGD(model.parameters(), lr=1e-3)
+
+
+def rows(steps):
+    return torch.randn(steps * BATCH, FEATURES)
+
+
+def update(optimizer, output):
+    loss = output.square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    _laps_s.append(time.perf_counter())
+    if len(_laps_s) == UNTIMED_STEPS:
+        _lap_with_the_device()
+    return loss.detach()
+
+
+_laps_s, _finish = [], []
+
+
+def _lap_with_the_device():
+    for wait in _finish:
+        wait()
+    _laps_s[-1] = max(_laps_s[-1], time.perf_counter() if _finish else 0)
+
+
+@atexit.register
+def _print_the_mean_step():
+    if len(_laps_s) > UNTIMED_STEPS:
+        _lap_with_the_device()
+        timed_s = _laps_s[UNTIMED_STEPS - 1 :]
+        print(f"\nstep_ms {(timed_s[-1] - timed_s[0]) / (len(timed_s) - 1) * 1000}")

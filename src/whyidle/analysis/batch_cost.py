@@ -1,0 +1,85 @@
+"""What it costs to make one batch, in whichever thread or worker makes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis.hotspots import Hotspot, Weights, hottest, name_of, totals, weights_by_stack
+from whyidle.model.run import Fetches, Ints, Mask, Samples
+from whyidle.model.stack import Stack
+
+STAGES = ("storage", "preprocessing", "collate")
+MOST_PARTS = 8
+
+
+class Maker(NamedTuple):
+    fetches: Fetches
+    counted: Mask
+    samples: Samples | None
+
+
+@dataclass(frozen=True)
+class BatchCost:
+    stages_ms: dict[str, float]
+    cpu_ms: float
+    queue_ms: float  # Waiting for a core, which is in none of the stages.
+    spots: dict[str, Hotspot | None]  # By stage.
+    parts_ms: dict[str, float]  # By function or transform, largest first.
+
+    @property
+    def ms(self) -> float:
+        return sum(self.stages_ms.values())
+
+
+def measure_batch_cost(makers: list[Maker]) -> BatchCost | None:
+    count = sum(np.count_nonzero(maker.counted) for maker in makers)
+    if not count:
+        return None
+
+    def mean_ms(column: str) -> float:
+        total_us = sum(getattr(m.fetches, column)[m.counted].sum() for m in makers)
+        return float(total_us / count / 1000)
+
+    # CPU time is capped, since a kernel that counts it in ticks can overshoot.
+    read_ms = max(mean_ms("read_wall_us") - mean_ms("read_queue_us"), 0)
+    collate_ms = max(mean_ms("collate_wall_us") - mean_ms("collate_queue_us"), 0)
+    read_cpu_ms = min(mean_ms("read_cpu_us"), read_ms)
+    stages_ms = dict(zip(STAGES, (read_ms - read_cpu_ms, read_cpu_ms, collate_ms), strict=True))
+    weights = {stage: [w for m in makers for w in _weights(m, stage)] for stage in STAGES}
+    parts_ms: dict[str, float] = {}
+    for stage, time_ms in stages_ms.items():
+        by_name = totals(weights[stage], name_of)
+        for name, time_us in by_name.items():
+            if name is not None:
+                parts_ms[name] = parts_ms.get(name, 0) + time_ms * time_us / by_name.total()
+    return BatchCost(
+        stages_ms=stages_ms,
+        cpu_ms=read_cpu_ms + min(mean_ms("collate_cpu_us"), collate_ms),
+        queue_ms=mean_ms("read_queue_us") + mean_ms("collate_queue_us"),
+        spots={stage: hottest(weights[stage]) for stage in STAGES},
+        parts_ms=dict(sorted(parts_ms.items(), key=lambda item: -item[1])[:MOST_PARTS]),
+    )
+
+
+def ready_us(fetches: Fetches) -> Ints:
+    return fetches.start_us + fetches.read_wall_us + fetches.collate_wall_us
+
+
+def _weights(maker: Maker, stage: str) -> Weights:
+    fetches, counted, samples = maker
+    if samples is None:
+        return []
+    row = np.searchsorted(fetches.start_us, samples.host_us, "right") - 1
+    chosen = (row >= 0) & counted[row] & (samples.host_us <= ready_us(fetches)[row])
+    if stage != "collate":
+        chosen &= (samples.state == marks.BLOCKED) == (stage == "storage")
+    weights = weights_by_stack(samples.stacks, samples.stack[chosen], samples.elapsed_us[chosen])
+    return [pair for pair in weights if _collates(pair[0]) == (stage == "collate")]
+
+
+def _collates(stack: Stack) -> bool:
+    return any(frame.function == marks.COLLATE_BOUNDARY for frame in stack)

@@ -1,0 +1,111 @@
+"""Everything that is known of why one process's steps take as long as they do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis import phases, recognise
+from whyidle.analysis.copies import Copies, slowest_copies
+from whyidle.analysis.hotspots import Hotspot, hottest
+from whyidle.analysis.idle import Idle
+from whyidle.analysis.ledger import Ledger
+from whyidle.analysis.loading import Loading, measure_loading
+from whyidle.analysis.profile import Profile
+from whyidle.analysis.residual import BATCHES, Part, find_parts
+from whyidle.analysis.stalls import Stall, find_stalls, sampled_waits_ms
+from whyidle.analysis.steady import Steady
+from whyidle.analysis.surprises import Recompiles, Shapes, find_recompiles, find_shapes
+from whyidle.analysis.trends import Slowdown, find_slowdown
+from whyidle.model.run import Floats, Mask, Process
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """How host and device share a step, in milliseconds."""
+
+    starved_ms: float  # The model's time in segments that ended with an empty queue.
+    unclear_ms: float
+    model_idle_bound_ms: float
+    host_model_ms: float  # The host's own work, without its waits for the device.
+    host_other_ms: float
+
+
+@dataclass(frozen=True)
+class Causes:
+    sample_count: int
+    parts: list[Part]
+    loading: Loading | None
+    overlap: Overlap | None  # None on the host's clock.
+    stalls: list[Stall]
+    copies: Copies | None
+    slowdown: Slowdown | None
+    recompiles: Recompiles | None
+    shapes: Shapes
+    forward_spot: Hotspot | None
+    anomaly_ms: float | None  # None while anomaly detection is off.
+    autocast: bool
+
+
+def find_causes(ledger: Ledger, process: Process, steady: Steady) -> Causes:
+    idle = Idle(ledger)
+    profile = Profile(ledger, idle)
+    return Causes(
+        sample_count=len(profile.segment),
+        parts=find_parts(ledger, idle, profile, process),
+        loading=measure_loading(ledger, profile, process, steady.loader),
+        overlap=None if ledger.device is None else _overlap(ledger, idle, profile),
+        stalls=find_stalls(ledger, idle, profile, process),
+        copies=slowest_copies(ledger, process),
+        slowdown=find_slowdown(ledger, profile),
+        recompiles=find_recompiles(ledger, process),
+        shapes=find_shapes(ledger, process),
+        forward_spot=hottest(profile.weights((profile.phase == phases.FORWARD) & profile.working)),
+        anomaly_ms=_anomaly_ms(ledger, profile),
+        autocast=process.settings.autocast or bool(profile.where(recognise.uses_autocast).any()),
+    )
+
+
+def hand_made_batches(steady: Steady, causes: Causes) -> Part | None:
+    made = (part for part in causes.parts if part.cause == BATCHES)
+    return None if steady.loader else next(made, None)
+
+
+def with_hand_made_batches(steady: Steady, causes: Causes) -> Steady:
+    """With no loader to time, the sampled share of the code that feeds the model is input."""
+    part = hand_made_batches(steady, causes)
+    if part is None:
+        return steady
+    phases_ms = dict(steady.phases_ms)
+    for phase, time_ms in part.phases_ms.items():
+        moved_ms = min(time_ms, phases_ms[phase])
+        phases_ms[phase] -= moved_ms
+        phases_ms["input"] = phases_ms.get("input", 0.0) + moved_ms
+    return replace(steady, phases_ms=phases_ms, host_input_ms=steady.host_input_ms + part.host_ms)
+
+
+def _overlap(ledger: Ledger, idle: Idle, profile: Profile) -> Overlap:
+    host_us = np.maximum(idle.host_us, 1)
+
+    def less_hidden_waits_ms(time_us: Floats, segments: Mask) -> float:
+        waits_ms = sampled_waits_ms(ledger, profile, time_us * segments / host_us)
+        return max(ledger.mean(time_us, segments) / 1000 - waits_ms, 0)
+
+    working_us = idle.host_us - idle.waited_us
+    return Overlap(
+        starved_ms=less_hidden_waits_ms(idle.bound_us, idle.starved),
+        unclear_ms=less_hidden_waits_ms(idle.bound_us, idle.unclear),
+        model_idle_bound_ms=less_hidden_waits_ms(idle.bound_us, idle.in_model),
+        host_model_ms=less_hidden_waits_ms(working_us, idle.in_model),
+        host_other_ms=less_hidden_waits_ms(working_us, ~idle.in_model),
+    )
+
+
+def _anomaly_ms(ledger: Ledger, profile: Profile) -> float | None:
+    backward = ledger.timeline.begins(marks.BACKWARD) & ledger.in_steady
+    checked = backward & ledger.timeline.has(marks.ANOMALY_MODE)
+    if np.count_nonzero(checked) * 2 <= np.count_nonzero(backward):
+        return None
+    return ledger.per_step_ms(profile.own_us[profile.where(recognise.captures_a_traceback)].sum())

@@ -1,0 +1,43 @@
+"""For each segment of a timeline: how long the host waited for the device, and the reverse."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis import phases
+from whyidle.analysis.device_clock import CAUGHT_UP_US, kernel_supply
+from whyidle.analysis.ledger import Ledger
+
+# Events bound the gaps between kernels and do not measure them. These shares of the bound are
+# the estimates for a queue that was empty at the segment's end, and for one that was ambiguous.
+STARVED_IDLE_SHARE = 0.9
+UNCLEAR_IDLE_SHARE = 0.5
+
+
+class Idle:
+    """With no device, all of the host's time is exposed, and counts as idle here."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        timeline = ledger.timeline
+        self.host_us = np.diff(timeline.host_us, append=timeline.host_us[-1]).astype(float)
+        self.in_model = np.isin(ledger.phase, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
+        self.bound_us = self.estimate_us = self.host_us
+        self.waited_us = np.zeros(len(timeline))
+        self.starved = self.unclear = self.drains = np.zeros(len(timeline), dtype=bool)
+        if ledger.device is None:
+            return
+
+        self.bound_us, starved, unclear = kernel_supply(timeline.host_us, ledger.device)
+        self.starved, self.unclear = starved & self.in_model, unclear & self.in_model
+        copies = timeline.begins(marks.H2D)
+        self.estimate_us = self.bound_us * np.select(
+            [self.starved, self.unclear, self.in_model | copies | ledger.validation],
+            [STARVED_IDLE_SHARE, UNCLEAR_IDLE_SHARE, 0],
+            1,
+        )
+        lag_us = ledger.clock_us - timeline.host_us
+        blocks = timeline.about(marks.SYNC) | (copies & (timeline.key & marks.BLOCKING > 0))
+        # One that came back while the device was still behind did not wait for this stream.
+        self.drains = blocks & (0.9 * lag_us <= self.host_us + CAUGHT_UP_US)
+        self.waited_us = np.where(self.drains, np.minimum(lag_us, self.host_us), 0)

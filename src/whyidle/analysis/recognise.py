@@ -1,0 +1,103 @@
+"""Tells what a stack is doing by the libraries and the calls that it uses.
+
+The user's own names decide nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from whyidle import marks
+from whyidle.analysis.hotspots import beneath_the_user, users_frames
+from whyidle.model.stack import Frame, Stack
+
+_CHECKPOINT_MODULES = (
+    *("torch.serialization", "torch.distributed.checkpoint", "safetensors", "joblib"),
+    *("accelerate.checkpointing", "deepspeed.runtime.checkpoint_engine"),
+)
+_CHECKPOINT_CALLS = {
+    *("save", "savez", "savez_compressed", "save_file", "save_pretrained", "save_checkpoint"),
+    *("save_state", "state_dict", "pickle"),
+}
+_LOGGING_MODULES = (
+    *("logging", "loguru", "tqdm", "rich", "csv", "pprint", "torch._tensor_str", "matplotlib"),
+    *("torch.utils.tensorboard", "tensorboard", "tensorboardX", "wandb", "mlflow", "comet_ml"),
+    *("neptune", "aim", "clearml", "urllib", "urllib3", "http", "requests", "httpx"),
+)
+_LOGGING_CALLS = {
+    *("print", "write", "writelines", "writerow", "write_text", "flush", "fsync", "info", "debug"),
+    *("warning", "wandb", "add_scalar", "add_scalars", "add_histogram", "add_image", "log_metric"),
+    *("log_metrics", "log_dict", "savefig", "to_csv", "json"),
+}
+_SYNCING_CALLS = {
+    *("[]", "nonzero", "argwhere", "where", "masked_select", "unique", "unique_consecutive"),
+    *("bincount", "repeat_interleave", "equal", "allclose", "tensor", "as_tensor", "to", "numpy"),
+    "synchronize",
+}
+_THIN_WRAPPERS = (
+    *(marks.DEVICE_MODULE, "torch.functional", "torch._jit_internal", "torch._tensor"),
+    *("torch.cuda", "torch.xpu", "torch.accelerator"),
+)
+_HANDOFF_MODULES = ("multiprocessing", "queue", "torch.utils.data._utils.pin_memory")
+
+
+def is_in(stack: Iterable[Frame], modules: tuple[str, ...]) -> bool:
+    dotted = tuple(f"{module}." for module in modules)
+    return any(f"{frame.module}.".startswith(dotted) for frame in stack)
+
+
+def direct_cause(stack: Stack) -> str | None:
+    """From the calls that are under way."""
+    users = users_frames(stack)
+    in_libraries = {frame.function.rpartition(".")[2] for frame in stack if frame.module}
+    # A line that is calling into Python shows what it calls; names matter for calls into C.
+    on_the_line = users[-1].uses if users else frozenset()
+    if "empty_cache" in in_libraries | on_the_line:
+        return "empty_cache"
+    if is_in(stack, _CHECKPOINT_MODULES):
+        return "checkpoint"
+    if is_in(stack, _LOGGING_MODULES):
+        return "logging"
+    if {"gc", "collect"} <= on_the_line:
+        return "gc"
+    saves = not _CHECKPOINT_CALLS.isdisjoint(in_libraries | on_the_line)
+    return "checkpoint" if saves else None
+
+
+def purpose(helpers: list[Frame], line: Frame | None) -> str | None:
+    """From what else the functions called by the loop's `line` do, innermost first."""
+    uses = [frame.function_uses for frame in reversed(helpers)]
+    if any(not _CHECKPOINT_CALLS.isdisjoint(names) for names in uses):
+        return "checkpoint"
+    uses += [line.uses] if line else []
+    return "logging" if any(not _LOGGING_CALLS.isdisjoint(names) for names in uses) else None
+
+
+def may_wait_for_the_device(stack: Stack) -> bool:
+    users, below = users_frames(stack), beneath_the_user(stack)
+    if any(frame.function.endswith("synchronize") for frame in below):
+        return True
+    if not users or _SYNCING_CALLS.isdisjoint(users[-1].uses):
+        return False
+    return all(is_in([frame], _THIN_WRAPPERS) for frame in below)
+
+
+def is_own_python(stack: Stack) -> bool:
+    """Running the user's code, or a library that it called, and not torch's."""
+    inside = [i for i, frame in enumerate(stack) if frame.function == marks.CALL_BOUNDARY]
+    called = stack[inside[0] :] if inside else stack
+    below = beneath_the_user(called)
+    return bool(users_frames(called)) and not is_in(below, ("torch", "whyidle", "importlib"))
+
+
+def captures_a_traceback(stack: Stack) -> bool:
+    """Anomaly detection does, for every operator."""
+    return is_in(stack, ("traceback", "torch.fx.traceback"))
+
+
+def hands_a_batch_over(stack: Stack) -> bool:
+    return is_in(stack, _HANDOFF_MODULES)
+
+
+def uses_autocast(stack: Stack) -> bool:
+    return is_in(stack, ("torch.amp",)) or any("autocast" in f.function_uses for f in stack)

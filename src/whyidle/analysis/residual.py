@@ -1,0 +1,194 @@
+"""Explains the time outside the model, and Python that hides inside it, from stack samples."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis import phases, recognise
+from whyidle.analysis.hotspots import Hotspot, Weights, hottest, owner_of, users_frames
+from whyidle.analysis.idle import UNCLEAR_IDLE_SHARE, Idle
+from whyidle.analysis.ledger import Ledger
+from whyidle.analysis.profile import Profile
+from whyidle.model.report import PHASES
+from whyidle.model.run import Floats, Ints, Mask, Process
+from whyidle.model.stack import Frame, Stack
+
+BATCHES = "batches"  # Code outside any DataLoader whose result goes into the model.
+FEWEST_SAMPLES = 3
+MOST_PARTS = 12
+NEIGHBOURING_LINES = 3
+
+
+@dataclass(frozen=True)
+class Part:
+    cause: str
+    spot: Hotspot | None
+    phases_ms: dict[str, float]  # Exposed time per step, by the phase that it was counted in.
+    host_ms: float  # With what the device's queue hides.
+    every_steps: float | None
+    blocked_share: float = 0.0
+
+    @property
+    def ms(self) -> float:
+        return sum(self.phases_ms.values())
+
+
+def find_parts(ledger: Ledger, idle: Idle, profile: Profile, process: Process) -> list[Part]:
+    """Largest first."""
+    shares = _Shares(ledger, idle, profile)
+    sorter = _Sorter(process.model_calls)
+    outside = ledger.timeline.activity[profile.segment] == marks.OTHER
+    usable = profile.working & ~profile.validating & ~profile.where(recognise.captures_a_traceback)
+
+    # In forward, most time is the model's by right. Operators let the GIL go, and Python holds it.
+    holds_the_gil = marks.IN_PYTHON if ledger.device else marks.BETWEEN_OPERATORS
+    intrudes = (profile.state >= holds_the_gil) & profile.where(recognise.is_own_python)
+    intrudes |= outside & (profile.state == marks.BLOCKED)
+    intrudes |= profile.where(lambda stack: recognise.direct_cause(stack) is not None)
+    in_forward = (profile.phase == phases.FORWARD) & intrudes
+    counted = usable & ((profile.phase == phases.RESIDUAL) | in_forward)
+
+    groups = profile.each(sorter.group_of, int)
+    parts = [
+        shares.part(sorter.cause_of(group), counted & (groups == group))
+        for group in _largest(groups[counted], shares.exposed_us[counted])
+    ]
+    parts = [part for part in parts if part.cause != "gc"]  # Pauses are timed, not sampled.
+    parts += [shares.collector(), _validation(ledger, profile)]
+    return sorted((part for part in parts if part.ms > 0), key=lambda part: -part.ms)
+
+
+def _largest(groups: Ints, time_us: Floats) -> list[int]:
+    totals_us, counts = np.bincount(groups, time_us), np.bincount(groups)
+    order = np.argsort(-totals_us)[:MOST_PARTS]
+    return [int(group) for group in order if counts[group]]
+
+
+class _Sorter:
+    """Puts stacks into groups: one for each known cause, and one for each other piece of code."""
+
+    def __init__(self, model_calls: list[Frame]) -> None:
+        self._calling: dict[tuple[str | None, str], set[int]] = {}
+        for frame in model_calls:
+            self._calling.setdefault((frame.file, frame.function), set()).add(frame.line)
+        self._groups: list[tuple[str, object, int]] = []  # Cause, code and line.
+
+    def cause_of(self, group: int) -> str:
+        return self._groups[group][0]
+
+    def group_of(self, stack: Stack) -> int:
+        cause, code, line = self._describe(stack)
+        for group, (its_cause, its_code, its_line) in enumerate(self._groups):
+            if (cause, code) == (its_cause, its_code) and abs(
+                line - its_line
+            ) <= NEIGHBOURING_LINES:
+                return group
+        self._groups.append((cause, code, line))
+        return len(self._groups) - 1
+
+    def _describe(self, stack: Stack) -> tuple[str, object, int]:
+        direct = recognise.direct_cause(stack)
+        if any(frame.function == marks.CALL_BOUNDARY for frame in stack):
+            return (direct, None, 0) if direct else ("user_code", owner_of(stack), 0)
+        users = users_frames(stack)
+        drivers = [i for i, f in enumerate(users) if (f.file, f.function) in self._calling]
+        loop = users[drivers[-1]] if drivers else None
+        helpers = users[drivers[-1] + 1 :] if drivers else users[1:]
+        if loop and helpers and helpers[0].function.endswith(">"):
+            helpers = helpers[1:]  # A comprehension is part of its line.
+        if loop and not self._calling[loop.file, loop.function].isdisjoint(loop.feeds):
+            return (direct if direct in ("gc", "empty_cache") else BATCHES), None, 0
+        if cause := direct or recognise.purpose(helpers, loop):
+            return cause, None, 0
+        if helpers or loop is None:
+            return "user_code", owner_of(tuple(helpers[:1]) or stack), 0
+        return "user_code", (loop.file, loop.function), loop.line
+
+
+class _Shares:
+    """Marks give each phase's time exactly, so samples need only say how it is shared."""
+
+    def __init__(self, ledger: Ledger, idle: Idle, profile: Profile) -> None:
+        self._ledger, self._idle, self._profile = ledger, idle, profile
+        segment = profile.segment
+        busy_us = np.maximum(idle.host_us - idle.waited_us, 1)[segment]
+        self._scale = np.ones(len(segment))
+        self._exposure = np.minimum(idle.bound_us[segment] / busy_us, 1)
+        sampled_us = self._exposure * (profile.own_us + profile.gc_us)
+        for phase in (phases.RESIDUAL, phases.FORWARD):
+            own = (profile.phase == phase) & ~profile.validating
+            own &= profile.working | (profile.in_a_hidden_sync & (phase == phases.FORWARD))
+            segments = (ledger.phase == phase) & ledger.in_steady & ~ledger.validation
+            if np.count_nonzero(own) < FEWEST_SAMPLES:
+                self._scale[own] = 0
+            elif sampled_us[own].sum():
+                self._scale[own] = idle.bound_us[segments].sum() / sampled_us[own].sum()
+        self.exposed_us = profile.own_us * self._exposure * self._scale
+        if ledger.device is not None:
+            # Kernels launched earlier in the same segment may have covered it.
+            self.exposed_us[(idle.in_model & ~idle.starved)[segment]] *= UNCLEAR_IDLE_SHARE
+
+    def part(self, cause: str, chosen: Mask) -> Part:
+        profile = self._profile
+        blocked = chosen & (profile.state == marks.BLOCKED)
+        blocked_share = float(profile.own_us[blocked].sum() / max(profile.own_us[chosen].sum(), 1))
+        return Part(
+            cause,
+            hottest(profile.weights(blocked if blocked_share > 0.5 else chosen)),
+            self._by_phase(chosen, self.exposed_us),
+            self._ledger.per_step_ms((profile.own_us * self._scale)[chosen].sum()),
+            self._every_steps(chosen),
+            blocked_share,
+        )
+
+    def collector(self) -> Part:
+        profile = self._profile
+        chosen = (profile.gc_us > 0) & ~profile.validating
+        # The short collections of the young generations say nothing of the period.
+        long = chosen & (profile.gc_us >= profile.gc_us.max(initial=0) / 4)
+        return Part(
+            "gc",
+            hottest(profile.weights(chosen, profile.gc_us)),
+            self._by_phase(chosen, profile.gc_us * self._exposure),
+            self._ledger.per_step_ms(profile.gc_us[chosen].sum()),
+            self._ledger.timed_count / max(len(np.unique(self._steps(long))), 1),
+        )
+
+    def _by_phase(self, chosen: Mask, time_us: Floats) -> dict[str, float]:
+        totals_us = np.bincount(self._profile.phase[chosen], time_us[chosen])
+        return {PHASES[i]: self._ledger.per_step_ms(us) for i, us in enumerate(totals_us) if us}
+
+    def _steps(self, chosen: Mask) -> Ints:
+        return self._ledger.step_of(self._profile.segment[chosen])
+
+    def _every_steps(self, chosen: Mask) -> float:
+        ledger, profile = self._ledger, self._profile
+        count = len(np.unique(self._steps(chosen)))
+        if np.count_nonzero(chosen) < 2 * count:
+            # It is short enough to fall between samples, so count the pauses that are as long.
+            phase = np.bincount(profile.phase[chosen]).argmax()
+            pauses_us = ledger.phases_us[:, phase]
+            usual_us = np.median(pauses_us[self._steps(chosen)])
+            count = max(count, int(np.count_nonzero(pauses_us[ledger.timed] >= usual_us / 2)))
+        return ledger.timed_count / count
+
+
+def _validation(ledger: Ledger, profile: Profile) -> Part:
+    time_ms = ledger.mean_ms(ledger.validation)
+    steps = np.unique(ledger.step_of(np.flatnonzero(ledger.validation & ledger.in_steady)))
+    calls: Weights = [
+        (_up_to_the_timed_call(stack), time_us)
+        for stack, time_us in profile.weights(profile.validating)
+    ]
+    every_steps = ledger.timed_count / len(steps) if len(steps) else None
+    spot = hottest([pair for pair in calls if users_frames(pair[0])])
+    return Part("validation", spot, {"residual": time_ms}, time_ms, every_steps)
+
+
+def _up_to_the_timed_call(stack: Stack) -> Stack:
+    """The line that runs the model is to blame, and not the model's own."""
+    timed = (i for i, frame in enumerate(stack) if frame.function in marks.BOUNDARIES)
+    return stack[: next(timed, len(stack))]

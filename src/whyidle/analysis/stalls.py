@@ -1,0 +1,126 @@
+"""What each sync and blocking copy costs: the idle time that the host's lead would have covered."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis import phases
+from whyidle.analysis.hotspots import totals, where_of
+from whyidle.analysis.idle import Idle
+from whyidle.analysis.ledger import Ledger
+from whyidle.analysis.profile import Profile
+from whyidle.model.run import Floats, Ints, Process
+
+# A sync that waits less than this found the queue already drained by the one before it.
+NO_WAIT_US = 100
+# Below this share of the step, samples at an indexing or a cast may be mere launches.
+SMALLEST_SAMPLED_WAIT = 0.1
+
+
+@dataclass(frozen=True)
+class Stall:
+    """All times are per step."""
+
+    where: str | None
+    is_a_copy: bool
+    idle_ms: float
+    least_ms: float
+    most_ms: float
+    waited_ms: float
+    calls: float | None  # None if it was only sampled.
+    before_input_ms: float = 0.0  # The part of `idle_ms` that is spent loading a batch.
+    in_model_ms: float = 0.0
+    followers: tuple[str, ...] = ()  # Syncs right behind it, which would wait in its place.
+
+
+def find_stalls(ledger: Ledger, idle: Idle, profile: Profile, process: Process) -> list[Stall]:
+    """Costliest first."""
+    stalls = _marked(ledger, idle, process)
+    stalls += _sampled(ledger, idle, profile, sum(stall.idle_ms for stall in stalls))
+    return sorted(stalls, key=lambda stall: -stall.idle_ms)
+
+
+def _marked(ledger: Ledger, idle: Idle, process: Process) -> list[Stall]:
+    timeline = ledger.timeline
+    at = np.flatnonzero(idle.drains)
+    if not len(at):
+        return []
+    is_a_copy = timeline.about(marks.H2D)[at]
+    line = np.where(is_a_copy, timeline.key[at] // 4, timeline.key[at])
+    changes_kind = np.append(True, is_a_copy[1:] != is_a_copy[:-1])
+    leads = (idle.waited_us[at] > NO_WAIT_US) | changes_kind
+    leader_of = np.cumsum(leads) - 1
+    first = at[leads]
+    lead_us = np.bincount(leader_of, idle.waited_us[at])
+
+    def until_the_next(time_us: Floats) -> Floats:
+        return np.minimum(np.add.reduceat(time_us, first), lead_us)
+
+    outside_us = idle.estimate_us * ~idle.in_model
+    columns = {
+        "idle_ms": until_the_next(idle.estimate_us),
+        "least_ms": until_the_next(outside_us),
+        "most_ms": until_the_next(idle.bound_us),
+        "waited_ms": lead_us,
+        "before_input_ms": until_the_next(outside_us * (ledger.phase == phases.INPUT)),
+        "in_model_ms": until_the_next(idle.estimate_us * idle.in_model),
+    }
+    counted = ledger.in_steady[first] & ~ledger.validation[first]
+    sites = line[leads] * 2 + is_a_copy[leads]
+    stalls = []
+    for site in np.unique(sites[counted]):
+        own = counted & (sites == site)
+        in_its_groups = line[own[leader_of]]
+        stalls.append(
+            Stall(
+                where=process.lines.get(int(site // 2)),
+                is_a_copy=bool(site % 2),
+                calls=np.count_nonzero(in_its_groups == site // 2) / ledger.timed_count,
+                followers=_lines(in_its_groups[in_its_groups != site // 2], process),
+                **{name: ledger.per_step_ms(us[own].sum()) for name, us in columns.items()},
+            )
+        )
+    return stalls
+
+
+def _lines(keys: Ints, process: Process) -> tuple[str, ...]:
+    found = (process.lines.get(key) for key, _ in Counter(keys.tolist()).most_common(3))
+    return tuple(where for where in found if where)
+
+
+def sampled_waits_ms(ledger: Ledger, profile: Profile, share_of_segments: Floats) -> float:
+    """Waits that no mark shows lie inside the idle bounds, though the device was busy."""
+    chosen = profile.in_a_hidden_sync
+    return ledger.per_step_ms((profile.own_us * share_of_segments[profile.segment])[chosen].sum())
+
+
+def _sampled(ledger: Ledger, idle: Idle, profile: Profile, charged_ms: float) -> list[Stall]:
+    def idle_ms(time_us: Floats) -> float:
+        busy_share = time_us * idle.in_model / np.maximum(idle.host_us, 1)
+        total_ms = ledger.mean(time_us, ~ledger.validation) / 1000
+        return max(total_ms - sampled_waits_ms(ledger, profile, busy_share) - charged_ms, 0)
+
+    by_line_us = totals(profile.weights(profile.in_a_hidden_sync), where_of)
+    waits_us = {
+        k: us for k, us in by_line_us.items() if us > SMALLEST_SAMPLED_WAIT * ledger.steady_us
+    }
+    if not waits_us:
+        return []
+    outside_us = idle.estimate_us * ~idle.in_model
+    totals_ms = {
+        "idle_ms": idle_ms(idle.estimate_us),
+        "least_ms": idle_ms(outside_us),
+        "most_ms": idle_ms(idle.bound_us * (ledger.phase != phases.H2D)),
+        "before_input_ms": idle_ms(outside_us * (ledger.phase == phases.INPUT)),
+        "in_model_ms": idle_ms(idle.estimate_us * idle.in_model),
+    }
+    stalls = []
+    for where, waited_us in waits_us.items():
+        share, waited_ms = waited_us / sum(waits_us.values()), ledger.per_step_ms(waited_us)
+        times_ms = {name: min(ms * share, waited_ms) for name, ms in totals_ms.items()}
+        stalls.append(Stall(where, False, waited_ms=waited_ms, calls=None, **times_ms))  # type: ignore[arg-type]
+    return stalls

@@ -1,0 +1,25 @@
+"""A sampled call stack."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A library's frame has a module, and the user's has a file and a line."""
+
+    function: str
+    module: str | None = None
+    file: str | None = None
+    line: int = 0
+    uses: frozenset[str] = frozenset()  # The names in this statement.
+    function_uses: frozenset[str] = frozenset()  # Those in its whole function, if that is short.
+    feeds: frozenset[int] = frozenset()  # The lines of the function that use its result.
+
+    @property
+    def where(self) -> str | None:
+        return None if self.file is None else f"{self.file}:{self.line}"
+
+
+Stack = tuple[Frame, ...]  # Outermost first.

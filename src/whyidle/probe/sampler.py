@@ -1,0 +1,102 @@
+"""Samples the stacks of the training thread, and of any thread that is loading a batch."""
+
+from __future__ import annotations
+
+import os
+import random
+import resource
+import time
+
+from whyidle import marks
+from whyidle.probe import handover, procfs, stacks
+from whyidle.probe.collector import Pauses
+from whyidle.probe.guard import Guard
+from whyidle.probe.output import start_unseen_thread
+from whyidle.probe.recorder import Lane, recorder
+
+# Short jobs need enough samples, and long ones low cost.
+SHORTEST_PERIOD_S = 0.01
+LONGEST_PERIOD_S = 0.1
+PERIODS_SO_FAR = 2000
+THREAD_CHECK_EVERY = 8
+
+_sleep, _monotonic = time.sleep, time.monotonic  # The job may mock them.
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._pauses: Pauses | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self.trainer: Lane | None = None
+        self._started = False
+        self._keys = stacks.StackKeys()
+        self._guard = Guard("stack samples")
+        self._positions: list[tuple[int, int]] = []
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            self._guard.run(start_unseen_thread, self._run)
+
+    def _run(self) -> None:
+        self._guard.run(self._loop)
+        handover.restore()
+
+    def _loop(self) -> None:
+        pauses = self._pauses = self._pauses or Pauses()
+        pauses.take_us()
+        jitter = random.Random()  # A loop with a steady beat must not hide between samples.
+        started_s, last_us, turn = _monotonic(), recorder.clock_ns() // 1000, 0
+        while True:
+            if turn % THREAD_CHECK_EVERY == 0:
+                self._set_handover()
+            turn += 1
+            period_s = (_monotonic() - started_s) / PERIODS_SO_FAR
+            period_s = min(max(period_s, SHORTEST_PERIOD_S), LONGEST_PERIOD_S)
+            state = _sleep_and_take_the_gil(period_s * (0.5 + jitter.random()))
+            now_us = recorder.clock_ns() // 1000
+            self.sample(state, now_us, now_us - last_us, pauses.take_us())
+            last_us = now_us
+
+    def sample(self, state: int, now_us: int, elapsed_us: int, gc_us: int) -> None:
+        for thread, lane in list(recorder.lanes.items()):
+            if lane is not self.trainer and not lane.is_fetching:
+                continue
+            mark, outside_the_model = lane.count - 1, lane.activity in (marks.OTHER, marks.INPUT)
+            stack = stacks.stack_of(thread)
+            if stack:
+                asks = state == marks.IN_NATIVE_CODE and outside_the_model
+                own = marks.BLOCKED if asks and procfs.is_blocked(lane.thread_id) else state
+                lane.samples += (now_us, mark, self._keys.key_of(stack), own, elapsed_us, gc_us)
+
+    def _set_handover(self) -> None:
+        before = self._positions
+        self._positions = [(id(code), at) for code, at in stacks.positions_of_all_threads()]
+        moved = sum(position not in before for position in self._positions)
+        if moved <= 1 or not before:
+            handover.hasten()
+        else:
+            handover.restore()
+
+
+def _sleep_and_take_the_gil(time_s: float) -> int:
+    """The number of times that this thread had to block tells what the job was doing."""
+    before = _times_blocked()
+    _sleep(time_s)
+    waits = _times_blocked() - before - 1
+    if waits <= 0:
+        return marks.IN_NATIVE_CODE
+    return marks.BETWEEN_OPERATORS if waits == 1 else marks.IN_PYTHON
+
+
+def _times_blocked() -> int:
+    if not hasattr(resource, "RUSAGE_THREAD"):
+        return 0
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+sampler = Sampler()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=sampler.reset)

@@ -1,0 +1,114 @@
+"""Reads other threads' stacks, and gives each distinct one a key in the journal."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType
+from typing import Any
+
+from whyidle import marks
+from whyidle.probe import bytecode, frames
+from whyidle.probe.recorder import recorder
+from whyidle.probe.tags import Tags
+
+Position = tuple[CodeType, int]
+
+MOST_STACKS = 4000
+MOST_NAMES = 48
+# Their insides vary without end, and say nothing more.
+_OPAQUE = ("importlib._bootstrap", "torch._dynamo.convert_frame", marks.DEVICE_MODULE)
+_PLUMBING = ("torch.nn.modules.module", "whyidle")
+
+_position = attrgetter("f_code", "f_lasti")
+_ONCE = [()]
+
+
+def _at_once(lazy: Iterator[Any]) -> list[Any]:
+    """Drain an iterator that is built of C functions alone, with the collector off.
+
+    No bytecode runs, so no other thread does, and none of the job's frames is held afterwards.
+    Before Python 3.12, a collection in the middle of a stack walk can deadlock or crash.
+    """
+    guarded = chain(starmap(gc.disable, _ONCE), lazy, starmap(gc.enable, _ONCE))
+    if not gc.isenabled():
+        return list(lazy)
+    try:
+        return list(guarded)[1:-1]
+    except BaseException:
+        gc.enable()
+        raise
+
+
+def stack_of(thread: int) -> list[Position]:
+    """Innermost first. Empty if the thread has ended."""
+    top = map(methodcaller("get", thread), starmap(sys._current_frames, _ONCE))
+    outwards: Iterator[Any] = accumulate(chain(top, repeat("f_back")), getattr)
+    return _at_once(map(_position, takewhile(bool, outwards)))
+
+
+def positions_of_all_threads() -> list[Position]:
+    tops = chain.from_iterable(map(dict.values, starmap(sys._current_frames, _ONCE)))
+    return _at_once(map(_position, tops))
+
+
+class _Function:
+    def __init__(self, code: CodeType) -> None:
+        self.module = frames.library_of(code.co_filename)
+        self.name = getattr(code, "co_qualname", code.co_name)
+        self.is_opaque = (self.module or "").startswith(_OPAQUE)
+        is_a_boundary = code.co_name in marks.BOUNDARIES
+        self.is_plumbing = (self.module or "").startswith(_PLUMBING) and not is_a_boundary
+        self.begins_a_fetch = code.co_name == marks.FETCH_BOUNDARY
+        self._listing: bytecode.Listing | None = None
+        self._keys: dict[int, int] = {}
+
+    def key_at(self, code: CodeType, offset: int) -> int:
+        offset = 0 if self.module else offset
+        key = self._keys.get(offset)
+        if key is None:
+            key = self._keys[offset] = recorder.new_key()
+            recorder.note("frame", key=key, **self._describe(code, offset))
+        return key
+
+    def _describe(self, code: CodeType, offset: int) -> dict[str, Any]:
+        if self.module:
+            name = code.co_name if code.co_name in marks.BOUNDARIES else self.name
+            return {"module": self.module, "function": name}
+        self._listing = self._listing or bytecode.Listing(code)
+        return {
+            "file": code.co_filename,
+            "line": bytecode.line_at(code, offset),
+            "function": self.name,
+            "uses": self._listing.uses(offset)[-MOST_NAMES:],
+            "function_uses": code.co_names if len(code.co_names) <= MOST_NAMES else (),
+            "feeds": self._listing.feeds(offset),
+        }
+
+
+class StackKeys:
+    def __init__(self) -> None:
+        self._functions: Tags[_Function] = Tags()
+        self._keys: dict[tuple[int, ...], int] = {}
+
+    def key_of(self, stack: list[Position]) -> int:
+        kept: list[tuple[int, bool]] = []
+        for code, offset in stack:
+            function = self._functions.get(code) or self._functions.put(code, _Function(code))
+            if function.is_opaque:
+                kept.clear()
+            if not function.is_plumbing:
+                kept.append((function.key_at(code, offset), function.module is None))
+            if function.begins_a_fetch:
+                break  # In a forked worker, the frames beyond are its parent's.
+        keys = tuple(key for key, _ in kept)
+        if keys not in self._keys and len(self._keys) >= MOST_STACKS:
+            keys = (keys[0], *(key for key, is_the_users in kept[1:] if is_the_users))
+        key = self._keys.get(keys)
+        if key is None:
+            key = self._keys[keys] = recorder.new_key()
+            recorder.note("stack", key=key, frames=keys[::-1])
+        return key

@@ -1,0 +1,200 @@
+"""INPUT_BOUND: the step waits for data. Only time that the device waits is counted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from whyidle.analysis.causes import hand_made_batches
+from whyidle.analysis.loading import Loading
+from whyidle.analysis.residual import Part
+from whyidle.model.report import Finding
+from whyidle.rules.finding import Evidence, at, place
+from whyidle.rules.forecast import Gain, loss, most_gain_ms
+from whyidle.rules.workers import Plan, keep_up_on_average, plan_workers
+from whyidle.units import count, milliseconds, number
+
+# Below this share of the step, the cure rarely repays the change.
+INPUT_SHARE = 0.15
+
+LESS_WORK = {
+    "storage": "read less, or from faster storage: a local copy, or shards in place of small files",
+    "preprocessing": "do less work per sample: decode and resize once, or augment on the GPU",
+    "collate": "make collate_fn cheaper: work on whole tensors, and not sample by sample",
+}
+
+
+class _Diagnosis(NamedTuple):
+    cause: str | None
+    where: str | None
+    evidence: str
+    fix: str
+    gain: Gain
+
+
+def input_bound(seen: Evidence) -> Iterator[Finding]:
+    collector_ms = sum(p.phases_ms.get("input", 0) for p in seen.causes.parts if p.cause == "gc")
+    lost_ms = seen.unexplained_ms("input") - collector_ms
+    if not seen.matters(lost_ms, INPUT_SHARE):
+        return
+    if part := hand_made_batches(seen.steady, seen.causes):
+        found = _hand_made(seen, part, lost_ms)
+    elif loading := seen.causes.loading:
+        found = _in_the_loader(seen, loading, lost_ms)
+    else:
+        found = _unseen(seen, lost_ms)
+    evidence, hidden_ms = found.evidence, seen.steady.host_input_ms - lost_ms
+    if seen.causes.overlap and hidden_ms > 0.1 * lost_ms and not seen.explained_ms["input"]:
+        evidence += f" Queued GPU work hides {milliseconds(hidden_ms)} a step."
+    yield loss(
+        seen,
+        "INPUT_BOUND",
+        lost_ms,
+        "waits for data",
+        evidence=evidence,
+        fix=found.fix,
+        cause=found.cause,
+        where=found.where,
+        gain=found.gain,
+        frees_the_loader=True,
+    )
+
+
+def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> _Diagnosis:
+    cause = "storage" if part.blocked_share > 0.5 else "preprocessing"
+    return _Diagnosis(
+        cause,
+        part.spot.where if part.spot else None,
+        f"Batches are made on the training thread, in {milliseconds(part.host_ms)} a step, most "
+        f"of it {_NATURES[cause]} at {place(part.spot, 'one line')}.",
+        f"Move that into a DataLoader with workers, or {LESS_WORK[cause]}.",
+        Gain(lost_ms, most_ms=most_gain_ms(seen, part.host_ms)),
+    )
+
+
+def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> _Diagnosis:
+    waits_ms, loader = loading.waits_ms, loading.loader
+    wait = max(waits_ms, key=waits_ms.__getitem__)
+    wait_ms, line = min(waits_ms[wait], lost_ms), loader.built_at or loader.where
+    if wait == "making":
+        return _making(seen, loading, wait_ms)
+    # Time that the trainer no longer spends here is time that the workers no longer have.
+    gain = Gain(min(wait_ms, max(seen.steady.mean_ms - loading.step_ms, 0)))
+    per_batch = milliseconds(waits_ms[wait] / loading.batches_per_step)
+    if wait == "worker_startup":
+        per_pass_ms = waits_ms[wait] / loading.batches_per_step * loading.batches_per_pass
+        return _Diagnosis(
+            wait,
+            line,
+            f"Starting and stopping {count(loader.workers, 'worker')} takes "
+            f"{milliseconds(per_pass_ms)} for each pass of {loading.batches_per_pass:,.0f} "
+            "batches.",
+            "Make passes longer, or the data set's __iter__ and first read cheaper."
+            if loader.persistent
+            else f"DataLoader(persistent_workers=True){at(line)}",
+            Gain(wait_ms),
+        )
+    if wait == "handoff":
+        what = "Receiving and pinning" if loader.pins else "Receiving"
+        return _Diagnosis(
+            wait,
+            line,
+            f"{what if loader.workers else 'Pinning'} a finished batch takes {per_batch}; making "
+            f"it takes {milliseconds(loading.cost.ms)}.",
+            "Return a few large tensors in a small dtype, such as uint8. Arrays, lists and other "
+            "objects are pickled, and each tensor is handed over on its own.",
+            gain,
+        )
+    spot = loading.sampling_spot
+    return _Diagnosis(
+        "preprocessing",
+        (spot.where if spot else None) or line,
+        f"{place(spot, 'Choosing samples')} takes {per_batch} a batch in the trainer itself, where "
+        "workers cannot help.",
+        "Make the sampler cheaper: work out the order once an epoch, with array operations.",
+        gain,
+    )
+
+
+def _making(seen: Evidence, loading: Loading, wait_ms: float) -> _Diagnosis:
+    step_ms, cost, loader = seen.steady.mean_ms, loading.cost, loading.loader
+    cause = max(cost.stages_ms, key=cost.stages_ms.__getitem__)
+    stage_ms, spot = cost.stages_ms[cause], cost.spots[cause]
+    makers = loader.workers or int(seen.account.fed_by_a_thread)
+
+    fed_step_ms = max(step_ms - wait_ms, 0.01 * step_ms)
+    if makers and cause != "storage" and seen.cores and not seen.causes.overlap:
+        fed_step_ms *= 1 - seen.cores.queue_share  # The workers no longer take the model's core.
+    left_ms = loading.batches_per_step * (cost.ms - stage_ms)
+    host_ms = loading.batches_per_step * stage_ms * (1 + cost.queue_ms / max(cost.ms, 1e-6))
+    without_ms = max(fed_step_ms, left_ms / makers if makers else step_ms - host_ms)
+    plan = plan_workers(seen, loading, fed_step_ms)
+    best_ms = min(without_ms, plan.step_ms)
+    gain = Gain(
+        step_ms - best_ms,
+        step_ms - plan.step_ms if plan.workers else None,
+        most_gain_ms(seen, seen.steady.host_input_ms) if not makers else None,
+    )
+
+    named_ms = stage_ms * spot.share if spot and spot.share >= 0.5 else stage_ms
+    subject = place(spot, _STAGE_NAMES[cause])
+    if spot and spot.share < 0.5:
+        subject = f"{_STAGE_NAMES[cause]}, led by {subject},"
+    evidence = (
+        f"{subject} takes {number(named_ms)} of the {milliseconds(cost.ms)} that a batch costs. "
+        f"It is {_NATURES[cause]}, and {_staffing(seen, loading, cause)}."
+    )
+    line = loader.built_at or loader.where
+    where = spot.where if spot and spot.where else line
+    return _Diagnosis(cause, where, evidence, _fix(seen, loading, cause, plan, line), gain)
+
+
+_STAGE_NAMES = {"storage": "Reading", "preprocessing": "Preprocessing", "collate": "Collating"}
+_NATURES = {
+    "storage": "blocked on a disk or network",
+    "preprocessing": "CPU work",
+    "collate": "in collate_fn",
+}
+
+
+def _staffing(seen: Evidence, loading: Loading, cause: str) -> str:
+    workers = loading.loader.workers
+    if not workers:
+        return "the DataLoader has no workers"
+    if seen.cores is None or cause == "storage":
+        return f"the DataLoader has {count(workers, 'worker')}"
+    cores = f"{seen.cores.per_rank:.3g} core{'' if seen.cores.per_rank == 1 else 's'}"
+    return f"{count(workers, 'worker')} {'has' if workers == 1 else 'share'} {cores}"
+
+
+def _fix(seen: Evidence, loading: Loading, cause: str, plan: Plan, line: str | None) -> str:
+    loader, less_work = loading.loader, LESS_WORK[cause]
+    if plan.workers:
+        fix = f"DataLoader(num_workers={plan.workers}, persistent_workers=True){at(line)}"
+        if loader.iterable and plan.workers > 1 >= loader.workers:
+            fix += ", with the data set split by get_worker_info()"
+        return fix if plan.keeps_up else f"{fix}. That fills the cores; for the rest, {less_work}."
+    if keep_up_on_average(seen, loading):
+        return (
+            "The workers keep up on average, but not at the start of a pass or after a slow "
+            f"sample. Raise prefetch_factor, make passes longer, or {less_work}."
+        )
+    if cause == "storage":
+        return f"{less_work.capitalize()}."
+    return f"The cores are full, so {less_work}."
+
+
+def _unseen(seen: Evidence, lost_ms: float) -> _Diagnosis:
+    """A span marks the wait, or the loader's inside was not recorded."""
+    steady, loader, cause = seen.steady, seen.steady.loader, None
+    evidence = f"Waiting for batches takes {seen.of_the_step(lost_ms)}."
+    if loader is None:
+        fix = "Prepare batches ahead of time, in other processes: a DataLoader with workers does."
+    elif loader.workers and steady.opening_ms > lost_ms / 2:
+        cause = "worker_startup"
+        evidence += " Most of it comes at the start of each pass."
+        fix = "Make passes longer." if loader.persistent else "DataLoader(persistent_workers=True)"
+    else:
+        evidence += f" The DataLoader has {count(loader.workers, 'worker')}."
+        fix = f"If cores are free, raise num_workers. If not, {LESS_WORK['preprocessing']}."
+    return _Diagnosis(cause, loader.where if loader else None, evidence, fix, Gain(lost_ms))

@@ -1,0 +1,65 @@
+"""How many loader workers would keep up, given the cores."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from whyidle.analysis.loading import Loading
+from whyidle.rules.finding import Evidence
+
+HEADROOM = 1.15
+# Workers that spend this share of their time waiting for a core have none to spare.
+CROWDED_SHARE = 0.25
+# More workers are advised only if they would cut the step by this much.
+WORTHWHILE_SHARE = 0.15
+MOST_WORKERS = 64
+# Workers that are busy for less of the step than this keep up on average.
+BUSY_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class Plan:
+    workers: int | None  # None where more would not help.
+    step_ms: float  # With them.
+    keeps_up: bool
+
+
+def plan_workers(seen: Evidence, loading: Loading, fed_step_ms: float) -> Plan:
+    """`fed_step_ms` is the step as it would be with batches always ready."""
+    step_ms, cost, has = seen.steady.mean_ms, loading.cost, loading.loader.workers
+    work_ms, cpu_ms = (loading.batches_per_step * ms for ms in (cost.ms, cost.cpu_ms))
+    pace_ms = fed_step_ms
+    if seen.cores is not None:
+        # On a device the trainer mostly waits, but it still needs a core to launch kernels from.
+        trainer_cores = 1 if seen.account.process.device else seen.cores.threads or 1
+        trainer_ms = fed_step_ms * min(trainer_cores, seen.cores.per_rank)
+        pace_ms = max(pace_ms, (cpu_ms + trainer_ms) / seen.cores.per_rank)
+    workers = min(math.ceil(HEADROOM * work_ms / pace_ms), MOST_WORKERS)
+    if seen.cores is not None and cost.cpu_ms > cost.ms / 2:
+        workers = min(workers, max(math.floor(seen.cores.per_rank), 1))
+    new_step_ms = max(pace_ms, work_ms / max(workers, 1))
+    crowded = cost.cpu_ms > cost.ms / 2 and cost.queue_ms > CROWDED_SHARE * cost.ms
+    if workers <= has or crowded or new_step_ms > (1 - WORTHWHILE_SHARE) * step_ms:
+        return Plan(None, step_ms, keeps_up=False)
+    return Plan(workers, new_step_ms, keeps_up=new_step_ms <= HEADROOM * fed_step_ms)
+
+
+def keep_up_on_average(seen: Evidence, loading: Loading) -> bool:
+    busy_ms = loading.step_ms * (1 + loading.cost.queue_ms / max(loading.cost.ms, 1e-6))
+    return bool(loading.loader.workers) and seen.share(busy_ms) < BUSY_SHARE
+
+
+def limiting_hardware(seen: Evidence) -> str | None:
+    """Of a job that waits for its loader, once more workers would not help."""
+    loading = seen.causes.loading
+    if seen.earlier("HOST_PRESSURE"):
+        return "storage" if any(f["cause"] == "io_wait" for f in seen.found) else None
+    if loading is None or keep_up_on_average(seen, loading):
+        return None
+    if max(loading.waits_ms.values()) > loading.waits_ms["making"]:
+        return None
+    fed_step_ms = max(seen.steady.mean_ms - loading.waits_ms["making"], 0.01 * seen.steady.mean_ms)
+    if plan_workers(seen, loading, fed_step_ms).workers:
+        return None
+    return "cores" if loading.cost.cpu_ms > loading.cost.ms / 2 else "storage"
