@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support.jobs import Project
+from support.jobs import Project, environment
+from support.scripts import Scripts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -20,6 +21,24 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def scripts():
+    server = Scripts(environment())
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def virtual(scripts, project):
+    """Runs a script on a clock that only it moves, with a stack sample every millisecond."""
+    return lambda *parts: scripts.run(project, parts, virtual=True)
+
+
+@pytest.fixture
+def real(scripts, project):
+    return lambda *parts: scripts.run(project, parts, virtual=False)
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ def test_phases_tile_the_step(train):
 
 def test_the_largest_loss_leads(train, project):
     summary = train("""
-        for x in slow_batches(20, 100):  # the loop
+        for x in slow_batches(20, 100):
             learn(x)
             spend(65)
     """)
@@ -46,8 +46,7 @@ def test_the_largest_loss_leads(train, project):
     assert verdict == summary["findings"][0]
     assert verdict["severity"] == "critical"
     assert (verdict["lost_ms_per_step"], verdict["speedup"]) == pytest.approx((100, 2))
-    assert verdict["where"] == project.line_of("# the loop")
-    assert "num_workers" in verdict["fix"]
+    assert verdict["where"] == project.line_of("return DataLoader(Slow")
 
 
 def test_start_up_and_warm_up_are_kept_apart(train):

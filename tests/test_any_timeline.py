@@ -7,14 +7,24 @@ from hypothesis import strategies as st
 from support.jobs import phases
 
 from whyidle import marks
-from whyidle.model.run import Process, Run, Stamps, Timeline
+from whyidle.model.run import Fetches, Loader, Process, Run, Samples, Stamps, Timeline, Worker
+from whyidle.model.stack import Frame
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 from whyidle.rules.diagnose import diagnose
 
 ACTIVITIES = range(marks.INPUT, marks.CLIP + 1)
-SUBJECTS = [*ACTIVITIES, marks.WAIT, marks.SYNC, marks.STEP, marks.SPAN, marks.BREAK]
+SUBJECTS = [*ACTIVITIES, marks.WAIT, marks.SYNC, marks.STEP, marks.SPAN, marks.BREAK, marks.TICK]
+
+LOOP = Frame("<module>", file="a.py", line=3, uses=frozenset({"[]"}), feeds=frozenset({3}))
+HELPER = Frame("helper", file="a.py", line=9, function_uses=frozenset({"print"}))
+STACKS = {
+    1: (LOOP,),
+    2: (HELPER, Frame("save", "torch.serialization")),
+    3: (Frame(marks.FETCH_BOUNDARY, "whyidle"), HELPER),
+    4: (HELPER, Frame(marks.CALL_BOUNDARY, "whyidle"), HELPER),
+}
 
 # A subject, its flags, a key, and how long it takes.
 call = st.tuples(
@@ -44,12 +54,20 @@ def test_time_is_conserved(before, turn, turns, lost, on_device):
     stamps = (
         Stamps(stamped, host_us[stamped] * 2, stamped * 0) if on_device and len(stamped) else None
     )
-    timelines = [Timeline(host_us, columns[1].astype(np.uint16), *columns[2:], stamps)]
-    process = Process(1, "node", 0.0, 0.0, span_names={1: "validation"})
+    at = np.arange(len(host_us))
+    samples = Samples(host_us + 1, at, at % 5, at % 4, columns[0] + 1, at % 3 * 500, STACKS)
+    fetches = Fetches(host_us, at, at % 3, *[columns[0] // part for part in (2, 3, 9, 4, 5, 7)])
+    timelines = [
+        Timeline(host_us, columns[1].astype(np.uint16), *columns[2:], stamps, samples, fetches)
+    ]
+    process = Process(1, "node", 0.0, 0.0, span_names={1: "validation"}, model_calls=[LOOP])
+    process.loaders = {2: Loader("a.py:1", 0, False), 3: Loader("a.py:2", 2, False)}
+    process.workers = {3: [Worker(fetches, samples, None), None]}
     process.timelines = [timeline for timeline in timelines if len(timeline)]
 
     report = diagnose(Run(processes=[process]))
     assert render_json(report)
     assert max(map(len, render_text(report, Style()).splitlines())) <= 80
+    assert all((found["speedup"] or 1) >= 1 for found in report["findings"])
     assert all(time_ms >= 0 for time_ms in phases(report).values())
     assert sum(phases(report).values()) == pytest.approx(report["steps"]["time_ms"]["mean"] or 0)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.jobs import environment, kinds, phases
-from support.workload import Server, Workload
+from support.workload import Workload, Workloads
 
 import whyidle
 
@@ -15,7 +15,7 @@ TINY_KERNELS = (100, 0.1, 0.002)
 
 
 def serve(device, tmp_path_factory):
-    server = Server(device, environment())
+    server = Workloads(device, environment())
 
     def run(workload):
         folder = tmp_path_factory.mktemp("workload")
@@ -55,7 +55,7 @@ SCENARIOS = {
     ),
     "a sync exposes the loader": (
         Workload(input_ms=20, sync=True),
-        "INPUT_BOUND",
+        "INPUT_BOUND SYNC_BOUND",
         52,
         {"input": 20},
     ),
@@ -74,7 +74,7 @@ SCENARIOS = {
     ),
     "logging after a sync": (
         Workload(residual_ms=20, sync=True),
-        "RESIDUAL_HEAVY",
+        "RESIDUAL_HEAVY SYNC_BOUND",
         52,
         {"residual": 20},
     ),
@@ -85,11 +85,17 @@ SCENARIOS = {
         82,
         {"forward": 60},
     ),
-    "several small costs": (
+    "small costs that one sync exposes": (
         Workload(input_ms=5, residual_ms=6, sync=True),
-        "BALANCED",
+        "SYNC_BOUND",
         43,
         {"input": 5, "residual": 6},
+    ),
+    "several small costs": (
+        Workload(input_ms=5, copy_ms=5, sync=True),
+        "BALANCED",
+        42,
+        {"input": 5, "h2d": 5},
     ),
     "a queue that never empties": (Workload(steps=150), "COMPUTE_BOUND", 32, {"backward": 20}),
     "a captured graph": (Workload(graph=True), "COMPUTE_BOUND", 32, {"forward": 32}),
@@ -101,7 +107,7 @@ def test_only_exposed_time_is_blamed(device, name):
     run, tolerance_ms = device
     workload, verdict, step_ms, phases_ms = SCENARIOS[name]
     summary, _ = run(workload)
-    assert kinds(summary) == [verdict]
+    assert kinds(summary) == verdict.split()
     assert summary["steps"]["count"] == workload.steps
     assert summary["steps"]["clock"] == "device"
     assert summary["steps"]["time_ms"]["mean"] == pytest.approx(step_ms, abs=tolerance_ms)

@@ -168,6 +168,42 @@ def test_copying_saving_and_tracing_the_model(project, device):
     assert_same(project, DEVICES[device], source)
 
 
+def test_the_sampler_leaves_the_interpreter_s_settings_as_the_job_made_them(project):
+    source = """
+        import gc, signal, threading
+        seen = set()
+        def look():
+            for _ in range(300):
+                model(torch.ones(4, 8))
+                time.sleep(0.001)
+                seen.add((sys.getswitchinterval(), gc.isenabled()))
+            print(seen, threading.active_count(), signal.getitimer(signal.ITIMER_PROF))
+            seen.clear()
+        look()
+        sys.setswitchinterval(0.02), gc.disable()
+        look()
+    """
+    assert_same(project, source)
+
+
+def test_ctrl_c_during_a_collection_is_not_swallowed(real):
+    real("""
+        import gc, signal
+        model(torch.ones(4, 8))
+        while not gc.callbacks:
+            time.sleep(0.01)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.005)
+        try:
+            gc.collect()
+            time.sleep(5)
+        except KeyboardInterrupt:
+            pass
+        else:
+            raise AssertionError("it was swallowed")
+    """)
+
+
 def test_an_exception_from_the_job_s_signal_handler_is_not_swallowed(project):
     summary = project.train("""
         import signal
@@ -199,6 +235,7 @@ def test_an_exception_from_the_job_s_signal_handler_is_not_swallowed(project):
     [
         ("hooks.loader.first_tensor = None", "input wait"),
         ("hooks.forward._identify = None", "forward"),
+        ("hooks.fetch._reading = None", "the inside of the loader"),
         ("simulator.Event.elapsed_time = None", "the device clock"),
     ],
 )

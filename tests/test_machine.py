@@ -1,6 +1,7 @@
 """GPU and host readings, through the real nvidia-ml-py on a stand-in driver."""
 
 import pytest
+import torch
 from support.jobs import kinds
 
 # The sleeps make the run long enough to sample, and each step's shares plain.
@@ -77,7 +78,9 @@ def test_utilization_is_a_symptom(project, nvml, util_pct, input_s, expected):
 def test_a_cpu_job_lists_the_visible_cards_as_unused(project, nvml):
     summary = project.train(ON_THE_CPU, env={**nvml, "CUDA_VISIBLE_DEVICES": "1"})
     assert [(gpu["index"], gpu["used_by_job"]) for gpu in summary["gpus"]] == [(1, False)]
-    assert summary["verdict"]["evidence"] == "The model ran on the CPU."
+    assert kinds(summary) == ["GPU_UNUSED", "LOW_GPU_UTILIZATION"]
+    build = "model_on_cpu" if torch.version.cuda else "cpu_build"
+    assert summary["verdict"]["cause"] == build
 
 
 def test_an_unsupported_reading_is_null(project, nvml):

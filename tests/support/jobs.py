@@ -35,6 +35,9 @@ VIRTUAL_TIME = """\
 from whyidle.probe.recorder import recorder
 now_ms = 0
 recorder.clock_ns = lambda: int(now_ms * 1e6)
+from whyidle.probe import procfs, sampler
+sampler.sampler.start = lambda: None  # Its thread runs on the real clock.
+procfs.thread_usage_us = lambda: (int(now_ms * 1e3), 0)
 
 def spend(ms):
     global now_ms
@@ -151,4 +154,7 @@ def phases(summary):
 
 
 def kinds(summary):
-    return [finding["kind"] for finding in summary["findings"]]
+    """Less the tips that depend on which card a test happens to run on."""
+    tips = ("SMALL_BATCH", "FULL_PRECISION", "CUDNN_BENCHMARK", "GPU_UNUSED")
+    found = summary["findings"]
+    return [f["kind"] for f in found if f["kind"] not in tips or f["severity"] != "info"]

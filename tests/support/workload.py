@@ -1,16 +1,10 @@
-"""A training loop whose every cost is dialled in, on the simulator or on real CUDA.
-
-Run as a server: each line of stdin is a request, which a fresh child runs under the probe.
-"""
+"""A training loop whose every cost is dialled in, on the simulator or on real CUDA."""
 
 import dataclasses
-import json
-import os
-import subprocess
 import sys
 import time
-import traceback
-from pathlib import Path
+
+from support import forking
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,26 +27,13 @@ class Workload:
     drift: float = 0
 
 
-class Server:
+class Workloads(forking.Server):
     def __init__(self, device, environment):
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "support.workload", device],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=environment,
-        )
+        super().__init__(environment, "support.workload", device)
 
     def run(self, workload, folder):
         """Records into `folder`, and returns what truly happened."""
-        request = {"workload": dataclasses.asdict(workload), "folder": str(folder)}
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        truth = json.loads(self._process.stdout.readline())
-        assert "error" not in truth, truth["error"]
-        return truth
-
-    def close(self):
-        self._process.communicate()
+        return self.ask(folder, workload=dataclasses.asdict(workload))
 
 
 class Simulated:
@@ -62,11 +43,13 @@ class Simulated:
         from support import simulator
         from whyidle.probe.hooks import graphs
         from whyidle.probe.recorder import recorder
+        from whyidle.probe.sampler import sampler
 
         self.stream = stream = simulator.stream
         stream.clock = simulator.VirtualClock()
         stream.depth, stream.drift = workload.queue_depth, workload.drift
         recorder.clock_ns = lambda: round(stream.clock.now() * 1e9)
+        sampler.start = lambda: None  # Its thread runs on the real clock.
         graphs.watch(simulator.Graph)
         self.device, self.now, self.finish = simulator.DEVICE, stream.clock.now, stream.drain
         self.batch = torch.ones(8, 4)
@@ -233,37 +216,13 @@ def train(workload, machine):
     return diary
 
 
-def _answer(request, device):
-    from whyidle import journal, probe
-
-    (Path(request["folder"]) / journal.FOLDER).mkdir()
-    probe.activate(request["folder"])
+def _answer(request):
     workload = Workload(**request["workload"])
-    machine = (Simulated if device == "sim" else Cuda)(workload)
+    machine = (Simulated if sys.argv[1] == "sim" else Cuda)(workload)
     return {"diary": train(workload, machine), **machine.truth()}
 
 
-def _serve(device):
-    if device == "sim":  # It may start the CUDA driver, which no forked child could then use.
-        import torch._dynamo  # noqa: F401  (Slow, so done once and not in each child.)
-
-    for line in sys.stdin:
-        reader, writer = os.pipe()
-        if child := os.fork():
-            os.close(writer)
-            with open(reader) as pipe:
-                answer = pipe.read()
-            os.waitpid(child, 0)  # Its journal is whole only now.
-            print(answer or '{"error": "the workload died"}', flush=True)
-            continue
-        try:
-            answer = _answer(json.loads(line), device)
-        except BaseException:  # noqa: BLE001
-            answer = {"error": traceback.format_exc()}
-        with open(writer, "w") as pipe:
-            json.dump(answer, pipe)
-        os._exit(0)
-
-
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    if sys.argv[1] == "sim":  # It may start the CUDA driver, which no forked child could then use.
+        import torch._dynamo  # noqa: F401  (Slow, so done once and not in each child.)
+    forking.serve(_answer)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from whyidle import marks
-from whyidle.analysis.hotspots import Hotspot, Weights, hottest, name_of, totals, weights_by_stack
+from whyidle.analysis.hotspots import Hotspot, Weights, hottest, label_of, totals, weights_by_stack
 from whyidle.model.run import Fetches, Ints, Mask, Samples
 from whyidle.model.stack import Stack
 
@@ -28,7 +28,7 @@ class BatchCost:
     cpu_ms: float
     queue_ms: float  # Waiting for a core, which is in none of the stages.
     spots: dict[str, Hotspot | None]  # By stage.
-    parts_ms: dict[str, float]  # By function or transform, largest first.
+    parts_ms: dict[str, float]  # By line or transform, largest first.
 
     @property
     def ms(self) -> float:
@@ -52,9 +52,9 @@ def measure_batch_cost(makers: list[Maker]) -> BatchCost | None:
     weights = {stage: [w for m in makers for w in _weights(m, stage)] for stage in STAGES}
     parts_ms: dict[str, float] = {}
     for stage, time_ms in stages_ms.items():
-        by_name = totals(weights[stage], name_of)
+        by_name = totals(weights[stage], label_of)
         for name, time_us in by_name.items():
-            if name is not None:
+            if name:
                 parts_ms[name] = parts_ms.get(name, 0) + time_ms * time_us / by_name.total()
     return BatchCost(
         stages_ms=stages_ms,

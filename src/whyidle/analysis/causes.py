@@ -14,7 +14,8 @@ from whyidle.analysis.idle import Idle
 from whyidle.analysis.ledger import Ledger
 from whyidle.analysis.loading import Loading, measure_loading
 from whyidle.analysis.profile import Profile
-from whyidle.analysis.residual import BATCHES, Part, find_parts
+from whyidle.analysis.residual import Part, find_parts
+from whyidle.analysis.sorter import BATCHES
 from whyidle.analysis.stalls import Stall, find_stalls, sampled_waits_ms
 from whyidle.analysis.steady import Steady
 from whyidle.analysis.surprises import Recompiles, Shapes, find_recompiles, find_shapes

@@ -20,7 +20,7 @@ class Cores:
     job_running: float | None  # The mean number of the whole job's threads that had a core,
     job_waiting: float | None  # and that wanted one.
     queue_share: float  # Of the training thread's time.
-    off_core_share: float
+    off_core_share: float | None
 
     @property
     def usable(self) -> float:
@@ -55,7 +55,7 @@ def measure_cores(
         job_running=of_the_job("job_cores"),
         job_waiting=of_the_job("job_waiting_cores"),
         queue_share=min(_rate(vitals, "queue_us", window) or 0.0, 1),
-        off_core_share=0.0 if cpu_share is None else max(1 - cpu_share, 0),
+        off_core_share=None if cpu_share is None else max(1 - cpu_share, 0),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,6 +16,9 @@ from whyidle.model.stack import Frame, Stack
 Weights = list[tuple[Stack, float]]
 Key = TypeVar("Key", bound=Hashable)
 
+DOMINANT_SHARE = 0.7
+FRAMEWORK_DEPTH = 4
+
 _CALLABLE_METHODS = (".forward", ".__call__")
 _CONTAINERS = ("Compose.", "Sequential.")
 _NAMELESS = ("torch.utils.data._utils.fetch", "whyidle", marks.DEVICE_MODULE)
@@ -26,7 +29,8 @@ class Hotspot:
     where: str | None
     name: str | None  # The user's function, or what it calls in a library.
     called_from: str | None
-    share: float  # Of the time that was looked at.
+    share: float  # The function's, of the time that was looked at.
+    line_share: float
 
 
 def weights_by_stack(stacks: dict[int, Stack], keys: Ints, time_us: Floats | Ints) -> Weights:
@@ -53,7 +57,33 @@ def hottest(weights: Weights) -> Hotspot | None:
     weights = [pair for pair in weights if where_of(pair[0]) == where]
     name = totals(weights, name_of).most_common(1)[0][0]
     caller = totals(weights, _caller_of).most_common(1)[0][0]
-    return Hotspot(where, name, caller, owner_us / total_us)
+    if inner := _deep_in_a_framework(weights):
+        name = f"{name} (in {inner})"
+    line_us = sum(time_us for _, time_us in weights)
+    return Hotspot(where, name, caller, owner_us / total_us, line_us / total_us)
+
+
+def _deep_in_a_framework(weights: Weights) -> str | None:
+    """`trainer.train()` says little, so follow its calls for as long as most of the time does."""
+    enough_us = DOMINANT_SHARE * sum(time_us for _, time_us in weights)
+    paths = totals(weights, lambda stack: tuple(_in_the_first_package(beneath_the_user(stack))))
+    deepest = None
+    for depth in range(FRAMEWORK_DEPTH, max(map(len, paths), default=0) + 1):
+        shared: Counter[tuple[str, ...]] = Counter()
+        for path, time_us in paths.items():
+            shared[path[:depth]] += time_us * (len(path) >= depth)
+        path, time_us = shared.most_common(1)[0]
+        if time_us < enough_us:
+            break
+        deepest = path[-1]
+    return deepest
+
+
+def _in_the_first_package(frames: Stack) -> Iterator[str]:
+    packages = [(frame.module or "").partition(".")[0] for frame in frames]
+    for frame, package in zip(frames, packages, strict=True):
+        if package == packages[0] and package not in ("torch", "whyidle"):
+            yield frame.function
 
 
 def users_frames(stack: Stack) -> list[Frame]:
@@ -78,6 +108,10 @@ def owner_of(stack: Stack) -> tuple[str | None, str | None]:
 def name_of(stack: Stack) -> str | None:
     function = _function_of(stack)
     return _transform_of(stack) or (function if function != "<module>" else None) or _callee(stack)
+
+
+def label_of(stack: Stack) -> str:
+    return " ".join(filter(None, (where_of(stack), name_of(stack))))
 
 
 def _function_of(stack: Stack) -> str | None:

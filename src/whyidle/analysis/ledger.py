@@ -8,7 +8,7 @@ import numpy as np
 
 from whyidle import marks
 from whyidle.analysis.device_clock import device_times
-from whyidle.analysis.phases import RESIDUAL, assign_phases
+from whyidle.analysis.phases import INPUT, RESIDUAL, assign_phases
 from whyidle.analysis.scan import any_between, sum_between
 from whyidle.analysis.steps import Steps
 from whyidle.analysis.turns import Turns
@@ -85,11 +85,13 @@ class Ledger:
 
 
 def _ends_in_a_one_off(phases_us: Floats) -> bool:
-    """A pause in the last step like none before it is the final save."""
-    earlier_us, pause_us = phases_us[:-1], phases_us[-1, RESIDUAL]
-    if not len(earlier_us):
+    """A pause in the last step like none before it: the final save, or workers shutting down."""
+    if len(phases_us) < 2:
         return False
-    return bool(pause_us > 2 * earlier_us[:, RESIDUAL].max() + np.median(earlier_us.sum(axis=1)))
+    step_us = np.median(phases_us[:-1].sum(axis=1))
+    # The first step's input holds the workers' start.
+    pauses_us = phases_us[:, RESIDUAL], phases_us[min(len(phases_us) - 2, 1) :, INPUT]
+    return any(its[-1] > 2 * its[:-1].max() + step_us for its in pauses_us)
 
 
 def _usable_stamps(process: Process, timeline: Timeline, steps: Steps) -> Stamps | None:

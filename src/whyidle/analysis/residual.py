@@ -8,18 +8,17 @@ import numpy as np
 
 from whyidle import marks
 from whyidle.analysis import phases, recognise
-from whyidle.analysis.hotspots import Hotspot, Weights, hottest, owner_of, users_frames
+from whyidle.analysis.hotspots import Hotspot, Weights, hottest, users_frames
 from whyidle.analysis.idle import UNCLEAR_IDLE_SHARE, Idle
 from whyidle.analysis.ledger import Ledger
 from whyidle.analysis.profile import Profile
+from whyidle.analysis.sorter import BATCHES, Sorter
 from whyidle.model.report import PHASES
 from whyidle.model.run import Floats, Ints, Mask, Process
-from whyidle.model.stack import Frame, Stack
+from whyidle.model.stack import Stack
 
-BATCHES = "batches"  # Code outside any DataLoader whose result goes into the model.
 FEWEST_SAMPLES = 3
 MOST_PARTS = 12
-NEIGHBOURING_LINES = 3
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,20 @@ class Part:
 def find_parts(ledger: Ledger, idle: Idle, profile: Profile, process: Process) -> list[Part]:
     """Largest first."""
     shares = _Shares(ledger, idle, profile)
-    sorter = _Sorter(process.model_calls)
+    sorter = Sorter(process.model_calls)
+    groups = profile.each(sorter.group_of, int)
     outside = ledger.timeline.activity[profile.segment] == marks.OTHER
     usable = profile.working & ~profile.validating & ~profile.where(recognise.captures_a_traceback)
 
     # In forward, most time is the model's by right. Operators let the GIL go, and Python holds it.
     holds_the_gil = marks.IN_PYTHON if ledger.device else marks.BETWEEN_OPERATORS
     intrudes = (profile.state >= holds_the_gil) & profile.where(recognise.is_own_python)
-    intrudes |= outside & (profile.state == marks.BLOCKED)
+    makes_a_batch = np.isin(groups, sorter.groups_of(BATCHES))
+    intrudes |= outside & ((profile.state == marks.BLOCKED) | makes_a_batch)
     intrudes |= profile.where(lambda stack: recognise.direct_cause(stack) is not None)
     in_forward = (profile.phase == phases.FORWARD) & intrudes
     counted = usable & ((profile.phase == phases.RESIDUAL) | in_forward)
 
-    groups = profile.each(sorter.group_of, int)
     parts = [
         shares.part(sorter.cause_of(group), counted & (groups == group))
         for group in _largest(groups[counted], shares.exposed_us[counted])
@@ -65,47 +65,6 @@ def _largest(groups: Ints, time_us: Floats) -> list[int]:
     totals_us, counts = np.bincount(groups, time_us), np.bincount(groups)
     order = np.argsort(-totals_us)[:MOST_PARTS]
     return [int(group) for group in order if counts[group]]
-
-
-class _Sorter:
-    """Puts stacks into groups: one for each known cause, and one for each other piece of code."""
-
-    def __init__(self, model_calls: list[Frame]) -> None:
-        self._calling: dict[tuple[str | None, str], set[int]] = {}
-        for frame in model_calls:
-            self._calling.setdefault((frame.file, frame.function), set()).add(frame.line)
-        self._groups: list[tuple[str, object, int]] = []  # Cause, code and line.
-
-    def cause_of(self, group: int) -> str:
-        return self._groups[group][0]
-
-    def group_of(self, stack: Stack) -> int:
-        cause, code, line = self._describe(stack)
-        for group, (its_cause, its_code, its_line) in enumerate(self._groups):
-            if (cause, code) == (its_cause, its_code) and abs(
-                line - its_line
-            ) <= NEIGHBOURING_LINES:
-                return group
-        self._groups.append((cause, code, line))
-        return len(self._groups) - 1
-
-    def _describe(self, stack: Stack) -> tuple[str, object, int]:
-        direct = recognise.direct_cause(stack)
-        if any(frame.function == marks.CALL_BOUNDARY for frame in stack):
-            return (direct, None, 0) if direct else ("user_code", owner_of(stack), 0)
-        users = users_frames(stack)
-        drivers = [i for i, f in enumerate(users) if (f.file, f.function) in self._calling]
-        loop = users[drivers[-1]] if drivers else None
-        helpers = users[drivers[-1] + 1 :] if drivers else users[1:]
-        if loop and helpers and helpers[0].function.endswith(">"):
-            helpers = helpers[1:]  # A comprehension is part of its line.
-        if loop and not self._calling[loop.file, loop.function].isdisjoint(loop.feeds):
-            return (direct if direct in ("gc", "empty_cache") else BATCHES), None, 0
-        if cause := direct or recognise.purpose(helpers, loop):
-            return cause, None, 0
-        if helpers or loop is None:
-            return "user_code", owner_of(tuple(helpers[:1]) or stack), 0
-        return "user_code", (loop.file, loop.function), loop.line
 
 
 class _Shares:

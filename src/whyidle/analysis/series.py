@@ -45,7 +45,9 @@ def last_of(series: Series, name: str) -> float | None:
 def growth_of(series: Series, counter: str, window: Window) -> tuple[float, float] | None:
     """How much a counter grew, and in how many seconds."""
     inside = during(series, window)
-    known = np.flatnonzero(inside & ~np.isnan(series.column(counter))) if inside is not None else []
+    if inside is None:
+        return None
+    known = np.flatnonzero(inside & ~np.isnan(series.column(counter)))
     if len(known) < 2:
         return None
     ends = [known[0], known[-1]]

@@ -39,12 +39,21 @@ class Stall:
 
 def find_stalls(ledger: Ledger, idle: Idle, profile: Profile, process: Process) -> list[Stall]:
     """Costliest first."""
-    stalls = _marked(ledger, idle, process)
-    stalls += _sampled(ledger, idle, profile, sum(stall.idle_ms for stall in stalls))
+    by_line_us = totals(profile.weights(profile.in_a_hidden_sync), where_of)
+    least_us = SMALLEST_SAMPLED_WAIT * ledger.steady_us
+    waits_ms = {line: ledger.per_step_ms(us) for line, us in by_line_us.items() if us > least_us}
+    # A model that syncs unseen looks starved while it waits, and is to blame for what follows.
+    model_share = 1.0
+    if waits_ms:
+        looks_idle_ms = ledger.mean(idle.estimate_us, idle.in_model) / 1000
+        waits_in_model_ms = sampled_waits_ms(ledger, profile, idle.in_model.astype(float))
+        model_share = max(1 - 2 * waits_in_model_ms / max(looks_idle_ms, 1e-6), 0)
+    stalls = _marked(ledger, idle, process, np.where(idle.in_model, model_share, 1))
+    stalls += _sampled(ledger, idle, profile, waits_ms, sum(stall.idle_ms for stall in stalls))
     return sorted(stalls, key=lambda stall: -stall.idle_ms)
 
 
-def _marked(ledger: Ledger, idle: Idle, process: Process) -> list[Stall]:
+def _marked(ledger: Ledger, idle: Idle, process: Process, share: Floats) -> list[Stall]:
     timeline = ledger.timeline
     at = np.flatnonzero(idle.drains)
     if not len(at):
@@ -58,7 +67,7 @@ def _marked(ledger: Ledger, idle: Idle, process: Process) -> list[Stall]:
     lead_us = np.bincount(leader_of, idle.waited_us[at])
 
     def until_the_next(time_us: Floats) -> Floats:
-        return np.minimum(np.add.reduceat(time_us, first), lead_us)
+        return np.minimum(np.add.reduceat(time_us * share, first), lead_us)
 
     outside_us = idle.estimate_us * ~idle.in_model
     columns = {
@@ -98,17 +107,19 @@ def sampled_waits_ms(ledger: Ledger, profile: Profile, share_of_segments: Floats
     return ledger.per_step_ms((profile.own_us * share_of_segments[profile.segment])[chosen].sum())
 
 
-def _sampled(ledger: Ledger, idle: Idle, profile: Profile, charged_ms: float) -> list[Stall]:
+def _sampled(
+    ledger: Ledger,
+    idle: Idle,
+    profile: Profile,
+    waits_ms: dict[str | None, float],
+    charged_ms: float,
+) -> list[Stall]:
     def idle_ms(time_us: Floats) -> float:
         busy_share = time_us * idle.in_model / np.maximum(idle.host_us, 1)
         total_ms = ledger.mean(time_us, ~ledger.validation) / 1000
         return max(total_ms - sampled_waits_ms(ledger, profile, busy_share) - charged_ms, 0)
 
-    by_line_us = totals(profile.weights(profile.in_a_hidden_sync), where_of)
-    waits_us = {
-        k: us for k, us in by_line_us.items() if us > SMALLEST_SAMPLED_WAIT * ledger.steady_us
-    }
-    if not waits_us:
+    if not waits_ms:
         return []
     outside_us = idle.estimate_us * ~idle.in_model
     totals_ms = {
@@ -119,8 +130,8 @@ def _sampled(ledger: Ledger, idle: Idle, profile: Profile, charged_ms: float) ->
         "in_model_ms": idle_ms(idle.estimate_us * idle.in_model),
     }
     stalls = []
-    for where, waited_us in waits_us.items():
-        share, waited_ms = waited_us / sum(waits_us.values()), ledger.per_step_ms(waited_us)
+    for where, waited_ms in waits_ms.items():
+        share = waited_ms / sum(waits_ms.values())
         times_ms = {name: min(ms * share, waited_ms) for name, ms in totals_ms.items()}
         stalls.append(Stall(where, False, waited_ms=waited_ms, calls=None, **times_ms))  # type: ignore[arg-type]
     return stalls

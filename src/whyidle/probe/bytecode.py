@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import dis
 from bisect import bisect_right
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from types import CodeType
 
 _ENDINGS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
@@ -21,6 +23,9 @@ class Statement:
     lines: set[int] = field(default_factory=set)
     uses: list[str] = field(default_factory=list)
     sets: set[str] = field(default_factory=set)
+
+
+Names = Callable[[Statement], Iterable[str]]
 
 
 class Listing:
@@ -62,11 +67,17 @@ class Listing:
 
     def feeds(self, offset: int) -> list[int]:
         """The lines that use what a statement makes, at any remove."""
-        made, lines = set(self._statements[self._index(offset)].sets), set[int]()
-        for _ in range(2):  # The second time round is the loop's next turn.
+        return self._reach(offset, attrgetter("uses"), attrgetter("sets"))
+
+    def fed_by(self, offset: int) -> list[int]:
+        return self._reach(offset, attrgetter("sets"), attrgetter("uses"))
+
+    def _reach(self, offset: int, entering: Names, leaving: Names) -> list[int]:
+        names, lines = set(leaving(self._statements[self._index(offset)])), set[int]()
+        for _ in range(2):  # The second time round is another turn of the loop.
             for statement in self._statements:
-                if not made.isdisjoint(statement.uses):
-                    made |= statement.sets
+                if not names.isdisjoint(entering(statement)):
+                    names.update(leaving(statement))
                     lines |= statement.lines
         return sorted(lines)
 

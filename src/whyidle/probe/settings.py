@@ -43,7 +43,13 @@ class Settings:
                 code = frame.f_code
                 if frames.library_of(code.co_filename) is None:
                     name = getattr(code, "co_qualname", code.co_name)
-                    self._note_once("model_call", file=code.co_filename, line=line, function=name)
+                    self._note_once(
+                        "model_call",
+                        file=code.co_filename,
+                        line=line,
+                        function=name,
+                        offset=frame.f_lasti,
+                    )
 
     def _note_once(self, name: str, /, **fields: Any) -> None:
         if (values := (name, *fields.values())) not in self._noted:

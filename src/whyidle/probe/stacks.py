@@ -86,6 +86,8 @@ class _Function:
             "uses": self._listing.uses(offset)[-MOST_NAMES:],
             "function_uses": code.co_names if len(code.co_names) <= MOST_NAMES else (),
             "feeds": self._listing.feeds(offset),
+            "fed_by": self._listing.fed_by(offset),
+            "offset": offset,
         }
 
 

@@ -115,7 +115,11 @@ class _Reader:
             note.get("module"),
             self._short(note.get("file")),
             note.get("line") or 0,
-            *(frozenset(note.get(name, ())) for name in ("uses", "function_uses", "feeds")),
+            note.get("offset", 0),
+            *(
+                frozenset(note.get(name, ()))
+                for name in ("uses", "function_uses", "feeds", "fed_by")
+            ),
         )
 
     def _samples(self, lane: Lane) -> Samples | None:

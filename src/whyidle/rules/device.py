@@ -9,7 +9,7 @@ from whyidle.analysis.stalls import Stall
 from whyidle.model.report import Finding
 from whyidle.rules.finding import Evidence, at
 from whyidle.rules.forecast import Gain, gain_of, loss
-from whyidle.units import milliseconds, number
+from whyidle.units import milliseconds, number, size
 
 SYNC_SHARE = 0.15
 FURTHER_SYNC_SHARE = 0.05
@@ -125,10 +125,10 @@ def _of_the_copies(
             f"Making {copies.count:.0f} small copies{takes}.",
             "Stack them on the host and copy once, with non_blocking=True.",
         )
-    rate_gb_per_s = copies.size_kib * 1024 / max(copies.time_ms, 1e-6) / 1e6
-    evidence = (
-        f"Copying {number(copies.size_kib / 1024)} MiB{takes}, at {number(rate_gb_per_s)} GB/s"
-    )
+    evidence = f"Copying{takes}"
+    if copies.size_kib >= SMALL_COPY_KIB:
+        rate_gb_per_s = copies.size_kib * 1024 / max(copies.time_ms, 1e-6) / 1e6
+        evidence = f"Copying {size(copies.size_kib * 1024)}{takes}, at {number(rate_gb_per_s)} GB/s"
     if not copies.pinned:
         return "pageable", f"{evidence}, from pageable memory.", f"{pin}, and {fewer_bytes}."
     if copies.blocking:

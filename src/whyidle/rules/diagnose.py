@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+from typing import cast
+
 import numpy as np
 
 from whyidle.analysis import machine
@@ -48,7 +51,7 @@ def diagnose(run: Run) -> Report:
         host["usable_cores"] = seen.cores.usable
     judged = seen if seen and findings[0]["kind"] != "INCOMPLETE_DATA" else None
 
-    return Report(
+    report = Report(
         schema_version=SCHEMA_VERSION,
         status=run.status,
         job=_job(run),
@@ -72,6 +75,7 @@ def diagnose(run: Run) -> Report:
             *(gaps.in_the_steps(account, seen) if account else ()),
         ],
     )
+    return cast(Report, json.loads(json.dumps(report)))  # No NumPy number reaches a caller.
 
 
 def _evidence(

@@ -87,7 +87,9 @@ def _confined(seen: Evidence, cores: Cores, wanted: float, evidence: str) -> Ite
 
 def _too_many_threads(seen: Evidence, cores: Cores, evidence: str) -> Iterator[Finding]:
     # Time off the core also holds waits for data, which are not the pool's doing.
-    most_ms = _model_wait_ms(seen, cores.off_core_share) - seen.steady.phases_ms.get("input", 0.0)
+    most_ms = _model_wait_ms(seen, cores.off_core_share or 0) - seen.steady.phases_ms.get(
+        "input", 0.0
+    )
     if not seen.matters(most_ms, CONTENTION_SHARE):
         return
     found = finding(

@@ -11,7 +11,7 @@ from whyidle.analysis.residual import Part
 from whyidle.model.report import Finding
 from whyidle.rules.finding import Evidence, at, place
 from whyidle.rules.forecast import Gain, loss, most_gain_ms
-from whyidle.rules.workers import Plan, keep_up_on_average, plan_workers
+from whyidle.rules.workers import Plan, fed_step, keep_up_on_average, plan_workers
 from whyidle.units import count, milliseconds, number
 
 # Below this share of the step, the cure rarely repays the change.
@@ -61,7 +61,12 @@ def input_bound(seen: Evidence) -> Iterator[Finding]:
 
 
 def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> _Diagnosis:
-    cause = "storage" if part.blocked_share > 0.5 else "preprocessing"
+    blocked_ms = part.blocked_share * part.host_ms
+    # On a crowded machine the sampler gets a core mostly when the trainer gives one up.
+    if seen.cores and seen.cores.off_core_share is not None:
+        asleep_share = seen.cores.off_core_share - seen.cores.queue_share
+        blocked_ms = min(blocked_ms, asleep_share * seen.steady.mean_ms)
+    cause = "storage" if blocked_ms > part.host_ms / 2 else "preprocessing"
     return _Diagnosis(
         cause,
         part.spot.where if part.spot else None,
@@ -122,14 +127,12 @@ def _making(seen: Evidence, loading: Loading, wait_ms: float) -> _Diagnosis:
     stage_ms, spot = cost.stages_ms[cause], cost.spots[cause]
     makers = loader.workers or int(seen.account.fed_by_a_thread)
 
-    fed_step_ms = max(step_ms - wait_ms, 0.01 * step_ms)
-    if makers and cause != "storage" and seen.cores and not seen.causes.overlap:
-        fed_step_ms *= 1 - seen.cores.queue_share  # The workers no longer take the model's core.
+    fed_step_ms = fed_step(seen, loading) + loading.waits_ms["making"] - wait_ms
     left_ms = loading.batches_per_step * (cost.ms - stage_ms)
     host_ms = loading.batches_per_step * stage_ms * (1 + cost.queue_ms / max(cost.ms, 1e-6))
     without_ms = max(fed_step_ms, left_ms / makers if makers else step_ms - host_ms)
-    plan = plan_workers(seen, loading, fed_step_ms)
-    best_ms = min(without_ms, plan.step_ms)
+    plan = plan_workers(seen, loading)
+    best_ms = max(min(without_ms, plan.step_ms), fed_step_ms)
     gain = Gain(
         step_ms - best_ms,
         step_ms - plan.step_ms if plan.workers else None,
@@ -144,6 +147,8 @@ def _making(seen: Evidence, loading: Loading, wait_ms: float) -> _Diagnosis:
         f"{subject} takes {number(named_ms)} of the {milliseconds(cost.ms)} that a batch costs. "
         f"It is {_NATURES[cause]}, and {_staffing(seen, loading, cause)}."
     )
+    if spot and spot.where and spot.line_share < 0.6 * spot.share:
+        evidence += f" That line alone takes {milliseconds(stage_ms * spot.line_share)}."
     line = loader.built_at or loader.where
     where = spot.where if spot and spot.where else line
     return _Diagnosis(cause, where, evidence, _fix(seen, loading, cause, plan, line), gain)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whyidle.analysis.causes import hand_made_batches
-from whyidle.analysis.residual import BATCHES, Part
+from whyidle.analysis.residual import Part
+from whyidle.analysis.sorter import BATCHES
 from whyidle.model.report import Cost, Finding
 from whyidle.rules.finding import Evidence, place
 from whyidle.rules.forecast import Gain, loss, most_gain_ms

@@ -25,6 +25,9 @@ def debug_mode(seen: Evidence) -> Iterator[Finding]:
     settings, overlap = seen.account.process.settings, seen.causes.overlap
     phases_ms = seen.steady.phases_ms
     if (recording_ms := seen.causes.anomaly_ms) is not None:
+        # Samples miss what is done in C++. Left alone, forward is about half of backward.
+        excess_ms = phases_ms.get("forward", 0.0) - phases_ms.get("backward", 0.0) / 2
+        likely_ms = min(max(excess_ms, recording_ms), 2 * recording_ms)
         # Backward checks each result for NaN, which is a sync on a device.
         checks_ms = overlap.starved_ms if overlap else phases_ms.get("backward", 0.0) / 2
         seen.explained_ms["launches"] += overlap.starved_ms if overlap else 0
@@ -38,7 +41,7 @@ def debug_mode(seen: Evidence) -> Iterator[Finding]:
             fix=f"Turn off autograd's anomaly detection{at(settings.anomaly_switch)}.",
             cause="anomaly_detection",
             where=settings.anomaly_switch,
-            gain=Gain(recording_ms, most_ms=min(recording_ms + checks_ms, seen.steady.model_ms)),
+            gain=Gain(likely_ms, recording_ms, min(likely_ms + checks_ms, seen.steady.model_ms)),
         )
         if overlap and found["severity"] == "info":
             found["severity"] = "warning"
@@ -54,8 +57,8 @@ def debug_mode(seen: Evidence) -> Iterator[Finding]:
             fix="Unset CUDA_LAUNCH_BLOCKING.",
             cause="launch_blocking",
         )
-        # Two kinds of work that took turns can at best overlap entirely.
-        yield bounded(seen, found, seen.steady.mean_ms / 2)
+        # The host's work, the kernels and the wake-ups now take turns. The longest would remain.
+        yield bounded(seen, found, seen.steady.mean_ms * 2 / 3)
 
 
 def gpu_unused(seen: Evidence) -> Iterator[Finding]:

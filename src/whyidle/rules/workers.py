@@ -25,8 +25,19 @@ class Plan:
     keeps_up: bool
 
 
-def plan_workers(seen: Evidence, loading: Loading, fed_step_ms: float) -> Plan:
-    """`fed_step_ms` is the step as it would be with batches always ready."""
+def fed_step(seen: Evidence, loading: Loading) -> float:
+    """The step in milliseconds, were batches always ready and the trainer's core its own."""
+    steady = seen.steady
+    step_ms = steady.mean_ms - loading.waits_ms["making"] - loading.passing_handoff_ms
+    loads_on_other_cores = loading.loader.workers and loading.cost.cpu_ms > loading.cost.ms / 2
+    if loads_on_other_cores and seen.cores and not seen.causes.overlap:
+        # Some of that wait for a core falls inside the wait for data, which is already gone.
+        step_ms = max(step_ms - seen.cores.queue_share * steady.mean_ms, step_ms / 2)
+    return max(step_ms, 0.01 * steady.mean_ms)
+
+
+def plan_workers(seen: Evidence, loading: Loading) -> Plan:
+    fed_step_ms = fed_step(seen, loading)
     step_ms, cost, has = seen.steady.mean_ms, loading.cost, loading.loader.workers
     work_ms, cpu_ms = (loading.batches_per_step * ms for ms in (cost.ms, cost.cpu_ms))
     pace_ms = fed_step_ms
@@ -59,7 +70,6 @@ def limiting_hardware(seen: Evidence) -> str | None:
         return None
     if max(loading.waits_ms.values()) > loading.waits_ms["making"]:
         return None
-    fed_step_ms = max(seen.steady.mean_ms - loading.waits_ms["making"], 0.01 * seen.steady.mean_ms)
-    if plan_workers(seen, loading, fed_step_ms).workers:
+    if plan_workers(seen, loading).workers:
         return None
     return "cores" if loading.cost.cpu_ms > loading.cost.ms / 2 else "storage"

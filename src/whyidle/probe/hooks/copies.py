@@ -31,7 +31,7 @@ class Copy(Hook):
         if lane.activity == marks.FORWARD and size_kib < SMALLEST_INSIDE_A_CALL_KIB:
             return None
         key = syncs.line_key() * 4
-        if size_kib >= SMALLEST_INSIDE_A_CALL_KIB and _is_pinned(source):
+        if _is_pinned(source):
             key += marks.PINNED
         # Of these methods' arguments, only non_blocking and the rare `copy` can be True.
         if not (kwargs.get("non_blocking") or any(value is True for value in args)):

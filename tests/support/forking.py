@@ -1,0 +1,56 @@
+"""Imports torch once, then runs each request under the probe in a fresh child."""
+
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+
+class Server:
+    def __init__(self, environment, module, *arguments):
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", module, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=environment,
+        )
+
+    def ask(self, folder, **request):
+        print(json.dumps({"folder": str(folder), **request}), file=self._process.stdin, flush=True)
+        answer = json.loads(self._process.stdout.readline())
+        assert "error" not in answer, answer["error"]
+        return answer
+
+    def close(self):
+        self._process.communicate()
+
+
+def serve(answer):
+    for line in sys.stdin:
+        reader, writer = os.pipe()
+        if child := os.fork():
+            os.close(writer)
+            with open(reader) as pipe:
+                reply = pipe.read()
+            os.waitpid(child, 0)  # Its journal is whole only now.
+            print(reply or '{"error": "the child died"}', flush=True)
+            continue
+        os.dup2(2, 1)
+        try:
+            reply = _under_the_probe(answer, json.loads(line))
+        except BaseException:  # noqa: BLE001
+            reply = {"error": traceback.format_exc()}
+        with open(writer, "w") as pipe:
+            json.dump(reply, pipe)
+        os._exit(0)
+
+
+def _under_the_probe(answer, request):
+    from whyidle import journal, probe
+
+    (Path(request["folder"]) / journal.FOLDER).mkdir(parents=True)
+    probe.activate(request["folder"])
+    return answer(request)

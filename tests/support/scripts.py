@@ -1,0 +1,76 @@
+"""Runs a test's script as a job, without paying for torch's import each time."""
+
+import itertools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from support import forking
+from support.jobs import PRELUDE
+from whyidle.model.run import Run
+from whyidle.readers.run_folder import read_run
+from whyidle.rules.diagnose import diagnose
+
+
+@dataclass
+class Job:
+    """A test may add to `run` what the machine would have recorded, before it asks for more."""
+
+    run: Run
+    script: Path
+
+    @property
+    def report(self):
+        return diagnose(self.run)
+
+    @property
+    def verdict(self):
+        return self.report["verdict"]
+
+    @property
+    def step_ms(self):
+        return self.report["steps"]["time_ms"]["mean"]
+
+    @property
+    def said(self):
+        """Each finding's kind and cause."""
+        found = self.report["findings"]
+        return [" ".join(filter(None, (each["kind"], each["cause"]))) for each in found]
+
+    def line(self, marker="# blame"):
+        lines = self.script.read_text().splitlines()
+        return f"{self.script}:{next(i for i, line in enumerate(lines, 1) if marker in line)}"
+
+
+class Scripts(forking.Server):
+    _numbers = itertools.count()
+
+    def __init__(self, environment):
+        super().__init__(environment, "support.scripts")
+
+    def run(self, project, parts, virtual):
+        name = f"job{next(self._numbers)}"
+        header = "from support.virtual import *" if virtual else ""
+        footer = "simulator.stream.drain()" if virtual else ""
+        script = project.write(PRELUDE, header, *parts, footer, name=f"{name}/train.py")
+        self.ask(script.parent, script=str(script))
+        job = Job(read_run(script.parent), script)
+        assert not [process.failed_hooks for process in job.run.processes if process.failed_hooks]
+        return job
+
+
+def _answer(request):
+    os.chdir(request["folder"])
+    code = compile(Path(request["script"]).read_text(), request["script"], "exec")
+    exec(code, {"__name__": "__main__"})
+    return {}
+
+
+if __name__ == "__main__":
+    import torch._dynamo  # noqa: F401  (Slow, so done once and not in each child.)
+
+    from whyidle.probe import frames
+
+    for module in (forking.__file__, __file__):
+        frames.declare_library(module, "whyidle/tests")
+    forking.serve(_answer)

@@ -1,0 +1,91 @@
+"""Importing this puts the job, the simulator and the probe on a clock that only the job moves.
+
+The sampler's thread is replaced by a sample at every tick of that clock, so results are exact.
+"""
+
+import torch
+
+from support import simulator
+from whyidle import marks
+from whyidle.probe import frames, procfs
+from whyidle.probe.recorder import recorder
+from whyidle.probe.sampler import sampler
+
+__all__ = ["Net", "block", "collect", "compute", "learn", "simulator", "spend", "wait_for_a_core"]
+
+PERIOD_US = 997  # Out of step with every loop.
+
+
+class Clock:
+    def __init__(self):
+        self.us = self.cpu_us = self.queue_us = 0
+
+    def now(self):
+        return self.us / 1e6
+
+    def sleep(self, seconds):
+        self.pass_time(max(seconds, 0) * 1000, marks.IN_NATIVE_CODE)
+
+    def pass_time(self, ms, state, collecting=False):
+        before_us, self.us = self.us, self.us + round(ms * 1000)
+        for tick in range(before_us // PERIOD_US + 1, self.us // PERIOD_US + 1):
+            sampler.sample(state, tick * PERIOD_US, PERIOD_US, PERIOD_US * collecting)
+
+
+clock = simulator.stream.clock = Clock()
+recorder.clock_ns = lambda: clock.us * 1000
+procfs.thread_usage_us = lambda: (clock.cpu_us, clock.queue_us)
+procfs.is_blocked = lambda thread_id: False
+sampler.start = lambda: None
+frames.declare_library(__file__, "whyidle/tests")
+
+
+def spend(ms, state=marks.IN_PYTHON):
+    clock.cpu_us += round(ms * 1000)
+    clock.pass_time(ms, state)
+
+
+def compute(ms):
+    spend(ms, marks.IN_NATIVE_CODE)
+
+
+def block(ms):
+    clock.pass_time(ms, marks.BLOCKED)
+
+
+def collect(ms):
+    clock.pass_time(ms, marks.IN_PYTHON, collecting=True)
+
+
+def wait_for_a_core(ms):
+    clock.queue_us += round(ms * 1000)
+    clock.pass_time(ms, marks.IN_NATIVE_CODE)
+
+
+class Net(torch.nn.Linear):
+    """Forward takes a third of `ms` and backward the rest: on the host, or else on the device."""
+
+    def __init__(self, ms=30, device="cpu"):
+        super().__init__(8, 8)
+        self.to(device)
+        self.ms, self.optimizer = ms, torch.optim.SGD(self.parameters(), lr=0)
+        self.weight.register_hook(lambda grad: self._work(self.ms * 2 / 3))
+
+    def _work(self, ms):
+        if self.weight.is_cpu:
+            compute(ms)
+        else:
+            compute(0.02)
+            simulator.stream.launch(ms / 1000)
+
+    def forward(self, x):
+        self._work(self.ms / 3)
+        return super().forward(x)
+
+
+def learn(net, output):
+    loss = output.sum()
+    loss.backward()
+    net.optimizer.step()
+    net.optimizer.zero_grad()
+    return loss.detach()

@@ -1,0 +1,252 @@
+"""What a slow loader is made of, and what would cure it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.jobs import PRELUDE
+
+from whyidle.model.run import Series
+
+LOOP = """
+    net = Net(30)
+    for x in DataLoader(Data(), batch_size=4, **globals().get("options", {})):  # the loader
+        learn(net, net(x))
+"""
+
+
+def data(body, method="__getitem__(self, index)", base="Dataset", result="return torch.ones(8)"):
+    return f"""
+        class Data(torch.utils.data.{base}):
+            def __len__(self):
+                return 80
+            def {method}:
+                {body}
+                {result}
+    """
+
+
+def with_cores(job, cores):
+    vitals = job.run.processes[0].vitals
+    columns = {**vitals.columns}
+    for name in ("allowed_cores", "machine_cores"):
+        columns[name] = np.full(len(vitals.unix_s), cores)
+    columns["quota_cores"] = np.full(len(vitals.unix_s), np.nan)
+    job.run.processes[0].vitals = Series(vitals.unix_s, columns)
+    return job
+
+
+@pytest.mark.parametrize(("work", "cause"), [("block", "storage"), ("spend", "preprocessing")])
+@pytest.mark.parametrize(
+    ("per_call_ms", "shape"),
+    [
+        (15, {}),
+        (60, {"method": "__getitems__(self, indices)", "result": "return [torch.ones(8)] * 4"}),
+    ],
+)
+def test_blocked_time_is_told_from_cpu_work(virtual, work, cause, per_call_ms, shape):
+    job = virtual(data(f"{work}({per_call_ms})  # blame", **shape), LOOP)
+    assert job.said == [f"INPUT_BOUND {cause}"]
+    assert job.verdict["where"] == job.line()
+    assert (job.verdict["lost_ms_per_step"], job.verdict["speedup"]) == pytest.approx((60, 3))
+    assert job.report["loader"]["batch_ms"][cause] == pytest.approx(60)
+
+
+def test_an_iterable_data_set(virtual):
+    source = """
+        class Data(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                for _ in range(80):
+                    spend(3)
+                    block(12)  # blame
+                    yield torch.ones(8)
+    """
+    job = with_cores(virtual(source, LOOP), 8)
+    assert (job.said, job.verdict["where"]) == (["INPUT_BOUND storage"], job.line())
+    assert "get_worker_info" in job.verdict["fix"]
+
+
+def test_waiting_for_a_core_is_not_storage(virtual):
+    job = virtual(data("wait_for_a_core(20); spend(5); block(1)"), LOOP)
+    assert job.said == ["INPUT_BOUND preprocessing"]
+    assert job.report["loader"]["batch_ms"] == pytest.approx(
+        {"storage": 4, "preprocessing": 20, "collate": 0, "waiting_for_core": 80}
+    )
+
+
+def test_each_transform_is_timed_and_the_slowest_named(virtual):
+    source = """
+        class Crop:
+            def __call__(self):
+                spend(3)
+        def warp():
+            spend(12)  # blame
+    """
+    job = virtual(source, data("[step() for step in (Crop(), warp)]"), LOOP)
+    assert job.verdict["where"] == job.line()
+    assert " warp takes 4" in job.verdict["evidence"]
+    assert list(job.report["loader"]["parts_ms"].values()) == pytest.approx([48, 12], rel=0.05)
+
+
+@pytest.mark.parametrize("work", ["spend", "block"])
+def test_collate(virtual, work):
+    source = f"""
+        def gather(rows):
+            {work}(40)  # blame
+            return torch.stack(rows)
+        options = {{"collate_fn": gather}}
+    """
+    job = with_cores(virtual(source, data("spend(2.5)"), LOOP), 1)
+    assert (job.said, job.verdict["where"]) == (["INPUT_BOUND collate"], job.line())
+    assert job.verdict["speedup"] >= 80 / 40  # What the data set costs may remain.
+
+
+def test_a_slow_sampler(virtual):
+    source = """
+        def order():
+            for index in range(80):
+                spend(10)  # blame
+                yield index
+        options = {"sampler": order()}
+    """
+    job = virtual(source, data("pass"), LOOP)
+    assert (job.said, job.verdict["where"]) == (["INPUT_BOUND preprocessing"], job.line())
+    assert "num_workers" not in job.verdict["fix"]
+
+
+def test_advice_follows_the_cores(virtual):
+    job = virtual(data("spend(30)"), LOOP)  # 120 ms a batch, for a model that takes 30.
+    fix = with_cores(job, 16).verdict["fix"]
+    assert fix == f"DataLoader(num_workers=5, persistent_workers=True) at {job.line('# the l')}"
+    assert job.report["hardware"]["limit"] is None
+
+    verdict = with_cores(job, 2).verdict
+    assert "num_workers=2" in verdict["fix"]
+    assert verdict["speedup_range"] == pytest.approx([2, 5])
+
+    assert "workers" not in with_cores(job, 1).verdict["fix"]
+    assert job.report["hardware"]["limit"] == "cores"
+
+
+def test_blocked_workers_need_no_cores_of_their_own(virtual):
+    job = with_cores(virtual(data("block(30)"), LOOP), 1)
+    assert "num_workers=5" in job.verdict["fix"]
+
+
+@pytest.mark.parametrize(("work", "cause"), [("block", "storage"), ("compute", "preprocessing")])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for step in range(20):\n    x, y = made()\n    learn(net, net(x))",
+        "for batch in (made() for _ in range(20)):\n    x = batch[0] * 2\n    learn(net, net(x))",
+        "x = made()\nfor _ in range(20):\n    out = net(x[0])\n    x = made()\n    learn(net, out)",
+        "def step(x):\n    learn(net, net(x))\nfor _ in range(20):\n    step(made()[0])",
+    ],
+)
+def test_batches_made_by_hand_are_input(virtual, work, cause, loop):
+    source = f"""
+        net = Net(30)
+        def made():
+            {work}(30)  # blame
+            return torch.ones(4, 8), None
+    """
+    job = virtual(source, loop)
+    assert (job.said, job.verdict["where"]) == ([f"INPUT_BOUND {cause}"], job.line())
+    assert job.report["steps"]["phases_ms"]["input"] == pytest.approx(30, rel=0.05)
+
+
+IN_WORKERS = """
+    def slow(values):
+        {work}  # blame
+    class Data(Dataset):
+        def __len__(self):
+            return 48
+        def __getitem__(self, index):
+            slow(range(400_000))
+            return torch.ones(8)
+    if __name__ == "__main__":
+        optimizer = sgd()
+        for x in DataLoader(Data(), 4, num_workers=1, multiprocessing_context="{method}"):
+            model(x).sum().backward()
+            optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "work", "cause"),
+    [
+        ("fork", "time.sleep(0.02)", "storage"),
+        ("spawn", "return [value * value for value in values]", "preprocessing"),
+        ("forkserver", "time.sleep(0.02)", "storage"),
+    ],
+)
+def test_inside_real_workers(project, method, work, cause):
+    project.write(PRELUDE, IN_WORKERS.format(method=method, work=work))
+    summary = project.record("train.py")
+    verdict = summary["verdict"]
+    assert (verdict["kind"], verdict["cause"]) == ("INPUT_BOUND", cause)
+    assert verdict["where"] == project.line_of("# blame")
+    assert len(summary["ranks"]) == 1
+
+
+def test_workers_that_start_slowly_in_each_epoch(real):
+    job = real("""
+        optimizer, connect = sgd(), lambda _: time.sleep(0.3)
+        loader = DataLoader(torch.ones(3, 8), num_workers=1, worker_init_fn=connect)  # blame
+        for epoch in range(5):
+            for x in loader:
+                model(x).sum().backward()
+                optimizer.step()
+    """)
+    assert (job.said, job.verdict["where"]) == (["INPUT_BOUND worker_startup"], job.line())
+    assert "persistent_workers=True" in job.verdict["fix"]
+
+
+def test_a_batch_that_is_slow_to_hand_over(real):
+    job = real("""
+        class Heavy:
+            def __reduce__(self):
+                return time.sleep, (0.05,)
+        optimizer = sgd()
+        for x, _ in batches(12, num_workers=2, collate_fn=lambda rows: (rows[0], Heavy())):
+            model(x).sum().backward()
+            optimizer.step()
+    """)
+    assert job.said == ["INPUT_BOUND handoff"]
+
+
+def test_the_loader_is_the_next_bottleneck(real):
+    job = real("""
+        def gather(rows):
+            time.sleep(0.05)
+            return torch.stack(rows)
+        optimizer = sgd()
+        for x in batches(12, num_workers=1, collate_fn=gather):
+            model(x).sum().backward()
+            optimizer.step()
+            time.sleep(0.1)
+    """)
+    found = next(f for f in job.report["findings"] if f["cause"] == "user_code")
+    batch_ms = job.report["loader"]["batch_ms"]
+    floor_ms = sum(batch_ms.values()) - batch_ms["waiting_for_core"]
+    assert floor_ms >= 50
+    assert found["speedup"] == pytest.approx(job.step_ms / floor_ms)
+    assert "the loader would set the pace" in found["evidence"]
+
+
+def test_many_epochs_leave_few_journals(real):
+    job = real("""
+        loader = batches(1, num_workers=1)
+        for epoch in range(24):
+            for x in loader:
+                model(x)
+    """)
+    assert len(list(job.script.parent.glob("recordings/*"))) == 1 + 16
+
+
+def test_unseen_workers_are_said_to_be(virtual):
+    job = virtual(data("block(15)"), LOOP)
+    process = job.run.processes[0]
+    process.timelines = [replace(timeline, fetches=None) for timeline in process.timelines]
+    assert job.said == ["INPUT_BOUND"]
+    assert "the inside of the loader" in [gap["what"] for gap in job.report["not_measured"]]
