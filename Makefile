@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks gpu
+.PHONY: demo test lint benchmarks faults gpu
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
@@ -19,6 +19,9 @@ benchmarks: .venv/dev
 	$(BIN)/python benchmarks/stopwatch_agreement.py
 	$(BIN)/python benchmarks/overhead.py
 
+faults: .venv/dev .venv/peers/installed
+	$(BIN)/python benchmarks/faults/run.py --peers .venv/peers/bin
+
 # Every check that needs a GPU. It installs nothing and uses no network.
 gpu: export PYTHONPATH := $(CURDIR)/src
 gpu:
@@ -32,6 +35,11 @@ gpu:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
+
+.venv/peers/installed: | $(BIN)/python
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/pip install torch==2.13.0 pillow traceml-ai==0.5.0 train-doctor==0.2.0
+	touch $@
 
 .venv/demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[demo]'
