@@ -65,6 +65,36 @@ def test_syncs_rank_by_idle_time_and_not_by_their_own(virtual, sync):
     assert low <= 105 / 85 <= high * 1.01
 
 
+def test_slow_launches_on_a_line_that_could_sync_are_no_sync(virtual):
+    job = virtual("""
+        class Model(Net):
+            def forward(self, x):
+                x = torch.where(x > 0, x, compute(30) or x)
+                return super().forward(x)
+        net = Model(0, "sim")
+        for x in batches(20):
+            learn(net, net(x.to("sim")))
+    """)
+    assert job.said == ["LAUNCH_BOUND"]
+
+
+def test_the_real_sampler_sees_a_mask_wait_for_the_device(real):
+    job = real("""
+        from support import simulator
+        class Masks(nn.Linear):
+            def forward(self, x):
+                simulator.stream.launch(0.1)
+                kept = torch.nonzero(x)  # blame
+                time.sleep(0.1)
+                return super().forward(x)
+        optimizer = sgd(net := Masks(8, 8).to("sim"))
+        for x in batches(10):
+            net(x.to("sim", non_blocking=True)).sum().backward()
+            optimizer.step()
+    """)
+    assert job.line() in [f["where"] for f in job.report["findings"] if f["kind"] == "SYNC_BOUND"]
+
+
 def test_syncs_in_a_row_are_named_together(virtual):
     job = virtual(LOOP.format(sync="loss.item()  # first\n        x.tolist()", work_ms=20))
     assert job.verdict["where"] == job.line("# first")

@@ -186,6 +186,55 @@ def test_the_sampler_leaves_the_interpreter_s_settings_as_the_job_made_them(proj
     assert_same(project, source)
 
 
+def test_the_job_s_finalizers_run_on_its_own_thread(real):
+    real("""
+        import threading
+        ran_on = []
+        class Cycle:
+            def __init__(self):
+                self.me = self
+            def __del__(self):
+                ran_on.append(threading.get_ident())
+        for _ in range(3000):
+            model(torch.ones(4, 8))
+            Cycle()
+            time.sleep(0.0005)
+        assert len(ran_on) > 2000
+        assert set(ran_on) == {threading.get_ident()}
+    """)
+
+
+def test_threads_may_share_a_loader_s_iterator(real):
+    real("""
+        from concurrent.futures import ThreadPoolExecutor
+        def gather(rows):
+            time.sleep(0)
+            return len(traceback.extract_stack())
+        import traceback
+        iterator = iter(batches(400, collate_fn=gather))
+        with ThreadPoolExecutor(2) as pool:
+            depths = list(pool.map(lambda _: next(iterator), range(400)))
+        assert max(depths) - min(depths) <= 1
+    """)
+
+
+def test_a_dispatch_mode_sees_only_the_job_s_operators(real):
+    real("""
+        from support import simulator
+        from torch.utils._python_dispatch import TorchDispatchMode
+        del torch.Tensor.is_pinned  # The simulator's stand-in.
+        seen, x = [], torch.ones(4, 8)
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+                seen.append(operator)
+                return operator(*args, **kwargs)
+        model.to("sim")(x.to("sim"))
+        with Watch():
+            x.to("sim")
+        assert seen == [torch.ops.aten._to_copy.default], seen
+    """)
+
+
 def test_ctrl_c_during_a_collection_is_not_swallowed(real):
     real("""
         import gc, signal

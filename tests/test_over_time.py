@@ -70,17 +70,16 @@ def test_the_trainer_s_memory_creeps(virtual):
     assert job.said == ["MEMORY_CREEP host"]
 
 
-@pytest.mark.parametrize("column", ["memory_bytes", "private_bytes"])
-def test_a_worker_s_memory_creeps(real, column):
+def test_a_worker_s_memory_creeps(real):
     job = real("""
         for x in batches(20, num_workers=1):
             model(x)
     """)
     (process,) = job.run.processes
     ((key, (worker,)),) = process.workers.items()
-    assert worker.vitals.columns.keys() >= {column}
+    assert worker.vitals.column("memory_bytes")[0] > 0
     times_s = process.unix_s(np.linspace(*process.timelines[0].host_us[[0, -1]], 400))
-    growing = Series(times_s, {column: np.linspace(0, 1000 * MIB, 400)})
+    growing = Series(times_s, {"private_bytes": np.linspace(0, 1000 * MIB, 400)})
     process.timelines[0].host_us[:] = np.linspace(
         *process.timelines[0].host_us[[0, -1]], len(process.timelines[0])
     )

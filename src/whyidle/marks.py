@@ -40,7 +40,8 @@ PINNED = 2
 BLOCKING = 1
 
 # What a thread was doing when its stack was sampled.
-BLOCKED = 0  # Not told from the next inside the model.
+HELD_UP = -1  # In one native call for most of a millisecond. Looked for only on a device.
+BLOCKED = 0  # Looked for only outside the model.
 IN_NATIVE_CODE = 1  # It had let the GIL go.
 BETWEEN_OPERATORS = 2  # It held the GIL, and soon let it go.
 IN_PYTHON = 3  # It held the GIL until it was asked for it.

@@ -8,6 +8,7 @@ import torch
 from support import simulator
 from whyidle import marks
 from whyidle.probe import frames, procfs
+from whyidle.probe import sampler as sampling
 from whyidle.probe.recorder import recorder
 from whyidle.probe.sampler import sampler
 
@@ -24,7 +25,7 @@ class Clock:
         return self.us / 1e6
 
     def sleep(self, seconds):
-        self.pass_time(max(seconds, 0) * 1000, marks.IN_NATIVE_CODE)
+        self.pass_time(max(seconds, 0) * 1000, marks.HELD_UP)
 
     def pass_time(self, ms, state, collecting=False):
         before_us, self.us = self.us, self.us + round(ms * 1000)
@@ -35,7 +36,7 @@ class Clock:
 clock = simulator.stream.clock = Clock()
 recorder.clock_ns = lambda: clock.us * 1000
 procfs.thread_usage_us = lambda: (clock.cpu_us, clock.queue_us)
-procfs.is_blocked = lambda thread_id: False
+sampling._in_native_code = lambda *_: marks.IN_NATIVE_CODE
 sampler.start = lambda: None
 frames.declare_library(__file__, "whyidle/tests")
 

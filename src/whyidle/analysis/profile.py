@@ -43,7 +43,7 @@ class Profile:
     def _hidden_syncs(self, idle: Idle, ahead_us: Floats) -> Mask:
         """Functions and indexing cannot be hooked without harm, so their waits are sampled."""
         candidate = self.where(recognise.may_wait_for_the_device) & ~self.validating
-        candidate &= (self.state <= marks.IN_NATIVE_CODE) & (self.phase > phases.H2D)
+        candidate &= np.isin(self.state, (marks.HELD_UP, marks.BLOCKED)) & (self.phase > phases.H2D)
         late = candidate & ~idle.in_model[self.segment] & (ahead_us < -CAUGHT_UP_MARGIN_US)
         for key in np.unique(self.stack[late]):
             own = candidate & (self.stack == key)

@@ -17,7 +17,7 @@ from whyidle.model.run import Floats, Ints, Process
 
 # A sync that waits less than this found the queue already drained by the one before it.
 NO_WAIT_US = 100
-# Below this share of the step, samples at an indexing or a cast may be mere launches.
+# Below this share of the step, a few samples at an indexing or a cast prove nothing.
 SMALLEST_SAMPLED_WAIT = 0.1
 
 

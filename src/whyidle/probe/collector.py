@@ -1,13 +1,37 @@
-"""Times the garbage collector."""
+"""Times the garbage collector, and keeps it off the sampler's thread."""
 
 from __future__ import annotations
 
 import gc
+import os
 import time
 from collections import deque
 from functools import partial
 
 _MOST_UNREAD = 4096
+_POSTPONED_BY = 1_000_003  # Allocations.
+
+_postponed_at: int | None = None
+
+
+def postpone() -> None:
+    """A collection would run the job's finalizers on the calling thread, where they may fail.
+
+    Before Python 3.12, one in the middle of a stack walk can also deadlock or crash. The
+    threshold is raised, as gc.disable() would undo or be undone by the job's own calls.
+    """
+    global _postponed_at
+    threshold = gc.get_threshold()[0]
+    if 0 < threshold < _POSTPONED_BY:
+        _postponed_at = threshold + _POSTPONED_BY
+        gc.set_threshold(_postponed_at)
+
+
+def resume() -> None:
+    global _postponed_at
+    if _postponed_at and _postponed_at == gc.get_threshold()[0]:  # Or the job has set its own.
+        gc.set_threshold(_postponed_at - _POSTPONED_BY)
+    _postponed_at = None
 
 
 class Pauses:
@@ -36,3 +60,7 @@ class Pauses:
                 start_ns = self._starts_ns.popleft()
             total_ns += 0 if start_ns is None else stop_ns - start_ns
         return total_ns // 1000
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=resume)

@@ -11,14 +11,14 @@ import functools
 import os
 import sys
 
-PROMPT_S = 0.0001
+PROMPT_S = 0.0000975  # No job would choose it.
 
 _get, _set = sys.getswitchinterval, sys.setswitchinterval
 _jobs_own_s: float | None = None  # While it is overridden.
 
 
 def _is_ours() -> bool:
-    return _jobs_own_s is not None and abs(_get() - PROMPT_S) < 2e-6
+    return _jobs_own_s is not None and abs(_get() - PROMPT_S) < 1e-6
 
 
 def hasten() -> None:

@@ -107,7 +107,9 @@ class Recorder:
         return None if self.is_worker else lane
 
     def worker_lane(self) -> Lane:
-        self.is_worker = True
+        if not self.is_worker:
+            self.is_worker = True
+            self.note("is_worker")  # Not in the header, which a spawned one may have written.
         lane = self.lanes.get(get_ident()) or self._new_lane()
         lane.activity = marks.INPUT  # So that no hook takes a transform for a model.
         return lane
@@ -124,7 +126,6 @@ class Recorder:
         return {
             **self._facts,
             "pid": os.getpid(),
-            "is_worker": self.is_worker,
             "host": socket.gethostname(),
             "unix_s": time.time(),
             "clock_us": self.clock_ns() // 1000,

@@ -8,8 +8,7 @@ import resource
 import time
 
 from whyidle import marks
-from whyidle.probe import handover, procfs, stacks
-from whyidle.probe.collector import Pauses
+from whyidle.probe import collector, handover, procfs, stacks
 from whyidle.probe.guard import Guard
 from whyidle.probe.output import start_unseen_thread
 from whyidle.probe.recorder import Lane, recorder
@@ -19,13 +18,14 @@ SHORTEST_PERIOD_S = 0.01
 LONGEST_PERIOD_S = 0.1
 PERIODS_SO_FAR = 2000
 THREAD_CHECK_EVERY = 8
+SECOND_LOOKS, SECOND_LOOK_S = 3, 0.0002
 
 _sleep, _monotonic = time.sleep, time.monotonic  # The job may mock them.
 
 
 class Sampler:
     def __init__(self) -> None:
-        self._pauses: Pauses | None = None
+        self._pauses: collector.Pauses | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -41,11 +41,13 @@ class Sampler:
             self._guard.run(start_unseen_thread, self._run)
 
     def _run(self) -> None:
+        collector.postpone()
         self._guard.run(self._loop)
         handover.restore()
+        collector.resume()
 
     def _loop(self) -> None:
-        pauses = self._pauses = self._pauses or Pauses()
+        pauses = self._pauses = self._pauses or collector.Pauses()
         pauses.take_us()
         jitter = random.Random()  # A loop with a steady beat must not hide between samples.
         started_s, last_us, turn = _monotonic(), recorder.clock_ns() // 1000, 0
@@ -64,11 +66,11 @@ class Sampler:
         for thread, lane in list(recorder.lanes.items()):
             if lane is not self.trainer and not lane.is_fetching:
                 continue
-            mark, outside_the_model = lane.count - 1, lane.activity in (marks.OTHER, marks.INPUT)
-            stack = stacks.stack_of(thread)
+            mark, stack = lane.count - 1, stacks.stack_of(thread)
             if stack:
-                asks = state == marks.IN_NATIVE_CODE and outside_the_model
-                own = marks.BLOCKED if asks and procfs.is_blocked(lane.thread_id) else state
+                own = (
+                    _in_native_code(thread, lane, stack) if state == marks.IN_NATIVE_CODE else state
+                )
                 lane.samples += (now_us, mark, self._keys.key_of(stack), own, elapsed_us, gc_us)
 
     def _set_handover(self) -> None:
@@ -81,10 +83,26 @@ class Sampler:
             handover.restore()
 
 
+def _in_native_code(thread: int, lane: Lane, stack: list[stacks.Position]) -> int:
+    activity = lane.activity
+    if activity in (marks.OTHER, marks.INPUT) and procfs.is_blocked(lane.thread_id):
+        return marks.BLOCKED
+    if lane.events is None or activity in (marks.INPUT, marks.H2D, marks.BACKWARD):
+        return marks.IN_NATIVE_CODE
+    # A launch returns within microseconds. A call that is still there waits for the device.
+    for _ in range(SECOND_LOOKS):
+        state = _sleep_and_take_the_gil(SECOND_LOOK_S)
+        if state != marks.IN_NATIVE_CODE or stacks.stack_of(thread) != stack:
+            return marks.IN_NATIVE_CODE
+    return marks.HELD_UP
+
+
 def _sleep_and_take_the_gil(time_s: float) -> int:
     """The number of times that this thread had to block tells what the job was doing."""
     before = _times_blocked()
+    collector.resume()
     _sleep(time_s)
+    collector.postpone()
     waits = _times_blocked() - before - 1
     if waits <= 0:
         return marks.IN_NATIVE_CODE

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Iterator
 from itertools import accumulate, chain, repeat, starmap, takewhile
@@ -27,32 +26,18 @@ _position = attrgetter("f_code", "f_lasti")
 _ONCE = [()]
 
 
-def _at_once(lazy: Iterator[Any]) -> list[Any]:
-    """Drain an iterator that is built of C functions alone, with the collector off.
-
-    No bytecode runs, so no other thread does, and none of the job's frames is held afterwards.
-    Before Python 3.12, a collection in the middle of a stack walk can deadlock or crash.
-    """
-    guarded = chain(starmap(gc.disable, _ONCE), lazy, starmap(gc.enable, _ONCE))
-    if not gc.isenabled():
-        return list(lazy)
-    try:
-        return list(guarded)[1:-1]
-    except BaseException:
-        gc.enable()
-        raise
-
-
+# These two chain C functions alone. No bytecode runs, so no other thread does, and none of the
+# job's frames is held afterwards. Call them with the collector postponed.
 def stack_of(thread: int) -> list[Position]:
     """Innermost first. Empty if the thread has ended."""
     top = map(methodcaller("get", thread), starmap(sys._current_frames, _ONCE))
     outwards: Iterator[Any] = accumulate(chain(top, repeat("f_back")), getattr)
-    return _at_once(map(_position, takewhile(bool, outwards)))
+    return list(map(_position, takewhile(bool, outwards)))
 
 
 def positions_of_all_threads() -> list[Position]:
     tops = chain.from_iterable(map(dict.values, starmap(sys._current_frames, _ONCE)))
-    return _at_once(map(_position, tops))
+    return list(map(_position, tops))
 
 
 class _Function:
@@ -108,7 +93,9 @@ class StackKeys:
                 break  # In a forked worker, the frames beyond are its parent's.
         keys = tuple(key for key, _ in kept)
         if keys not in self._keys and len(self._keys) >= MOST_STACKS:
-            keys = (keys[0], *(key for key, is_the_users in kept[1:] if is_the_users))
+            users = [key for key, is_the_users in kept if is_the_users]
+            # Recursion makes stacks without end, but there are only so many lines.
+            keys = tuple(dict.fromkeys(users[:1] + users[-1:]))
         key = self._keys.get(keys)
         if key is None:
             key = self._keys[keys] = recorder.new_key()

@@ -25,8 +25,10 @@ _thread_time = time.thread_time
 
 
 class Periodic:
-    def __init__(self, name: str, read: Callable[[], dict[str, Any]], slower: int = 1) -> None:
-        self._guard, self._read, self._slower = Guard(name), read, slower
+    def __init__(
+        self, name: str, read: Callable[[], dict[str, Any]], slower: int = 1, delay_s: float = 0
+    ) -> None:
+        self._guard, self._read, self._slower, self._delay_s = Guard(name), read, slower, delay_s
         self.reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.reset)
@@ -36,20 +38,19 @@ class Periodic:
         self._due_ns = 0
 
     def read_if_due(self, now_ns: int) -> None:
+        if self._first_ns is None:
+            self._first_ns, self._due_ns = now_ns, now_ns + int(self._delay_s * 1e9)
         if now_ns >= self._due_ns and not captures:
-            self._guard.run(self._note, now_ns)
+            self._guard.run(self._note, now_ns, (now_ns - self._first_ns) / 1e9)
 
-    def _note(self, now_ns: int) -> None:
+    def _note(self, now_ns: int, so_far_s: float) -> None:
         began_s = _thread_time()
         fields = {name: value for name, value in self._read().items() if value is not None}
         if fields:
             recorder.note("vitals", at_us=now_ns // 1000, **fields)
-        cost_s = _thread_time() - began_s
-        if self._first_ns is None:
-            self._first_ns, cost_s = now_ns, 0  # The first time, there is more to look up.
-        period_s = (now_ns - self._first_ns) / 1e9 / PERIODS_SO_FAR
-        period_s = max(max(period_s, SHORTEST_PERIOD_S) * self._slower, cost_s / MOST_TIME_SHARE)
-        self._due_ns = now_ns + int(min(period_s, LONGEST_PERIOD_S) * 1e9)
+        period_s = max(so_far_s / PERIODS_SO_FAR, SHORTEST_PERIOD_S) * self._slower
+        affordable_s = (_thread_time() - began_s) / MOST_TIME_SHARE
+        self._due_ns = now_ns + int(max(min(period_s, LONGEST_PERIOD_S), affordable_s) * 1e9)
 
 
 _cgroup = functools.cache(procfs.Cgroup)
@@ -105,5 +106,6 @@ TRAINER = (
 )
 WORKER = (
     Periodic("workers' memory", lambda: {"memory_bytes": procfs.anonymous_bytes()}),
-    Periodic("workers' copied pages", lambda: {"private_bytes": procfs.private_bytes()}),
+    # About 12 ms for each GiB, so workers that live briefly are spared.
+    Periodic("workers' copied pages", lambda: {"private_bytes": procfs.private_bytes()}, delay_s=5),
 )

@@ -26,12 +26,10 @@ Workers = dict[tuple[str, int], Worker | None]  # By host and process id.
 
 def read_processes(journals: list[Contents], cwd: str | None) -> list[Process]:
     readers = [_Reader(contents, cwd) for contents in journals if contents.notes or contents.lanes]
-    started = {(r.host, pid) for r in readers for note in r.all("workers") for pid in note["pids"]}
     workers: Workers = {}
     trainers = []
     for reader in readers:
-        # A spawned worker may have written its header before it knew what it was.
-        if reader.header.get("is_worker") or (reader.host, reader.pid) in started:
+        if reader.all("is_worker") or reader.header.get("is_worker"):  # TRIAL
             workers[reader.host, reader.pid] = reader.as_worker()
         else:
             trainers.append(reader)

@@ -14,11 +14,13 @@ from whyidle.probe.recorder import recorder
 _guard = Guard("anomaly detection")
 
 
-def _note_the_line(switch: Any) -> None:
-    if torch.is_anomaly_enabled() or isinstance(switch, torch.autograd.detect_anomaly):
+def _note_the_line(_switch: Any) -> None:
+    # torch.compile turns it on for its own tracing.
+    if torch.is_anomaly_enabled() and not torch.compiler.is_compiling():
         recorder.key_of("anomaly_switch", frames.user_line(frames.callers()) or "")
 
 
 def install() -> None:
-    for switch in (torch.autograd.detect_anomaly, torch.autograd.set_detect_anomaly):
-        follow(switch, "__init__", _guard, _note_the_line)
+    follow(torch.autograd.set_detect_anomaly, "__init__", _guard, _note_the_line)
+    # Not its __init__, whose warning must point at the user's line.
+    follow(torch.autograd.detect_anomaly, "__enter__", _guard, _note_the_line)

@@ -40,8 +40,12 @@ class Copy(Hook):
 
 
 def _is_pinned(tensor: torch.Tensor) -> bool:
+    # It is an operator, so a mode or a tracer of the job's would see it.
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return False
     try:
-        return tensor.is_pinned()
+        with torch._C.DisableTorchFunction():
+            return tensor.is_pinned()
     except RuntimeError:  # A backend with no pinned memory, or a tensor with no storage.
         return False
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from _thread import get_ident
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +15,13 @@ from whyidle.probe import guard, procfs, vitals
 from whyidle.probe.hooks.timing import is_tracing, never_compile
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.sampler import sampler
-from whyidle.probe.tags import Tags
 
 # Each watched worker leaves a file, and workers are alike, so a few stand for all.
 WATCHED_WORKERS = 4
 WATCHED_FIRST_PASSES = 16
 
 _guard = guard.Guard("the inside of the loader")
-_fetch_counts: Tags[list[int]] = Tags()
+_under_way: dict[int, _Fetch] = {}  # By thread.
 _pass_counts: Counter[str | None] = Counter()
 _watches_workers = True  # Forked workers inherit it.
 
@@ -36,25 +37,41 @@ def _reading() -> tuple[int, int, int]:
     return recorder.clock_ns() // 1000, *procfs.thread_usage_us()
 
 
-class _Fetch:
-    def __init__(self, lane: Lane, fetcher: Any) -> None:
-        self._lane, self._fetcher, self._collate = lane, fetcher, fetcher.collate_fn
-        counts = _fetch_counts.get(fetcher) or _fetch_counts.put(fetcher, [0])
-        self._index = counts[0]
-        counts[0] += 1
-        self._collating: tuple[int, int, int] | None = None
-        self._began = _reading()
-        fetcher.collate_fn, lane.is_fetching = self.whyidle_collate, True
+class _Collate:
+    """Takes the place of a fetcher's collate_fn, to tell where reading ends."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+        self.next_index = itertools.count().__next__
 
     def whyidle_collate(self, samples: Any) -> Any:
-        self._collating = _guard.run(_reading)
+        if not is_tracing():
+            _guard.run(self._note_the_time)
         return self._collate(samples)
 
+    def _note_the_time(self) -> None:
+        fetch = _under_way.get(get_ident())
+        if fetch is not None and fetch.collate is self:
+            fetch.collating = _reading()
+
+
+class _Fetch:
+    def __init__(self, lane: Lane, fetcher: Any) -> None:
+        collate = getattr(fetcher.collate_fn, "__self__", None)
+        if not isinstance(collate, _Collate):
+            collate = _Collate(fetcher.collate_fn)
+            fetcher.collate_fn = collate.whyidle_collate
+        self._lane, self.collate, self._index = lane, collate, collate.next_index()
+        self.collating: tuple[int, int, int] | None = None
+        self._began = _reading()
+        _under_way[get_ident()], lane.is_fetching = self, True
+
     def leave(self) -> None:
-        self._fetcher.collate_fn, self._lane.is_fetching = self._collate, False
+        _under_way.pop(get_ident(), None)
+        self._lane.is_fetching = False
 
     def record(self) -> None:
-        began, collating, ended = self._began, self._collating, _reading()
+        began, collating, ended = self._began, self.collating, _reading()
         if collating is None:
             return  # The data ran out, or a sample failed.
         self._lane.fetches += (
@@ -101,7 +118,7 @@ def _measured(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    never_compile(_Fetch.whyidle_collate)
+    never_compile(_Collate.whyidle_collate)
     never_compile(_Fetch.leave)
     kinds: Any = _utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher
     for kind in kinds:
