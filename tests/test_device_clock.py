@@ -55,7 +55,7 @@ SCENARIOS = {
     ),
     "a sync exposes the loader": (
         Workload(input_ms=20, sync=True),
-        "INPUT_BOUND SYNC_BOUND",
+        "SYNC_BOUND INPUT_BOUND",
         52,
         {"input": 20},
     ),

@@ -46,6 +46,7 @@ def on_a_machine(job, host, **limits):
         (1.5, 2, {"quota_cores": 1.5}, "CPU_CONTENTION quota"),
         (16, 30, {"threads": 64}, "CPU_CONTENTION threads"),
         (4, 30, {"threads": 16, "quota_cores": 4}, "CPU_CONTENTION threads"),
+        (16, 8, {}, "CPU_CONTENTION workers"),
         (0.5, 0.5, {}, "COMPUTE_BOUND"),  # A neighbour's load, which the job cannot cure.
     ],
 )

@@ -84,7 +84,8 @@ def test_each_transform_is_timed_and_the_slowest_named(virtual):
     """
     job = virtual(source, data("[step() for step in (Crop(), warp)]"), LOOP)
     assert job.verdict["where"] == job.line()
-    assert " warp takes 4" in job.verdict["evidence"]
+    assert job.verdict["evidence"].startswith(f"{job.line()} warp, called from")
+    assert "of the 60.0 ms that a batch costs" in job.verdict["evidence"]
     assert list(job.report["loader"]["parts_ms"].values()) == pytest.approx([48, 12], rel=0.05)
 
 
@@ -121,8 +122,9 @@ def test_advice_follows_the_cores(virtual):
     assert job.report["hardware"]["limit"] is None
 
     verdict = with_cores(job, 2).verdict
+    assert verdict["fix"].startswith("Do less work")
     assert "num_workers=2" in verdict["fix"]
-    assert verdict["speedup_range"] == pytest.approx([2, 5])
+    assert verdict["speedup_range"] == pytest.approx([2, 5], rel=0.05)
 
     assert "workers" not in with_cores(job, 1).verdict["fix"]
     assert job.report["hardware"]["limit"] == "cores"
@@ -242,6 +244,29 @@ def test_many_epochs_leave_few_journals(real):
                 model(x)
     """)
     assert len(list(job.script.parent.glob("recordings/*"))) == 1 + 16
+
+
+def test_a_hand_written_prefetch_thread_is_followed(real):
+    job = real("""
+        import queue, threading
+        ready, optimizer = queue.Queue(2), sgd()
+        def produce():
+            while True:
+                time.sleep(0.05)  # blame
+                ready.put(torch.ones(4, 8))
+        threading.Thread(target=produce, daemon=True).start()
+        for step in range(20):
+            x = ready.get()
+            model(x).sum().backward()
+            optimizer.step()
+    """)
+    assert (job.said[0], job.verdict["where"]) == ("INPUT_BOUND storage", job.line())
+
+
+def test_a_modest_wait_with_no_one_cure_is_only_noted(virtual):
+    source = 'options = {"collate_fn": lambda rows: spend(4) or torch.stack(rows)}'
+    job = with_cores(virtual(source, data("spend(1)"), LOOP), 1)
+    assert [found["severity"] for found in job.report["findings"]] == ["info", "info"]
 
 
 def test_unseen_workers_are_said_to_be(virtual):

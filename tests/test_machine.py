@@ -67,7 +67,7 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
         (30, 0, ["COMPUTE_BOUND", "MODERATE_GPU_UTILIZATION"]),
         (70, 0, ["COMPUTE_BOUND", "MODERATE_GPU_UTILIZATION"]),
         (71, 0, ["COMPUTE_BOUND"]),
-        (20, 0.2, ["INPUT_BOUND", "LOW_GPU_UTILIZATION"]),
+        (20, 0.2, ["INPUT_BOUND", "SYNC_BOUND", "LOW_GPU_UTILIZATION"]),
     ],
 )
 def test_utilization_is_a_symptom(project, nvml, util_pct, input_s, expected):

@@ -49,7 +49,7 @@ def test_device_memory_that_creeps(virtual):
     assert "runs out in 27 min" in job.verdict["evidence"]  # 16 GiB at 10 MiB a second.
 
 
-@pytest.mark.parametrize("then", ["del kept[25:]", "step % 10 or kept.clear()"])
+@pytest.mark.parametrize("then", ["del kept[35:]", "step % 10 or kept.clear()"])
 def test_memory_that_levels_off_or_is_given_back(virtual, then):
     assert virtual(KEEPING.format(then=then)).said == ["COMPUTE_BOUND"]
 

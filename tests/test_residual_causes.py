@@ -75,6 +75,17 @@ def test_each_cause_has_its_line_period_and_cost(virtual, name, period):
     assert (cost["ms_per_step"], cost["every_steps"]) == pytest.approx((30, period), rel=0.03)
 
 
+def test_validation_that_forgets_no_grad(virtual):
+    job = virtual("""
+        net = Net(30)
+        for step in range(41):
+            learn(net, net(torch.ones(4, 8)))
+            if step % 10 == 5:
+                scores = [net(torch.ones(4, 8)) for _ in range(30)]  # blame
+    """)
+    assert (job.said, job.verdict["where"]) == (["RESIDUAL_HEAVY validation"], job.line())
+
+
 def test_several_causes_are_ranked_by_their_gain(virtual):
     job = virtual("""
         net = Net(30)

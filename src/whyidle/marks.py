@@ -16,7 +16,7 @@ CLIP = 7
 
 # Subjects that leave the activity as it is.
 WAIT = 10  # The trainer is blocked on another thread.
-SYNC = 11  # The job is about to wait for the device. key: its line
+SYNC = 11  # The job is about to wait for the device. key: its line; size: in SYNC_METHODS
 STEP = 12  # whyidle.step(); key: tokens; size: samples
 SPAN = 13  # whyidle.span(); key: its name
 BREAK = 14  # The time that follows is not the job's: a notebook waits, or data was lost.
@@ -35,6 +35,11 @@ GRAPH_GREW = 1 << 13  # Differentiable operators ran since the last model call o
 OPENING = 1 << 14  # iter(loader), not a fetch.
 IN_FORWARD = 1 << 15  # Model call: made by a forward() that the job called directly.
 FOR_A_BATCH = 1 << 15  # End of a wait: a thread that drains a loader ended it.
+
+SYNC_METHODS = (
+    *("item", "cpu", "tolist", "nonzero", "argwhere", "masked_select", "unique", "equal"),
+    *("allclose", "__bool__", "__float__", "__int__", "__index__", "__repr__"),
+)
 
 PINNED = 2
 BLOCKING = 1

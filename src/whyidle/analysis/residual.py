@@ -27,8 +27,9 @@ class Part:
     spot: Hotspot | None
     phases_ms: dict[str, float]  # Exposed time per step, by the phase that it was counted in.
     host_ms: float  # With what the device's queue hides.
-    every_steps: float | None
+    every_steps: float
     blocked_share: float = 0.0
+    in_a_module: bool = False
 
     @property
     def ms(self) -> float:
@@ -101,6 +102,10 @@ class _Shares:
             self._ledger.per_step_ms((profile.own_us * self._scale)[chosen].sum()),
             self._every_steps(chosen),
             blocked_share,
+            bool(
+                np.mean(self._ledger.timeline.activity[profile.segment[chosen]] != marks.OTHER)
+                > 0.5
+            ),
         )
 
     def collector(self) -> Part:
@@ -113,7 +118,7 @@ class _Shares:
             hottest(profile.weights(chosen, profile.gc_us)),
             self._by_phase(chosen, profile.gc_us * self._exposure),
             self._ledger.per_step_ms(profile.gc_us[chosen].sum()),
-            self._ledger.timed_count / max(len(np.unique(self._steps(long))), 1),
+            _period(np.unique(self._steps(long)), self._ledger.timed_count),
         )
 
     def _by_phase(self, chosen: Mask, time_us: Floats) -> dict[str, float]:
@@ -125,14 +130,18 @@ class _Shares:
 
     def _every_steps(self, chosen: Mask) -> float:
         ledger, profile = self._ledger, self._profile
-        count = len(np.unique(self._steps(chosen)))
-        if np.count_nonzero(chosen) < 2 * count:
+        steps = np.unique(self._steps(chosen))
+        if np.count_nonzero(chosen) < 2 * len(steps):
             # It is short enough to fall between samples, so count the pauses that are as long.
             phase = np.bincount(profile.phase[chosen]).argmax()
             pauses_us = ledger.phases_us[:, phase]
             usual_us = np.median(pauses_us[self._steps(chosen)])
-            count = max(count, int(np.count_nonzero(pauses_us[ledger.timed] >= usual_us / 2)))
-        return ledger.timed_count / count
+            steps = np.union1d(steps, np.flatnonzero(ledger.timed & (pauses_us >= usual_us / 2)))
+        return _period(steps, ledger.timed_count)
+
+
+def _period(steps: Ints, timed_count: int) -> float:
+    return float(np.diff(steps).mean()) if len(steps) > 2 else timed_count / max(len(steps), 1)
 
 
 def _validation(ledger: Ledger, profile: Profile) -> Part:
@@ -142,9 +151,10 @@ def _validation(ledger: Ledger, profile: Profile) -> Part:
         (_up_to_the_timed_call(stack), time_us)
         for stack, time_us in profile.weights(profile.validating)
     ]
-    every_steps = ledger.timed_count / len(steps) if len(steps) else None
     spot = hottest([pair for pair in calls if users_frames(pair[0])])
-    return Part("validation", spot, {"residual": time_ms}, time_ms, every_steps)
+    return Part(
+        "validation", spot, {"residual": time_ms}, time_ms, _period(steps, ledger.timed_count)
+    )
 
 
 def _up_to_the_timed_call(stack: Stack) -> Stack:

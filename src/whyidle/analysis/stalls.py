@@ -13,7 +13,7 @@ from whyidle.analysis.hotspots import totals, where_of
 from whyidle.analysis.idle import Idle
 from whyidle.analysis.ledger import Ledger
 from whyidle.analysis.profile import Profile
-from whyidle.model.run import Floats, Ints, Process
+from whyidle.model.run import Floats, Ints, Process, Timeline
 
 # A sync that waits less than this found the queue already drained by the one before it.
 NO_WAIT_US = 100
@@ -32,6 +32,7 @@ class Stall:
     most_ms: float
     waited_ms: float
     calls: float | None  # None if it was only sampled.
+    method: str | None = None
     before_input_ms: float = 0.0  # The part of `idle_ms` that is spent loading a batch.
     in_model_ms: float = 0.0
     followers: tuple[str, ...] = ()  # Syncs right behind it, which would wait in its place.
@@ -89,11 +90,21 @@ def _marked(ledger: Ledger, idle: Idle, process: Process, share: Floats) -> list
                 where=process.lines.get(int(site // 2)),
                 is_a_copy=bool(site % 2),
                 calls=np.count_nonzero(in_its_groups == site // 2) / ledger.timed_count,
+                method=None if site % 2 else _method(timeline, first[own][0]),
                 followers=_lines(in_its_groups[in_its_groups != site // 2], process),
                 **{name: ledger.per_step_ms(us[own].sum()) for name, us in columns.items()},
             )
         )
     return stalls
+
+
+def _method(timeline: Timeline, mark: int) -> str | None:
+    number = timeline.size[mark]
+    return (
+        marks.SYNC_METHODS[number]
+        if timeline.key[mark] and number < len(marks.SYNC_METHODS)
+        else None
+    )
 
 
 def _lines(keys: Ints, process: Process) -> tuple[str, ...]:

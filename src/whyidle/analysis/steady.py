@@ -20,6 +20,7 @@ class Steady:
     step_ms: Floats
     phases_ms: dict[str, float]  # Only the phases that were seen.
     host_input_ms: float  # Before overlap with the device's work is taken off.
+    quickest_fed_ms: float  # The shortest step, less its input.
     opening_ms: float  # The part of input that is spent starting a pass over the loader.
     copied_mib: float
     validation_ms: float
@@ -52,6 +53,7 @@ def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> S
         step_ms=phases_ms.sum(axis=1),
         phases_ms={PHASES[i]: float(means_ms[i]) for i in np.flatnonzero(seen)},
         host_input_ms=ledger.mean(np.diff(timeline.host_us, append=0), is_input) / 1000,
+        quickest_fed_ms=float((phases_ms.sum(axis=1) - phases_ms[:, phases.INPUT]).min()),
         opening_ms=ledger.mean_ms(is_input & _starts_a_pass(timeline)),
         copied_mib=ledger.mean(timeline.size, timeline.begins(marks.H2D) & ~validation) / 1024,
         validation_ms=ledger.mean_ms(validation),

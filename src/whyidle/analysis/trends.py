@@ -16,6 +16,8 @@ from whyidle.model.run import Floats, Series
 PIECES = 5
 FEWEST_STEPS = 20
 FEWEST_READINGS = 5
+LEVEL_SHARE = 0.05  # Of the whole rise.
+DIP_SHARE = 0.3  # A machine that speeds up for a while must not hide a trend.
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,10 @@ class Creep:
 def _keeps_rising(levels: Floats) -> bool:
     """Not a jump, and not a rise that has levelled off."""
     rises, whole = np.diff(levels), levels[-1] - levels[0]
-    rising = rises > 0.05 * whole
-    return bool(whole > 0 and rising[-2:].any() and rising.sum() >= 3 and min(rises) > -0.1 * whole)
+    rising = rises > LEVEL_SHARE * whole
+    return bool(
+        whole > 0 and rising[-2:].any() and rising.sum() >= 3 and min(rises) > -DIP_SHARE * whole
+    )
 
 
 def find_slowdown(ledger: Ledger, profile: Profile) -> Slowdown | None:
@@ -86,6 +90,9 @@ def find_creep(series: Series | None, column: str, window: Window) -> Creep | No
     lowest = [np.flatnonzero(piece == i)[values[piece == i].argmin()] for i in np.unique(piece)]
     if len(lowest) < PIECES - 1 or not _keeps_rising(values[lowest]):
         return None
+    lately = values[min(lowest[-1], len(values) - 2) :]
+    if np.ptp(lately) < LEVEL_SHARE * np.ptp(values[lowest]):
+        return None  # A buffer or a cache that has filled.
     recent, last = lowest[-3], lowest[-1]
     return Creep(
         grown_bytes=float(values[last] - values[lowest[0]]),

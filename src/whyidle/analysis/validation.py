@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from whyidle import marks
-from whyidle.analysis.scan import latest, upcoming
+from whyidle.analysis.scan import any_between, latest, upcoming
 from whyidle.analysis.turns import MODEL, Turns
-from whyidle.model.run import Mask, Timeline
+from whyidle.model.run import Ints, Mask, Timeline
 
 SPAN_NAME = "validation"
 
@@ -65,9 +65,20 @@ def _validating_calls(timeline: Timeline, turns: Turns) -> Mask:
     occasional = np.isin(role, roles[turn_counts * 2 <= len(turns.done)])
 
     validating[calls] = np.where(
-        grad, ~batch_trains, occasional | switched_to_eval | (trained & ~batch_trains)
+        grad,
+        ~batch_trains | _extra(timeline, turns, calls, grad & weighted),
+        occasional | switched_to_eval | (trained & ~batch_trains),
     )
     return validating
+
+
+def _extra(timeline: Timeline, turns: Turns, calls: Ints, learning: Mask) -> Mask:
+    """In a few turns, a model is called again before any backward: no_grad was forgotten."""
+    at = calls[learning]
+    ends = timeline.about(marks.BACKWARD, marks.OPTIMIZER)
+    again = (np.diff(timeline.key[at]) == 0) & ~any_between(ends, at[:-1], at[1:])
+    turn_count = len(np.unique(np.searchsorted(turns.done, at[:-1][again])))
+    return np.isin(calls, at[:-1][again]) & (turn_count * 4 <= len(turns.done))
 
 
 def _validating_input(timeline: Timeline, feeds_training: Mask, span_names: dict[int, str]) -> Mask:

@@ -67,11 +67,14 @@ class Sampler:
             if lane is not self.trainer and not lane.is_fetching:
                 continue
             mark, stack = lane.count - 1, stacks.stack_of(thread)
-            if stack:
-                own = (
-                    _in_native_code(thread, lane, stack) if state == marks.IN_NATIVE_CODE else state
-                )
-                lane.samples += (now_us, mark, self._keys.key_of(stack), own, elapsed_us, gc_us)
+            if not stack:
+                continue
+            thread_id, own = lane.thread_id, state
+            if lane.activity == marks.OTHER and (awaited := stacks.awaited_by(stack)):
+                thread_id, stack = awaited[0], awaited[1] + stack
+            if state == marks.IN_NATIVE_CODE:
+                own = _in_native_code(thread, thread_id, lane, stack)
+            lane.samples += (now_us, mark, self._keys.key_of(stack), own, elapsed_us, gc_us)
 
     def _set_handover(self) -> None:
         before = self._positions
@@ -83,9 +86,9 @@ class Sampler:
             handover.restore()
 
 
-def _in_native_code(thread: int, lane: Lane, stack: list[stacks.Position]) -> int:
+def _in_native_code(thread: int, thread_id: int, lane: Lane, stack: list[stacks.Position]) -> int:
     activity = lane.activity
-    if activity in (marks.OTHER, marks.INPUT) and procfs.is_blocked(lane.thread_id):
+    if activity in (marks.OTHER, marks.INPUT) and procfs.is_blocked(thread_id):
         return marks.BLOCKED
     if lane.events is None or activity in (marks.INPUT, marks.H2D, marks.BACKWARD):
         return marks.IN_NATIVE_CODE

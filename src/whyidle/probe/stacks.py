@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator
 from itertools import accumulate, chain, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
@@ -18,6 +19,7 @@ Position = tuple[CodeType, int]
 
 MOST_STACKS = 4000
 MOST_NAMES = 48
+MOST_THREADS = 16
 # Their insides vary without end, and say nothing more.
 _OPAQUE = ("importlib._bootstrap", "torch._dynamo.convert_frame", marks.DEVICE_MODULE)
 _PLUMBING = ("torch.nn.modules.module", "whyidle")
@@ -38,6 +40,22 @@ def stack_of(thread: int) -> list[Position]:
 def positions_of_all_threads() -> list[Position]:
     tops = chain.from_iterable(map(dict.values, starmap(sys._current_frames, _ONCE)))
     return list(map(_position, tops))
+
+
+def awaited_by(stack: list[Position]) -> tuple[int, list[Position]] | None:
+    """For a thread that waits for another: the id and stack of one that runs the user's code."""
+    if not _waits(stack):
+        return None
+    # Not threading.enumerate(), whose lock a fork would leave held.
+    for thread in list(threading._active.values())[:MOST_THREADS]:  # type: ignore[attr-defined]
+        its = stack_of(thread.ident)
+        if not _waits(its) and any(frames.library_of(code.co_filename) is None for code, _ in its):
+            return thread.native_id, its
+    return None
+
+
+def _waits(stack: list[Position]) -> bool:
+    return bool(stack) and frames.library_of(stack[0][0].co_filename) == "threading"
 
 
 class _Function:

@@ -29,7 +29,7 @@ def read_processes(journals: list[Contents], cwd: str | None) -> list[Process]:
     workers: Workers = {}
     trainers = []
     for reader in readers:
-        if reader.all("is_worker") or reader.header.get("is_worker"):  # TRIAL
+        if reader.all("is_worker"):
             workers[reader.host, reader.pid] = reader.as_worker()
         else:
             trainers.append(reader)

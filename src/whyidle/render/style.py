@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import textwrap
 import unicodedata
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import TextIO
 WIDTH = 80
 
 _UNSAFE = ("Cc", "Cs", "Zl", "Zp")  # Controls, undecodable bytes and line breaks.
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(ms|s|min|h|MiB|GiB|GB/s)\b)")
+_GLUE = "\0"  # A space that lines do not break at. Printable text holds none.
 _COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1;32"}
 _TITLES = {
     "LOW_GPU_UTILIZATION": "LOW GPU UTIL",
@@ -50,10 +53,11 @@ def printable(text: str) -> str:
 
 
 def paragraph(label: str, text: str) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
+    lines = textwrap.wrap(
+        _BEFORE_A_UNIT.sub(_GLUE, printable(text)),
         WIDTH,
         initial_indent=label,
         subsequent_indent=" " * len(label),
         break_on_hyphens=False,
     )
+    return [line.replace(_GLUE, " ") for line in lines]

@@ -77,7 +77,7 @@ def _gain(found: Finding) -> str:
         return f"up to {bounds[-1]:.1f}x" if bounds else ""
     text = f"about {found['speedup']:.1f}x"
     text += f" ({bounds[0]:.1f}x to {bounds[-1]:.1f}x)" if bounds else ""
-    return text + (f", {duration(saved_s)} of this run" if saved_s else "")
+    return text + (f", saving {duration(saved_s)} of this run" if saved_s else "")
 
 
 def _in_brief(found: Finding) -> str:
@@ -120,7 +120,7 @@ def _stages(stages: Stages) -> str:
     )
     text = ", ".join(f"{name} {duration(time_s)}" for name, time_s in named if time_s is not None)
     if text and stages["compile"]:
-        text += f" ({duration(stages['compile'])} compiling)"
+        text += f"; {duration(stages['compile'])} in all went to compiling"
     return text
 
 

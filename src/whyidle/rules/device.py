@@ -13,6 +13,8 @@ from whyidle.units import milliseconds, number, size
 
 SYNC_SHARE = 0.15
 FURTHER_SYNC_SHARE = 0.05
+# A sync leads the work that it exposes when dropping it gains this share of what curing that does.
+HIDES_THE_LOADER, HIDES_THE_CODE = 0.85, 0.6
 H2D_SHARE = 0.15
 # A copy this small takes as long as an empty one, whatever memory it comes from.
 SMALL_COPY_KIB = 64
@@ -36,35 +38,54 @@ def sync_bound(seen: Evidence) -> Iterator[Finding]:
             return
         seen.explained_ms["launches"] += stall.in_model_ms
         lost_ms = _beside_the_work_it_exposes(seen, stall)
+        subject, fix = _words_for(stall.method)
         yield loss(
             seen,
             "SYNC_BOUND",
             lost_ms,
             "is GPU idle time after a sync",
-            evidence=_drains(stall, "A sync", lost_ms),
-            fix="Keep the value on the GPU, and read it back only every few dozen steps. Replace "
-            "branches, masks and nonzero with torch.where.",
+            evidence=_drains(stall, subject, lost_ms),
+            fix=fix,
             where=stall.where,
             gain=Gain(lost_ms, stall.least_ms, stall.most_ms),
         )
 
 
-def _beside_the_work_it_exposes(seen: Evidence, stall: Stall) -> float:
-    """Both fixes then gain the same time, and the findings' order must not be left to noise.
+def _words_for(method: str | None) -> tuple[str, str]:
+    rarely = "Keep the value on the GPU, and read it back only every few dozen steps."
+    fixed_shape = "Use torch.where or a product with the mask, whose shape the host knows."
+    if method is None:
+        return "A wait", f"{rarely} For a mask or nonzero, use torch.where."
+    if method in ("__bool__", "equal", "allclose"):
+        return (
+            "Branching on a tensor",
+            "Choose with torch.where, or check only every few dozen steps.",
+        )
+    if method.startswith("__"):
+        return "Printing a tensor" if method == "__repr__" else "Reading a value", rarely
+    return f".{method}()", rarely if method in ("item", "cpu", "tolist") else fixed_shape
 
-    Loading, saving and logging have cures of their own, and lead. Other code is best left as it
-    is, and hidden.
-    """
+
+def _beside_the_work_it_exposes(seen: Evidence, stall: Stall) -> float:
+    """Where hiding some work gains what curing it does, the cure must not rank below by noise."""
     for found in seen.found:
-        work_ms, is_other_code = found["lost_ms_per_step"] or 0, found["cause"] == "user_code"
-        if found["kind"] == "INPUT_BOUND" and stall.before_input_ms > stall.idle_ms / 2:
+        if found["kind"] == "INPUT_BOUND":
+            leads = stall.is_a_copy and stall.before_input_ms > stall.idle_ms / 2
+        else:  # Saving and emptying the cache sync anyway, and logging is best done rarely.
+            leads = found["kind"] == "RESIDUAL_HEAVY" and found["cause"] != "user_code"
+        if leads and gain_of(seen, found) > stall.idle_ms / 2:
             return min(stall.idle_ms, gain_of(seen, found))
-        if found["kind"] == "RESIDUAL_HEAVY" and work_ms > stall.idle_ms / 2:
-            if not is_other_code:
-                return min(stall.idle_ms, work_ms)
-            if stall.idle_ms > 0.75 * work_ms and stall.waited_ms >= work_ms:
-                return max(stall.idle_ms, work_ms)
     return stall.idle_ms
+
+
+def exposes(seen: Evidence, stall: Finding, work: Finding) -> bool:
+    """Whether a sync should lead a finding that gains more, because it is the easier fix."""
+    is_a_sync = stall["kind"] == "SYNC_BOUND"
+    if is_a_sync and work["kind"] == "INPUT_BOUND":
+        return gain_of(seen, stall) >= HIDES_THE_LOADER * gain_of(seen, work)
+    blocks = is_a_sync or (stall["kind"], stall["cause"]) == ("H2D_BOUND", "blocking")
+    hides_enough = gain_of(seen, stall) >= HIDES_THE_CODE * gain_of(seen, work)
+    return blocks and work["cause"] == "user_code" and hides_enough
 
 
 def _drains(stall: Stall, subject: str, idle_ms: float) -> str:
@@ -152,9 +173,7 @@ def launch_bound(seen: Evidence) -> Iterator[Finding]:
     if util_pct is not None:  # Kernels' time, by the driver's count.
         gaps_ms = seen.steady.model_ms - explained_ms - util_pct / 100 * seen.steady.mean_ms
         idle_ms = min(max(gaps_ms, LOW_IDLE_SHARE * starved_ms), starved_ms)
-    evidence = (
-        f"The GPU's queue was empty at the end of phases that take {seen.of_the_step(starved_ms)}."
-    )
+    evidence = f"For {seen.of_the_step(starved_ms)}, the GPU has no kernel queued behind the last."
     spot = seen.causes.forward_spot
     is_one_function = spot is not None and spot.share >= 0.5
     if spot and spot.where and is_one_function:

@@ -85,6 +85,8 @@ def bounded(seen: Evidence, found: Finding, most_gain_ms: float) -> Finding:
 
 
 def expected_speedup(found: Finding) -> float:
+    if found["severity"] == "critical" and not found["speedup"]:
+        return 1 / (1 - CRITICAL_SHARE)  # It ranks with the least of the critical losses.
     return found["speedup"] or math.sqrt(math.prod(found.get("speedup_range") or [1.0]))
 
 

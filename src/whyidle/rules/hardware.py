@@ -6,7 +6,7 @@ from whyidle.model.report import Finding, Hardware
 from whyidle.rules.device import USUAL_IDLE_SHARE
 from whyidle.rules.finding import Evidence
 from whyidle.rules.forecast import loader_floor_ms
-from whyidle.rules.healthy import MODEL_SHARE
+from whyidle.rules.healthy import MODEL_SHARE, supply_is_unclear
 from whyidle.rules.input import LESS_WORK
 from whyidle.rules.workers import limiting_hardware
 
@@ -33,10 +33,11 @@ def hardware(seen: Evidence, findings: list[Finding]) -> Hardware:
     elif seen.account.process.device is not None:
         answer = "Unknown: the device was not timed."
     elif seen.share(model_ms) >= MODEL_SHARE:
-        answer = "Any GPU may help: the model is on the CPU."
+        answer = "Yes: the model runs on the CPU."
     else:
         left_ms = max(step_ms - model_ms, loader_floor_ms(seen))
-        answer = f"Any GPU gives {max(step_ms / left_ms, 1):.1f}x at most."
+        most = max(step_ms / left_ms, 1)
+        answer = f"{'Perhaps' if most >= HELPS else 'No'}: no GPU could give over {most:.1f}x."
     return Hardware(
         faster_gpu_speedup=speedup,
         limit=limit,
@@ -65,7 +66,10 @@ def _limit(seen: Evidence, findings: list[Finding]) -> str | None:
             return "gpu_memory"
         if any(found["kind"] in ("FULL_PRECISION", "GPU_UNUSED") for found in findings):
             return None
-        return "gpu" if seen.account.process.device else "cores"
+        if seen.account.process.device:
+            return None if supply_is_unclear(seen) else "gpu"
+        cores = seen.cores
+        return "cores" if cores and (cores.job_running or 0) >= 0.8 * cores.usable else None
     if kind == "INPUT_BOUND":
         return limiting_hardware(seen) if cause in LESS_WORK else None
     return {

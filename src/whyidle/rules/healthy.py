@@ -26,7 +26,7 @@ def compute_bound(seen: Evidence) -> Finding | None:
         return None
     evidence = f"The model takes {milliseconds(steady.model_ms)} of {milliseconds(steady.mean_ms)}."
     process = seen.account.process
-    levers = ["mixed precision", "a faster GPU"] if process.device else ["a GPU", "more cores"]
+    levers = ["mixed precision", "fused kernels"] if process.device else ["a GPU", "more cores"]
     levers += [] if process.compiles_us else ["torch.compile"]
     fix = f"To go faster, speed up the model: {', '.join(levers[:-1])} or {levers[-1]}."
     if process.device is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whyidle.analysis.cores import Cores
+from whyidle.analysis.loading import Loading
 from whyidle.analysis.series import Window, during, max_of, mean_of
 from whyidle.model.report import Finding
 from whyidle.model.run import Run
@@ -38,8 +39,19 @@ def cpu_contention(seen: Evidence) -> Iterator[Finding]:
         yield from _confined(seen, cores, wanted, evidence)
     elif threads:
         yield from _too_many_threads(seen, cores, evidence)
-    else:
-        yield from _too_many_workers(seen, cores, evidence)
+    elif seen.causes.loading and seen.causes.loading.loader.workers:
+        yield from _too_many_workers(seen, cores, seen.causes.loading, evidence)
+    elif seen.matters(lost_ms := _model_wait_ms(seen, cores.queue_share), CONTENTION_SHARE):
+        yield loss(
+            seen,
+            "CPU_CONTENTION",
+            lost_ms,
+            "waits for a core",
+            evidence=f"{evidence} there are {cores.usable:.3g} cores. No DataLoader's workers "
+            "explain it.",
+            fix="Start fewer threads and processes beside the trainer, or get more cores.",
+            cause="workers",
+        )
 
 
 def _model_wait_ms(seen: Evidence, share: float) -> float:
@@ -105,10 +117,9 @@ def _too_many_threads(seen: Evidence, cores: Cores, evidence: str) -> Iterator[F
     yield bounded(seen, found, most_ms)
 
 
-def _too_many_workers(seen: Evidence, cores: Cores, evidence: str) -> Iterator[Finding]:
-    loading = seen.causes.loading
-    if loading is None or not loading.loader.workers:
-        return
+def _too_many_workers(
+    seen: Evidence, cores: Cores, loading: Loading, evidence: str
+) -> Iterator[Finding]:
     workers, lost_ms = loading.loader.workers, _model_wait_ms(seen, cores.queue_share)
     surplus = workers > WORKERS_PER_CORE * cores.per_rank
     # Where the trainer waits for the same workers, that finding already tells the story.

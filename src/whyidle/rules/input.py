@@ -11,11 +11,13 @@ from whyidle.analysis.residual import Part
 from whyidle.model.report import Finding
 from whyidle.rules.finding import Evidence, at, place
 from whyidle.rules.forecast import Gain, loss, most_gain_ms
-from whyidle.rules.workers import Plan, fed_step, keep_up_on_average, plan_workers
+from whyidle.rules.workers import USUAL_HANDOFF_MS, Plan, fed_step, keep_up_on_average, plan_workers
 from whyidle.units import count, milliseconds, number
 
 # Below this share of the step, the cure rarely repays the change.
 INPUT_SHARE = 0.15
+# Up to this share, the cure itself must gain that much. Any loader costs a small model something.
+PLAIN_SHARE = 0.30
 
 LESS_WORK = {
     "storage": "read less, or from faster storage: a local copy, or shards in place of small files",
@@ -46,7 +48,7 @@ def input_bound(seen: Evidence) -> Iterator[Finding]:
     evidence, hidden_ms = found.evidence, seen.steady.host_input_ms - lost_ms
     if seen.causes.overlap and hidden_ms > 0.1 * lost_ms and not seen.explained_ms["input"]:
         evidence += f" Queued GPU work hides {milliseconds(hidden_ms)} a step."
-    yield loss(
+    result = loss(
         seen,
         "INPUT_BOUND",
         lost_ms,
@@ -58,6 +60,9 @@ def input_bound(seen: Evidence) -> Iterator[Finding]:
         gain=found.gain,
         frees_the_loader=True,
     )
+    if not seen.matters(lost_ms, PLAIN_SHARE) and not seen.matters(found.gain.ms, INPUT_SHARE):
+        result["severity"] = "info"
+    yield result
 
 
 def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> _Diagnosis:
@@ -70,8 +75,8 @@ def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> _Diagnosis:
     return _Diagnosis(
         cause,
         part.spot.where if part.spot else None,
-        f"Batches are made on the training thread, in {milliseconds(part.host_ms)} a step, most "
-        f"of it {_NATURES[cause]} at {place(part.spot, 'one line')}.",
+        f"{place(part.spot, 'Code in the loop')} holds up each batch, with no DataLoader: "
+        f"{milliseconds(part.host_ms)} a step in all. It is {_NATURES[cause]}.",
         f"Move that into a DataLoader with workers, or {LESS_WORK[cause]}.",
         Gain(lost_ms, most_ms=most_gain_ms(seen, part.host_ms)),
     )
@@ -84,6 +89,9 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> _Diagnos
     if wait == "making":
         return _making(seen, loading, wait_ms)
     # Time that the trainer no longer spends here is time that the workers no longer have.
+    if wait == "handoff" and loader.workers:
+        usual_ms = USUAL_HANDOFF_MS * loading.batches_per_step
+        wait_ms = max(min(wait_ms, waits_ms[wait] - usual_ms), 0)
     gain = Gain(min(wait_ms, max(seen.steady.mean_ms - loading.step_ms, 0)))
     per_batch = milliseconds(waits_ms[wait] / loading.batches_per_step)
     if wait == "worker_startup":
@@ -141,6 +149,8 @@ def _making(seen: Evidence, loading: Loading, wait_ms: float) -> _Diagnosis:
 
     named_ms = stage_ms * spot.share if spot and spot.share >= 0.5 else stage_ms
     subject = place(spot, _STAGE_NAMES[cause])
+    if spot and spot.called_from and spot.share >= 0.5:
+        subject += f", called from {spot.called_from},"
     if spot and spot.share < 0.5:
         subject = f"{_STAGE_NAMES[cause]}, led by {subject},"
     evidence = (
@@ -169,7 +179,7 @@ def _staffing(seen: Evidence, loading: Loading, cause: str) -> str:
     if seen.cores is None or cause == "storage":
         return f"the DataLoader has {count(workers, 'worker')}"
     cores = f"{seen.cores.per_rank:.3g} core{'' if seen.cores.per_rank == 1 else 's'}"
-    return f"{count(workers, 'worker')} {'has' if workers == 1 else 'share'} {cores}"
+    return f"{count(workers, 'worker')} share{'s' * (workers == 1)} {cores} with the trainer"
 
 
 def _fix(seen: Evidence, loading: Loading, cause: str, plan: Plan, line: str | None) -> str:
@@ -178,15 +188,33 @@ def _fix(seen: Evidence, loading: Loading, cause: str, plan: Plan, line: str | N
         fix = f"DataLoader(num_workers={plan.workers}, persistent_workers=True){at(line)}"
         if loader.iterable and plan.workers > 1 >= loader.workers:
             fix += ", with the data set split by get_worker_info()"
-        return fix if plan.keeps_up else f"{fix}. That fills the cores; for the rest, {less_work}."
+        if threads := _threads_to_leave_room(seen, loading, plan.workers):
+            fix += f", and OMP_NUM_THREADS={threads}"
+        if plan.keeps_up:
+            return fix
+        speedup = seen.steady.mean_ms / plan.step_ms
+        return f"{_sentence(less_work)} Or fill the cores, for {speedup:.1f}x: {fix}"
     if keep_up_on_average(seen, loading):
         return (
             "The workers keep up on average, but not at the start of a pass or after a slow "
             f"sample. Raise prefetch_factor, make passes longer, or {less_work}."
         )
     if cause == "storage":
-        return f"{less_work.capitalize()}."
+        return _sentence(less_work)
     return f"The cores are full, so {less_work}."
+
+
+def _threads_to_leave_room(seen: Evidence, loading: Loading, workers: int) -> int | None:
+    """A model on the CPU crawls when workers take cores from its pool."""
+    cores = seen.cores
+    if cores is None or seen.account.process.device or loading.cost.cpu_ms < loading.cost.ms / 2:
+        return None
+    room = max(int(cores.per_rank) - workers, 1)
+    return room if room < (cores.threads or 1) else None
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
 
 
 def _unseen(seen: Evidence, lost_ms: float) -> _Diagnosis:

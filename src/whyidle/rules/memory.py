@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from whyidle.analysis.series import growth_of, last_of, max_of
 from whyidle.analysis.trends import Creep, find_creep
-from whyidle.model.report import Finding
+from whyidle.model.report import Finding, Severity
 from whyidle.rules.finding import Evidence, finding
 from whyidle.units import count, duration, size
 
 MIB = 1 << 20
 # Allocators grow by this much as they settle.
 SMALLEST_GROWTH_BYTES = {"device": 16 * MIB, "host": 48 * MIB, "workers": 32 * MIB}
-URGENT_S = 24 * 3600
+CRITICAL_S, WARNING_S = 3600, 24 * 3600  # Until memory runs out.
 FULL_SHARE = 0.95
 FEWEST_RETRIES = 2
 
@@ -87,12 +87,18 @@ def _creeping(cause: str, creep: Creep, free_bytes: float | None, leaks: int) ->
         evidence += f" At this rate, memory runs out in {duration(left_s)}."
     yield finding(
         "MEMORY_CREEP",
-        "warning" if left_s is None or left_s < URGENT_S else "info",
+        _urgency(left_s),
         headline=f"{what} grows by {size(creep.bytes_per_s * 60)} a minute.",
         evidence=evidence,
         fix=fix,
         cause=cause,
     )
+
+
+def _urgency(left_s: float | None) -> Severity:
+    if left_s is None:
+        return "warning"
+    return "critical" if left_s < CRITICAL_S else "warning" if left_s < WARNING_S else "info"
 
 
 def memory_pressure(seen: Evidence) -> Iterator[Finding]:

@@ -34,8 +34,8 @@ _WORDS = {
     ),
     "gc": (
         "goes to garbage collection",
-        "Drop any gc.collect() from the loop. Call gc.freeze() before it, so that collections "
-        "skip the objects made at start-up.",
+        "Call gc.freeze() before the loop, so that collections skip the objects made at start-up, "
+        "and collect rarely: raise gc.set_threshold(), and keep gc.collect() out of the loop.",
     ),
     "empty_cache": (
         "goes to empty_cache()",
@@ -98,9 +98,9 @@ def _cause(part: Part) -> str:
 
 def _named(seen: Evidence, part: Part, lost_ms: float) -> Finding:
     what, fix = _WORDS[part.cause]
-    if part.cause == "user_code" and part.phases_ms.get("forward", 0) > part.ms / 2:
+    if part.cause == "user_code" and part.in_a_module:
         what, fix = _IN_FORWARD
-    spot, every = part.spot, part.every_steps or 1
+    spot, every = part.spot, part.every_steps
     subject = place(spot, "It")
     if spot and spot.called_from:
         subject += f", called from {spot.called_from},"

@@ -44,7 +44,7 @@ def ranked_findings(seen: Evidence) -> list[Finding]:
         return [split]
     for rule in RULES:
         seen.found.extend(list(rule(seen)))
-    ranked = sorted(seen.found, key=_rank)
+    ranked = _ranked(seen)
     causes = [found for found in ranked if found["severity"] != "info"]
     notes = [found for found in ranked if found["severity"] == "info"]
     symptom = utilization(seen.gpus, cause_is_known=bool(causes))
@@ -59,6 +59,13 @@ def ranked_findings(seen: Evidence) -> list[Finding]:
     return [*symptoms, busy or healthy.balanced(seen), *notes]
 
 
-def _rank(found: Finding) -> tuple[float, bool]:
-    # Code that a sync exposes comes after that sync, when both fixes gain the same.
-    return -round(expected_speedup(found), 6), found["cause"] == "user_code"
+def _ranked(seen: Evidence) -> list[Finding]:
+    ranked = sorted(seen.found, key=lambda found: -round(expected_speedup(found), 6))
+    for stall in list(ranked):
+        for work in [found for found in ranked if device.exposes(seen, stall, found)]:
+            if work["where"] == stall["where"]:  # One line, and one fix.
+                ranked.remove(work)
+            elif ranked.index(work) < ranked.index(stall):
+                ranked.remove(stall)
+                ranked.insert(ranked.index(work), stall)
+    return ranked

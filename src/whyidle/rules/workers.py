@@ -14,6 +14,8 @@ CROWDED_SHARE = 0.25
 # More workers are advised only if they would cut the step by this much.
 WORTHWHILE_SHARE = 0.15
 MOST_WORKERS = 64
+# Even a batch of two small tensors takes about this long to come from a worker.
+USUAL_HANDOFF_MS = 2
 # Workers that are busy for less of the step than this keep up on average.
 BUSY_SHARE = 0.6
 
@@ -31,8 +33,10 @@ def fed_step(seen: Evidence, loading: Loading) -> float:
     step_ms = steady.mean_ms - loading.waits_ms["making"] - loading.passing_handoff_ms
     loads_on_other_cores = loading.loader.workers and loading.cost.cpu_ms > loading.cost.ms / 2
     if loads_on_other_cores and seen.cores and not seen.causes.overlap:
-        # Some of that wait for a core falls inside the wait for data, which is already gone.
-        step_ms = max(step_ms - seen.cores.queue_share * steady.mean_ms, step_ms / 2)
+        # Each thread of torch's pool waits like the training thread, and holds all the others up.
+        threads = min(seen.cores.threads or 1, seen.cores.per_rank)
+        waits_ms = seen.cores.queue_share * steady.mean_ms * max(threads, 1)
+        step_ms = max(step_ms - waits_ms, min(steady.quickest_fed_ms, step_ms))
     return max(step_ms, 0.01 * steady.mean_ms)
 
 
@@ -40,6 +44,8 @@ def plan_workers(seen: Evidence, loading: Loading) -> Plan:
     fed_step_ms = fed_step(seen, loading)
     step_ms, cost, has = seen.steady.mean_ms, loading.cost, loading.loader.workers
     work_ms, cpu_ms = (loading.batches_per_step * ms for ms in (cost.ms, cost.cpu_ms))
+    if not has and not seen.causes.overlap:  # A device's queue would hide it.
+        fed_step_ms += USUAL_HANDOFF_MS * loading.batches_per_step
     pace_ms = fed_step_ms
     if seen.cores is not None:
         # On a device the trainer mostly waits, but it still needs a core to launch kernels from.

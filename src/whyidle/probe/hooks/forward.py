@@ -73,6 +73,8 @@ class Forward(ModelCall):
         module = args[0]
         if not isinstance(module, torch.nn.Module) or "_modules" not in vars(module):
             return None  # torch will have something to say about this call; let it.
+        if torch._C._is_tracing():  # Even a look at the weights' sizes would enter the trace.
+            return None
         key, flags = _modules.get(module) or _modules.put(module, _identify(module))
         if not getattr(module, "training", False):  # A frozen ScriptModule has no mode.
             flags |= marks.EVAL_MODE

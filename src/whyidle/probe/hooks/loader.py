@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import IterableDataset, dataloader
+from torch.utils.data import dataloader
 
 from whyidle import marks
 from whyidle.probe import frames
@@ -61,7 +61,7 @@ class Opening(_Input):
             where=where,
             built_at=_built_at.get(loader),
             pins=bool(loader.pin_memory),
-            iterable=isinstance(loader.dataset, IterableDataset),
+            iterable=loader._dataset_kind == dataloader._DatasetKind.Iterable,
             workers=int(loader.num_workers),
             persistent=bool(loader.persistent_workers),
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from whyidle import marks
 from whyidle.probe.hooks import copies, syncs
 from whyidle.probe.hooks.timing import never_compile, timed
 
@@ -43,14 +44,18 @@ class _Copying(_Method):
 
 
 class _Syncing(_Method):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._number = marks.SYNC_METHODS.index(name)
+
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
         # No wrapper, so that torch's warnings about a sync still point at the user's line.
         if type(tensor) is torch.Tensor and not tensor.is_cpu:
-            syncs.guard.run(syncs.mark)
+            syncs.guard.run(syncs.mark, self._number)
         return self._original if tensor is None else self._original.__get__(tensor, owner)
 
 
-_KINDS = {**dict.fromkeys(_COPIES, _Copying), **dict.fromkeys(syncs.METHODS, _Syncing)}
+_KINDS = {**dict.fromkeys(_COPIES, _Copying), **dict.fromkeys(marks.SYNC_METHODS, _Syncing)}
 
 
 def install() -> None:

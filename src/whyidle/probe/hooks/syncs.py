@@ -10,11 +10,6 @@ from whyidle.probe.device import captures, device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
 
-METHODS = (
-    *("item", "cpu", "tolist", "nonzero", "argwhere", "masked_select", "unique", "equal"),
-    *("allclose", "__bool__", "__float__", "__int__", "__index__", "__repr__"),
-)
-
 guard = Guard("syncs")
 
 
@@ -22,10 +17,10 @@ def line_key() -> int:
     return recorder.key_of("line", frames.user_line(frames.callers()) or "")
 
 
-def mark() -> None:
+def mark(method: int) -> None:
     lane = device_clock.lane
     if lane is None or lane.activity in (marks.INPUT, marks.H2D) or captures:
         return
     if recorder.lanes.get(get_ident()) is lane:
-        lane.mark(marks.SYNC, 0, line_key())
+        lane.mark(marks.SYNC, 0, line_key(), method)
         ticks.arm(lane)
