@@ -19,6 +19,8 @@ def test_a_stored_run_opens(run):
     assert rebuilt["status"] == stored["status"]
     for field in ("kind", "where"):
         assert rebuilt["verdict"][field] == stored["verdict"][field]
+    if "loader" in stored:
+        assert rebuilt["loader"]["batch_ms"] == pytest.approx(stored["loader"]["batch_ms"])
     for field in ("count", "clock", "time_ms", "phases_ms", "spans_ms", "samples_per_s"):
         assert rebuilt["steps"][field] == pytest.approx(stored["steps"][field])
     for before, after in zip(
