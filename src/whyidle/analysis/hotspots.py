@@ -143,4 +143,4 @@ def _callee(stack: Stack) -> str | None:
 def _caller_of(stack: Stack) -> str | None:
     users = users_frames(stack)
     outer = (f.where for f in reversed(users) if not users[-1].function.startswith(f.function))
-    return next(outer, None)
+    return next((where for where in outer if where != users[-1].where), None)

@@ -66,7 +66,8 @@ def _verdict(report: Report, style: Style) -> list[str]:
         lines += paragraph("At:   ", verdict["where"])
     lines += paragraph("Fix:  ", verdict["fix"])
     lines += paragraph("Gain: ", _gain(verdict))
-    lines += paragraph("Also: ", "; ".join(map(_in_brief, report["findings"][1:])))
+    others = [found for found in report["findings"][1:] if not 0 < (found["speedup"] or 0) < 1.05]
+    lines += paragraph("Also: ", "; ".join(map(_in_brief, others)))
     hardware = report.get("hardware")
     return lines + paragraph("A faster GPU? ", hardware["answer"] if hardware else "")
 
