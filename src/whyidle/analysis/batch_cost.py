@@ -34,6 +34,10 @@ class BatchCost:
     def ms(self) -> float:
         return sum(self.stages_ms.values())
 
+    @property
+    def is_mostly_cpu(self) -> bool:
+        return self.cpu_ms > self.ms / 2
+
 
 def measure_batch_cost(makers: list[Maker]) -> BatchCost | None:
     count = sum(np.count_nonzero(maker.counted) for maker in makers)

@@ -109,6 +109,11 @@ class Loader:
     pins: bool = False
     iterable: bool = False
 
+    @property
+    def line(self) -> str | None:
+        """Where a fix belongs. Older runs know only the loop."""
+        return self.built_at or self.where
+
 
 @dataclass(frozen=True)
 class Worker:

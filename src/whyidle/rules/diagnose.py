@@ -102,7 +102,7 @@ def _loader(account: Account | None) -> LoaderCosts | None:
     if loading is None:
         return None
     return LoaderCosts(
-        where=loading.loader.built_at or loading.loader.where,
+        where=loading.loader.line,
         workers=loading.loader.workers,
         batches_per_step=loading.batches_per_step,
         batch_ms={**loading.cost.stages_ms, "waiting_for_core": loading.cost.queue_ms},

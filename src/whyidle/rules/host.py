@@ -126,7 +126,7 @@ def _too_many_workers(
     if not surplus and not seen.matters(lost_ms - loading.waits_ms["making"], CONTENTION_SHARE):
         return
     spot = loading.cost.spots["preprocessing"]
-    line = loading.loader.built_at or loading.loader.where
+    line = loading.loader.line
     fix = f"Do less work per sample, above all in {place(spot, 'the data set')}, or get more cores."
     if workers > cores.per_rank:
         fix = (

@@ -85,7 +85,7 @@ def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> _Diagnosis:
 def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> _Diagnosis:
     waits_ms, loader = loading.waits_ms, loading.loader
     wait = max(waits_ms, key=waits_ms.__getitem__)
-    wait_ms, line = min(waits_ms[wait], lost_ms), loader.built_at or loader.where
+    wait_ms, line = min(waits_ms[wait], lost_ms), loader.line
     if wait == "making":
         return _making(seen, loading, wait_ms)
     # Time that the trainer no longer spends here is time that the workers no longer have.
@@ -159,7 +159,7 @@ def _making(seen: Evidence, loading: Loading, wait_ms: float) -> _Diagnosis:
     )
     if spot and spot.where and spot.line_share < 0.6 * spot.share:
         evidence += f" That line alone takes {milliseconds(stage_ms * spot.line_share)}."
-    line = loader.built_at or loader.where
+    line = loader.line
     where = spot.where if spot and spot.where else line
     return _Diagnosis(cause, where, evidence, _fix(seen, loading, cause, plan, line), gain)
 

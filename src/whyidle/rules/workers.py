@@ -31,7 +31,7 @@ def fed_step(seen: Evidence, loading: Loading) -> float:
     """The step in milliseconds, were batches always ready and the trainer's core its own."""
     steady = seen.steady
     step_ms = steady.mean_ms - loading.waits_ms["making"] - loading.passing_handoff_ms
-    loads_on_other_cores = loading.loader.workers and loading.cost.cpu_ms > loading.cost.ms / 2
+    loads_on_other_cores = loading.loader.workers and loading.cost.is_mostly_cpu
     if loads_on_other_cores and seen.cores and not seen.causes.overlap:
         # Each thread of torch's pool waits like the training thread, and holds all the others up.
         threads = min(seen.cores.threads or 1, seen.cores.per_rank)
@@ -53,10 +53,10 @@ def plan_workers(seen: Evidence, loading: Loading) -> Plan:
         trainer_ms = fed_step_ms * min(trainer_cores, seen.cores.per_rank)
         pace_ms = max(pace_ms, (cpu_ms + trainer_ms) / seen.cores.per_rank)
     workers = min(math.ceil(HEADROOM * work_ms / pace_ms), MOST_WORKERS)
-    if seen.cores is not None and cost.cpu_ms > cost.ms / 2:
+    if seen.cores is not None and cost.is_mostly_cpu:
         workers = min(workers, max(math.floor(seen.cores.per_rank), 1))
     new_step_ms = max(pace_ms, work_ms / max(workers, 1))
-    crowded = cost.cpu_ms > cost.ms / 2 and cost.queue_ms > CROWDED_SHARE * cost.ms
+    crowded = cost.is_mostly_cpu and cost.queue_ms > CROWDED_SHARE * cost.ms
     if workers <= has or crowded or new_step_ms > (1 - WORTHWHILE_SHARE) * step_ms:
         return Plan(None, step_ms, keeps_up=False)
     return Plan(workers, new_step_ms, keeps_up=new_step_ms <= HEADROOM * fed_step_ms)
@@ -78,4 +78,4 @@ def limiting_hardware(seen: Evidence) -> str | None:
         return None
     if plan_workers(seen, loading).workers:
         return None
-    return "cores" if loading.cost.cpu_ms > loading.cost.ms / 2 else "storage"
+    return "cores" if loading.cost.is_mostly_cpu else "storage"
