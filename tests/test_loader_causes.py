@@ -275,3 +275,24 @@ def test_unseen_workers_are_said_to_be(virtual):
     process.timelines = [replace(timeline, fetches=None) for timeline in process.timelines]
     assert job.said == ["INPUT_BOUND"]
     assert "the inside of the loader" in [gap["what"] for gap in job.report["not_measured"]]
+
+
+def test_the_gain_of_a_hand_off_includes_freeing_the_batch(real):
+    job = real("""
+        def arrive():
+            time.sleep(0.04)
+            return Unmapped()
+        class Unmapped:
+            __del__ = staticmethod(__import__("functools").partial(time.sleep, 0.02))
+        class Parcel:
+            def __reduce__(self):
+                return arrive, ()
+        sys.modules["__main__"].arrive = arrive
+        optimizer = sgd()
+        for _ in batches(25, num_workers=1, collate_fn=lambda rows: Parcel()):
+            model(torch.ones(4, 8)).sum().backward()
+            optimizer.step()
+    """)
+    found = next(f for f in job.report["findings"] if f["kind"] == "INPUT_BOUND")
+    gained_ms = job.step_ms * (1 - 1 / found["speedup"])
+    assert gained_ms > job.report["steps"]["phases_ms"]["input"] + 5

@@ -180,3 +180,18 @@ def test_real_collections_are_timed(real):
             tidy()  # blame
     """)
     assert (job.said[0], job.verdict["where"]) == ("RESIDUAL_HEAVY gc", job.line())
+
+
+@pytest.mark.parametrize(("model_ms", "slower_ms", "regained_ms"), [(12, 2.5, 2), (200, 50, 3)])
+def test_the_forecast_counts_a_cold_start_but_not_steps_that_differ(
+    virtual, model_ms, slower_ms, regained_ms
+):
+    job = virtual(f"""
+        net = Net()
+        for step, x in enumerate(batches(41)):
+            net.ms = {model_ms} + {slower_ms} * bool(step % 5)
+            learn(net, net(x))
+            spend(100)
+    """)
+    fixed_ms = job.step_ms / job.verdict["speedup"]
+    assert job.step_ms - 100 - fixed_ms == pytest.approx(regained_ms, abs=0.2)

@@ -21,7 +21,7 @@ class Idle:
     def __init__(self, ledger: Ledger) -> None:
         timeline = ledger.timeline
         self.host_us = np.diff(timeline.host_us, append=timeline.host_us[-1]).astype(float)
-        self.in_model = np.isin(ledger.phase, (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER))
+        self.in_model = np.isin(ledger.phase, phases.IN_THE_MODEL)
         self.bound_us = self.estimate_us = self.host_us
         self.waited_us = np.zeros(len(timeline))
         self.starved = self.unclear = self.drains = np.zeros(len(timeline), dtype=bool)

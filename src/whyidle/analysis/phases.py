@@ -12,6 +12,7 @@ from whyidle.model.report import PHASES
 from whyidle.model.run import Mask, Timeline
 
 INPUT, H2D, FORWARD, BACKWARD, OPTIMIZER, COLLECTIVE, RESIDUAL = range(len(PHASES))
+IN_THE_MODEL = [FORWARD, BACKWARD, OPTIMIZER]
 
 _PHASE_OF_ACTIVITY = np.full(marks.ACTIVITY_MASK + 1, RESIDUAL, dtype=np.uint8)
 _PHASE_OF_ACTIVITY[[marks.INPUT, marks.H2D, marks.BACKWARD]] = INPUT, H2D, BACKWARD

@@ -27,6 +27,7 @@ class Profile:
         samples = ledger.timeline.samples or _NO_SAMPLES
         kept = (samples.mark >= 0) & ledger.in_steady[samples.mark]
         self.stacks, self.stack = samples.stacks, samples.stack[kept]
+        self._keys, self._which = np.unique(self.stack, return_inverse=True)
         self.segment, self.state = samples.mark[kept], samples.state[kept]
         self.phase = ledger.phase[self.segment]
         self.validating = ledger.validation[self.segment]
@@ -53,8 +54,8 @@ class Profile:
 
     def each(self, describe: Callable[[Stack], Any], kind: type = object) -> Any:
         """An array of what `describe` says of each sample's stack."""
-        keys, which = np.unique(self.stack, return_inverse=True)
-        return np.array([describe(self.stacks.get(key, ())) for key in keys], dtype=kind)[which]
+        described = [describe(self.stacks.get(key, ())) for key in self._keys]
+        return np.array(described, dtype=kind)[self._which]
 
     def where(self, test: Callable[[Stack], bool]) -> Mask:
         found: Mask = self.each(test, bool)

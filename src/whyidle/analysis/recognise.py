@@ -1,6 +1,6 @@
 """Tells what a stack is doing by the libraries and the calls that it uses.
 
-The user's own names decide nothing.
+What a function is called decides nothing; the names that it calls do.
 """
 
 from __future__ import annotations

@@ -21,6 +21,7 @@ class Steady:
     phases_ms: dict[str, float]  # Only the phases that were seen.
     host_input_ms: float  # Before overlap with the device's work is taken off.
     quickest_fed_ms: float  # The shortest step, less its input.
+    quick_model_ms: float  # The model's time in its quickest tenth of steps.
     opening_ms: float  # The part of input that is spent starting a pass over the loader.
     copied_mib: float
     validation_ms: float
@@ -54,6 +55,7 @@ def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> S
         phases_ms={PHASES[i]: float(means_ms[i]) for i in np.flatnonzero(seen)},
         host_input_ms=ledger.mean(np.diff(timeline.host_us, append=0), is_input) / 1000,
         quickest_fed_ms=float((phases_ms.sum(axis=1) - phases_ms[:, phases.INPUT]).min()),
+        quick_model_ms=float(np.quantile(phases_ms[:, phases.IN_THE_MODEL].sum(axis=1), 0.1)),
         opening_ms=ledger.mean_ms(is_input & _starts_a_pass(timeline)),
         copied_mib=ledger.mean(timeline.size, timeline.begins(marks.H2D) & ~validation) / 1024,
         validation_ms=ledger.mean_ms(validation),

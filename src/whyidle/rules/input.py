@@ -10,7 +10,7 @@ from whyidle.analysis.loading import Loading
 from whyidle.analysis.residual import Part
 from whyidle.model.report import Finding
 from whyidle.rules.finding import Evidence, at, place
-from whyidle.rules.forecast import Gain, loss, most_gain_ms
+from whyidle.rules.forecast import Gain, cold_start_ms, loss, most_gain_ms
 from whyidle.rules.workers import USUAL_HANDOFF_MS, Plan, fed_step, keep_up_on_average, plan_workers
 from whyidle.units import count, milliseconds, number
 
@@ -78,7 +78,7 @@ def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> _Diagnosis:
         f"{place(part.spot, 'Code in the loop')} holds up each batch, with no DataLoader: "
         f"{milliseconds(part.host_ms)} a step in all. It is {_NATURES[cause]}.",
         f"Move that into a DataLoader with workers, or {LESS_WORK[cause]}.",
-        Gain(lost_ms, most_ms=most_gain_ms(seen, part.host_ms)),
+        Gain(lost_ms + cold_start_ms(seen, lost_ms), lost_ms, most_gain_ms(seen, part.host_ms)),
     )
 
 
@@ -91,8 +91,9 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> _Diagnos
     # Time that the trainer no longer spends here is time that the workers no longer have.
     if wait == "handoff" and loader.workers:
         usual_ms = USUAL_HANDOFF_MS * loading.batches_per_step
-        wait_ms = max(min(wait_ms, waits_ms[wait] - usual_ms), 0)
-    gain = Gain(min(wait_ms, max(seen.steady.mean_ms - loading.step_ms, 0)))
+        wait_ms = max(min(wait_ms, waits_ms[wait] - usual_ms), 0) + _freeing_ms(seen, loading)
+    gain_ms = wait_ms + cold_start_ms(seen, wait_ms)
+    gain = Gain(min(gain_ms, max(seen.steady.mean_ms - loading.step_ms, 0)))
     per_batch = milliseconds(waits_ms[wait] / loading.batches_per_step)
     if wait == "worker_startup":
         per_pass_ms = waits_ms[wait] / loading.batches_per_step * loading.batches_per_pass
@@ -129,6 +130,12 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> _Diagnos
     )
 
 
+def _freeing_ms(seen: Evidence, loading: Loading) -> float:
+    """The loop's own line drops the last batch, which is as slow to unmap as it was to map."""
+    on_the_line = (p for p in seen.causes.parts if p.spot and p.spot.where == loading.loader.where)
+    return sum(part.ms for part in on_the_line if part.cause != "gc")
+
+
 def _making(seen: Evidence, loading: Loading, wait_ms: float) -> _Diagnosis:
     step_ms, cost, loader = seen.steady.mean_ms, loading.cost, loading.loader
     cause = max(cost.stages_ms, key=cost.stages_ms.__getitem__)
@@ -138,6 +145,7 @@ def _making(seen: Evidence, loading: Loading, wait_ms: float) -> _Diagnosis:
     fed_step_ms = fed_step(seen, loading) + loading.waits_ms["making"] - wait_ms
     left_ms = loading.batches_per_step * (cost.ms - stage_ms)
     host_ms = loading.batches_per_step * stage_ms * (1 + cost.queue_ms / max(cost.ms, 1e-6))
+    host_ms += cold_start_ms(seen, host_ms)
     without_ms = max(fed_step_ms, left_ms / makers if makers else step_ms - host_ms)
     plan = plan_workers(seen, loading)
     best_ms = max(min(without_ms, plan.step_ms), fed_step_ms)
@@ -207,7 +215,7 @@ def _fix(seen: Evidence, loading: Loading, cause: str, plan: Plan, line: str | N
 def _threads_to_leave_room(seen: Evidence, loading: Loading, workers: int) -> int | None:
     """A model on the CPU crawls when workers take cores from its pool."""
     cores = seen.cores
-    if cores is None or seen.account.process.device or loading.cost.cpu_ms < loading.cost.ms / 2:
+    if cores is None or seen.account.process.device or not loading.cost.is_mostly_cpu:
         return None
     room = max(int(cores.per_rank) - workers, 1)
     return room if room < (cores.threads or 1) else None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from whyidle.model.report import Finding
 from whyidle.rules.finding import Evidence, finding, place
-from whyidle.rules.forecast import CRITICAL_SHARE, loss
+from whyidle.rules.forecast import CRITICAL_SHARE, Gain, cold_start_ms, loss
 from whyidle.units import count, duration, milliseconds
 
 SLOWDOWN_SHARE = 0.15
@@ -42,6 +42,7 @@ def slowing_down(seen: Evidence) -> Iterator[Finding]:
         f"{slow.phase.capitalize()} grew from {milliseconds(slow.early_ms)} in the first fifth of "
         f"the run to {milliseconds(slow.late_ms)} in the last"
     )
+    pause_ms = slow.lost_ms if slow.phase in ("input", "residual") else 0
     found = loss(
         seen,
         "SLOWING_DOWN",
@@ -51,6 +52,7 @@ def slowing_down(seen: Evidence) -> Iterator[Finding]:
         fix="Look for something that is added to in every step and gone through again: a list of "
         "results, a graph that is never detached, a file that is rewritten.",
         where=spot.where if spot else None,
+        gain=Gain(slow.lost_ms + cold_start_ms(seen, pause_ms)),
         frees_the_loader=slow.phase == "input",
     )
     found["headline"] = f"steps went from {milliseconds(early_ms)} to {milliseconds(late_ms)}."

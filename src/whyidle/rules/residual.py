@@ -9,7 +9,7 @@ from whyidle.analysis.residual import Part
 from whyidle.analysis.sorter import BATCHES
 from whyidle.model.report import Cost, Finding
 from whyidle.rules.finding import Evidence, place
-from whyidle.rules.forecast import Gain, loss, most_gain_ms
+from whyidle.rules.forecast import Gain, cold_start_ms, loss, most_gain_ms
 from whyidle.units import milliseconds
 
 # More than input's threshold, because the residual holds the bookkeeping that every loop has.
@@ -110,6 +110,7 @@ def _named(seen: Evidence, part: Part, lost_ms: float) -> Finding:
     if every >= 1.5:
         evidence += f": {milliseconds(part.ms * every)} every {every:,.0f} steps"
     evidence += ", mostly blocked." if part.blocked_share > 0.5 else "."
+    cold_ms = cold_start_ms(seen, part.phases_ms.get("residual", 0.0) * every) / max(every, 1)
     return loss(
         seen,
         "RESIDUAL_HEAVY",
@@ -119,7 +120,7 @@ def _named(seen: Evidence, part: Part, lost_ms: float) -> Finding:
         fix=fix,
         cause=_cause(part),
         where=spot.where if spot else None,
-        gain=Gain(lost_ms, most_ms=most_gain_ms(seen, part.host_ms)),
+        gain=Gain(lost_ms + cold_ms, lost_ms, most_gain_ms(seen, part.host_ms)),
     )
 
 

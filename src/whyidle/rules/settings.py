@@ -28,8 +28,8 @@ def debug_mode(seen: Evidence) -> Iterator[Finding]:
         # Samples miss what is done in C++. Left alone, forward is about half of backward.
         excess_ms = phases_ms.get("forward", 0.0) - phases_ms.get("backward", 0.0) / 2
         likely_ms = min(max(excess_ms, recording_ms), 2 * recording_ms)
-        # Backward checks each result for NaN, which is a sync on a device.
-        checks_ms = overlap.starved_ms if overlap else phases_ms.get("backward", 0.0) / 2
+        # Backward checks each result for NaN, which can take most of it, and syncs on a device.
+        checks_ms = overlap.starved_ms if overlap else phases_ms.get("backward", 0.0)
         seen.explained_ms["launches"] += overlap.starved_ms if overlap else 0
         found = loss(
             seen,

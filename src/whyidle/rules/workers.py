@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from whyidle.analysis.loading import Loading
 from whyidle.rules.finding import Evidence
+from whyidle.rules.forecast import cold_start_ms
 
 HEADROOM = 1.15
 # Workers that spend this share of their time waiting for a core have none to spare.
@@ -31,13 +32,14 @@ def fed_step(seen: Evidence, loading: Loading) -> float:
     """The step in milliseconds, were batches always ready and the trainer's core its own."""
     steady = seen.steady
     step_ms = steady.mean_ms - loading.waits_ms["making"] - loading.passing_handoff_ms
+    slowed_ms = cold_start_ms(seen, loading.waits_ms["making"])
     loads_on_other_cores = loading.loader.workers and loading.cost.is_mostly_cpu
     if loads_on_other_cores and seen.cores and not seen.causes.overlap:
         # Each thread of torch's pool waits like the training thread, and holds all the others up.
         threads = min(seen.cores.threads or 1, seen.cores.per_rank)
         waits_ms = seen.cores.queue_share * steady.mean_ms * max(threads, 1)
-        step_ms = max(step_ms - waits_ms, min(steady.quickest_fed_ms, step_ms))
-    return max(step_ms, 0.01 * steady.mean_ms)
+        slowed_ms = max(slowed_ms, min(waits_ms, step_ms - steady.quickest_fed_ms))
+    return max(step_ms - slowed_ms, 0.01 * steady.mean_ms)
 
 
 def plan_workers(seen: Evidence, loading: Loading) -> Plan:
