@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks faults gpu
+.PHONY: demo test launchers lint benchmarks faults gpu
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
 
 test: .venv/dev
 	$(BIN)/pytest -n 2
+
+launchers: .venv/dev
+	$(BIN)/python -m pip install 'ray[train]'
+	$(BIN)/pytest -m launchers
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -18,6 +22,7 @@ lint: .venv/dev
 benchmarks: .venv/dev
 	$(BIN)/python benchmarks/stopwatch_agreement.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/scale.py
 
 faults: .venv/dev .venv/peers/installed
 	$(BIN)/python benchmarks/faults/run.py --peers .venv/peers/bin

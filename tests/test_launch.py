@@ -108,30 +108,6 @@ def test_a_python_that_does_not_have_whyidle(project):
     assert project.record("--", "sh", "-c", boot_only)["steps"]["count"] == 12
 
 
-def test_torchrun_ranks_are_listed_and_the_slow_one_is_judged(project):
-    project.write(PRELUDE, """
-        torch.distributed.init_process_group("gloo")
-        model = nn.parallel.DistributedDataParallel(model)
-        def collate(rows):
-            time.sleep(0.1 * torch.distributed.get_rank())
-            return torch.stack(rows)
-        optimizer = sgd()
-        for x in batches(12, collate_fn=collate):
-            model(x).sum().backward()
-            optimizer.step()
-        torch.distributed.barrier()
-        torch.distributed.destroy_process_group()
-    """)  # fmt: skip
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    summary = project.record("--", *torchrun, *loopback, "train.py")
-    assert [(rank["rank"], rank["steps"]["count"]) for rank in summary["ranks"]] == [
-        (0, 12),
-        (1, 12),
-    ]
-    assert (summary["verdict"]["kind"], summary["verdict"]["rank"]) == ("INPUT_BOUND", 1)
-
-
 def test_the_user_s_sitecustomize_runs_and_the_path_is_unchanged(project):
     project.write("print('mine')", name="site/sitecustomize.py")
     project.write("import sys, sitecustomize; print(sitecustomize.__file__, sys.path)")

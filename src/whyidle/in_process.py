@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from whyidle import probe, reports
 from whyidle.launch.recording import Recording
+from whyidle.launch.siblings import job_key
 from whyidle.model.report import Report
 from whyidle.model.run import UnreadableError
 from whyidle.probe.guard import Guard
@@ -42,7 +43,7 @@ def current_metrics(folder: str) -> dict[str, float]:
 def start_recording(out: Path | None) -> None:
     name = "notebook" if "IPython" in sys.modules else os.path.basename(sys.argv[0]) or "python"
     try:
-        recording = Recording(out.absolute() if out else None, name)
+        recording = Recording(out.absolute() if out else None, name, job_key([]))
     except OSError as error:
         warn(f"cannot write to {error.filename} ({error.strerror}); the job goes on unrecorded")
         return
@@ -58,8 +59,12 @@ def _finish(recording: Recording, pid: int) -> None:
         return
     recorder.flush()
     recording.finish(None)
+    if not recording.should_report():
+        return
     try:
         report = reports.report_on(recording.folder)
+        if recording.is_superseded(report["status"]):
+            return
         reports.save(report, recording.folder)
     except (OSError, UnreadableError) as error:
         warn(f"no report was saved ({error})")

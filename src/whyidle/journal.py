@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 import struct
 import sys
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from operator import sub
-from typing import Any, NamedTuple
+from typing import Any
 
 VERSION = 1
 FOLDER = "recordings"
 SUFFIX = ".journal"
 LAUNCHER = "launcher" + SUFFIX
+LAUNCHERS = "launcher*"  # A job has several if each node or task has its own.
+# Files beside the journals, by which a job's processes agree on things while it runs.
+STILL, TASKS, SAMPLER = "still", "tasks", "sampler"
 
 NOTE, MARKS, STAMPS, SAMPLES, FETCHES = 1, 2, 3, 4, 5
 COLUMNS = {MARKS: 4, STAMPS: 3, SAMPLES: 6, FETCHES: 9}  # whyidle.model names them.
@@ -23,22 +27,16 @@ COLUMNS = {MARKS: 4, STAMPS: 3, SAMPLES: 6, FETCHES: 9}  # whyidle.model names t
 _MAGIC = b"\xf7WHY"
 _FRAME = struct.Struct("<4sII")  # magic, length of the body, its CRC-32
 _TABLE = struct.Struct("<IQ")  # lane, index of the first row
+LANE_BYTES = 4
 
 Notes = list[tuple[str, dict[str, Any]]]  # Names with their fields.
 
 
-class Block(NamedTuple):
-    kind: int
-    payload: bytes
-    after_damage: bool
+Block = tuple[int, bytes, bool]  # Its kind, its payload, and whether damage came before it.
 
 
-class Table(NamedTuple):
-    """`planes` holds byte 0 of every 64-bit difference, then byte 1, and so on."""
-
-    lane: int
-    first_row: int
-    planes: bytes
+def of_this_host(name: str) -> str:
+    return f"{name}-{socket.gethostname().replace(os.sep, '_')}"
 
 
 def note(name: str, /, **fields: Any) -> bytes:
@@ -79,6 +77,9 @@ class Writer:
         while data:
             data = data[os.write(self._fd, data) :]
 
+    def close(self) -> None:
+        os.close(self._fd)
+
     def _holds_its_file(self) -> bool:
         """A job that closes all its descriptors may since have got this one for its own file."""
         try:
@@ -89,25 +90,25 @@ class Writer:
 
 def blocks(data: bytes) -> Iterator[Block]:
     """Yield every intact block, passing over damage and a torn tail."""
-    expected = 0
-    position = data.find(_MAGIC)
-    while 0 <= position <= len(data) - _FRAME.size:
-        _, length, checksum = _FRAME.unpack_from(data, position)
-        start = position + _FRAME.size
-        body = data[start : start + length] if start + length <= len(data) else b""
-        if body and zlib.crc32(body) == checksum:
-            yield Block(body[0], body[1:], position != expected)
-            expected = start + length
-            position = data.find(_MAGIC, expected)
+    unpack, crc32, frame_size, size = _FRAME.unpack_from, zlib.crc32, _FRAME.size, len(data)
+    expected = position = 0
+    while 0 <= position <= size - frame_size:
+        magic, length, checksum = unpack(data, position)
+        start = position + frame_size
+        stop = start + length
+        if magic == _MAGIC and start < stop <= size and crc32(data[start:stop]) == checksum:
+            yield data[start], data[start + 1 : stop], position != expected
+            expected = position = stop
         else:
             position = data.find(_MAGIC, position + 1)
 
 
-def read_note(block: Block) -> dict[str, Any]:
-    fields: dict[str, Any] = json.loads(block.payload)
-    return fields
+def read_header(data: bytes) -> dict[str, Any]:
+    kind, payload, _ = next(blocks(data), (None, b"", False))
+    fields: dict[str, Any] = json.loads(payload) if kind == NOTE else {}
+    return fields if fields.get("note") == "header" else {}
 
 
-def read_table(block: Block) -> Table:
-    lane, first_row = _TABLE.unpack_from(block.payload)
-    return Table(lane, first_row, zlib.decompress(block.payload[_TABLE.size :]))
+def read_table(payload: bytes) -> tuple[int, bytes]:
+    """Its first row's index; and byte 0 of every 64-bit difference, then byte 1, and so on."""
+    return _TABLE.unpack_from(payload)[1], zlib.decompress(payload[_TABLE.size :])

@@ -8,13 +8,14 @@ this mark on, the subject that began or ended here, and flags.
 OTHER = 0
 INPUT = 1  # key: the pass over a loader; size, on the end mark: samples
 H2D = 2  # key: its line, times 4, plus PINNED and BLOCKING; size: KiB
-FORWARD = 3  # key: the module; size: samples
+FORWARD = 3  # key: the module; size: samples, and on the end mark the input's elements
 BACKWARD = 4
 OPTIMIZER = 5  # key: the optimizer
 COMPILED = 6  # A compiled function or a replayed graph, whose inside cannot be seen.
 CLIP = 7
 
 # Subjects that leave the activity as it is.
+COLLECTIVE = 9  # Until the next mark, the rank may wait for others. key: what and where; size: KiB
 WAIT = 10  # The trainer is blocked on another thread.
 SYNC = 11  # The job is about to wait for the device. key: its line; size: in SYNC_METHODS
 STEP = 12  # whyidle.step(); key: tokens; size: samples
@@ -68,6 +69,14 @@ SPAN_ACTIVITIES = {
     "backward": BACKWARD,
     "optimizer": OPTIMIZER,
 }
+
+# Collectives that are not named after a function of torch.distributed.
+WAIT_FOR_WORK = "wait"
+DDP_GRADIENTS, DDP_BUFFERS, DDP_SET_UP = "ddp_gradients", "ddp_buffers", "ddp_set_up"
+FSDP_GATHER, FSDP_REDUCE = "fsdp_gather", "fsdp_reduce"
+
+# The shortest time without a mark that can count as a hang.
+HANG_AFTER_S = 20.0
 
 # The one hook whose failure changes how the rest of a journal is read.
 DEVICE_CLOCK_HOOK = "the device clock"

@@ -5,21 +5,23 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from whyidle.model.report import Report
+from whyidle.model.report import Finding, Report
 from whyidle.model.run import UnreadableError
 from whyidle.readers.run_folder import journals_in, read_run
 from whyidle.readers.summary import read_summary
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
-from whyidle.rules.diagnose import diagnose
+from whyidle.rules.diagnose import diagnose, find_hang
 
 SUMMARY_JSON = "final_summary.json"
 SUMMARY_TEXT = "final_summary.txt"
 
 
-def report_on(path: Path) -> Report:
+def report_on(path: Path, *other_nodes: Path) -> Report:
     try:
+        if other_nodes:
+            return diagnose(read_run(*map(_recorded, (path, *other_nodes))))
         if not path.is_dir():
             return read_summary(path)
         if journals_in(path):
@@ -33,6 +35,17 @@ def report_on(path: Path) -> Report:
         newest = max(runs, key=lambda run: run.stat().st_mtime)
         raise UnreadableError(f"{path}: a folder of runs; name one, such as {newest}")
     raise UnreadableError(f"{path}: not a run folder (it holds no recordings and no summary)")
+
+
+def _recorded(path: Path) -> Path:
+    path.stat()
+    if not journals_in(path):
+        raise UnreadableError(f"{path}: no recordings; only nodes' run folders can be merged")
+    return path
+
+
+def hang_in(folder: Path) -> Finding | None:
+    return find_hang(read_run(folder))
 
 
 def save(report: Report, folder: Path) -> None:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import signal
+from collections.abc import Iterable
+
+MOST_STRETCHES = 4
+
 
 def number(value: float) -> str:
     """About three significant digits, and never an exponent."""
@@ -26,3 +31,20 @@ def size(size_bytes: float) -> str:
 
 def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}{'' if how_many == 1 else 's'}"
+
+
+def signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 0, 8-15 and 40 more"."""
+    stretches: list[list[int]] = []
+    for rank in sorted(set(numbers)):
+        if not stretches or rank > stretches[-1][-1] + 1:
+            stretches.append([])
+        stretches[-1].append(rank)
+    shown, more = stretches[:MOST_STRETCHES], sum(map(len, stretches[MOST_STRETCHES:]))
+    text = ", ".join(f"{its[0]}-{its[-1]}" if len(its) > 1 else str(its[0]) for its in shown)
+    noun = "rank" if sum(map(len, stretches)) == 1 else "ranks"
+    return f"{noun} {text}" + (f" and {more:,} more" if more else "")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from whyidle import marks
 from whyidle.analysis.causes import Causes, find_causes, with_hand_made_batches
 from whyidle.analysis.ledger import Ledger
+from whyidle.analysis.rounds import Rounds, find_rounds
 from whyidle.analysis.steady import Steady, measure_steady
 from whyidle.analysis.steps import BY_HAND, find_steps
 from whyidle.analysis.turns import MODEL, Turns, find_turns
@@ -29,15 +30,33 @@ class Account:
     steps_on_other_threads: int
     work_outside_steps_s: float  # Loading and model calls before the first step or after the last.
     steady: Steady | None
-    causes: Causes | None  # Known whenever `steady` is.
+    rounds: Rounds | None
+    causes: Causes | None  # Known whenever `steady` is, unless the process is packed.
 
 
-def account_for(process: Process) -> Account | None:
-    """None if the process took no step."""
+def with_causes(account: Account) -> Account:
+    packed = account.process
+    return (account_for(packed.unpacked()) or account) if packed.unpack else account
+
+
+def trainer_of(process: Process) -> tuple[Timeline, Turns]:
+    return _threads(process)[0]
+
+
+def _threads(process: Process) -> list[tuple[Timeline, Turns]]:
+    """The one that trains comes first."""
     found = [(timeline, find_turns(timeline)) for timeline in process.timelines]
-    if not found:
+    if len(found) > 1:
+        found.sort(key=lambda pair: _claim_to_be_the_trainer(*pair), reverse=True)
+    return found
+
+
+def account_for(given: Process) -> Account | None:
+    """None if the process took no step."""
+    process = given.unpacked(with_causes=False)
+    if not process.timelines:
         return None
-    timeline, turns = max(found, key=lambda pair: _claim_to_be_the_trainer(*pair))
+    (timeline, turns), *others = _threads(process)
     validation = find_validation(timeline, turns, process.span_names)
     steps = find_steps(timeline, turns, validation)
     if not len(steps):
@@ -46,17 +65,17 @@ def account_for(process: Process) -> Account | None:
     ledger = Ledger(process, timeline, turns, steps, validation)
     edges = steps.edges[[0, ledger.warmup_count, -1]]
     first, warm, last = (process.unix_s(float(us)) for us in ledger.clock_us[edges])
-    others = [(other, its) for other, its in found if other is not timeline]
     fed_by_a_thread = any(other.about(marks.INPUT).any() for other, _ in others)
     outside = timeline.activity != marks.OTHER
     outside[edges[0] : edges[-1]] = False
     steady = causes = None
     if ledger.steady_us:
         steady = measure_steady(ledger, process, fed_by_a_thread)
+    if steady and not given.unpack:
         causes = find_causes(ledger, process, steady)
         steady = with_hand_made_batches(steady, causes)
     return Account(
-        process=process,
+        process=given,
         count=len(steps),
         warmup_count=ledger.warmup_count,
         late_compile_count=ledger.late_compile_count,
@@ -73,6 +92,7 @@ def account_for(process: Process) -> Account | None:
         ),
         work_outside_steps_s=float(ledger.duration_us[outside].sum() / 1e6),
         steady=steady,
+        rounds=find_rounds(ledger, process) if process.world_size else None,
         causes=causes,
     )
 
@@ -88,4 +108,5 @@ def _claim_to_be_the_trainer(timeline: Timeline, turns: Turns) -> tuple[int, ...
         _runs_a_model(timeline),
         turns.found_by != "fetches",
         len(turns.done),
+        bool(timeline.about(marks.COLLECTIVE).any()),
     )

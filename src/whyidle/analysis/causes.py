@@ -9,7 +9,7 @@ import numpy as np
 from whyidle import marks
 from whyidle.analysis import phases, recognise
 from whyidle.analysis.copies import Copies, slowest_copies
-from whyidle.analysis.hotspots import Hotspot, hottest
+from whyidle.analysis.hotspots import Hotspot, Weights, hottest, where_of
 from whyidle.analysis.idle import Idle
 from whyidle.analysis.ledger import Ledger
 from whyidle.analysis.loading import Loading, measure_loading
@@ -46,6 +46,7 @@ class Causes:
     recompiles: Recompiles | None
     shapes: Shapes
     forward_spot: Hotspot | None
+    model_lines: list[tuple[Hotspot, float]]  # With each one's milliseconds, on the host's clock.
     anomaly_ms: float | None  # None while anomaly detection is off.
     autocast: bool
 
@@ -64,6 +65,7 @@ def find_causes(ledger: Ledger, process: Process, steady: Steady) -> Causes:
         recompiles=find_recompiles(ledger, process),
         shapes=find_shapes(ledger, process),
         forward_spot=hottest(profile.weights((profile.phase == phases.FORWARD) & profile.working)),
+        model_lines=_model_lines(ledger, profile) if process.world_size else [],
         anomaly_ms=_anomaly_ms(ledger, profile),
         autocast=process.settings.autocast or bool(profile.where(recognise.uses_autocast).any()),
     )
@@ -100,8 +102,22 @@ def _overlap(ledger: Ledger, idle: Idle, profile: Profile) -> Overlap:
         unclear_ms=less_hidden_waits_ms(idle.bound_us, idle.unclear),
         model_idle_bound_ms=less_hidden_waits_ms(idle.bound_us, idle.in_model),
         host_model_ms=less_hidden_waits_ms(working_us, idle.in_model),
-        host_other_ms=less_hidden_waits_ms(working_us, ~idle.in_model),
+        host_other_ms=less_hidden_waits_ms(working_us, ~idle.in_model & ~idle.in_a_collective),
     )
+
+
+def _model_lines(ledger: Ledger, profile: Profile) -> list[tuple[Hotspot, float]]:
+    if ledger.device is not None:
+        return []  # The host is blocked wherever the device's queue happens to fill.
+    by_line: dict[str | None, Weights] = {}
+    for pair in profile.weights(np.isin(profile.phase, phases.IN_THE_MODEL)):
+        by_line.setdefault(where_of(pair[0]), []).append(pair)
+    lines = [
+        (spot, ledger.per_step_ms(sum(time_us for _, time_us in weights)))
+        for weights in by_line.values()
+        if (spot := hottest(weights)) and spot.where
+    ]
+    return sorted(lines, key=lambda pair: -pair[1])
 
 
 def _anomaly_ms(ledger: Ledger, profile: Profile) -> float | None:

@@ -22,6 +22,7 @@ class Idle:
         timeline = ledger.timeline
         self.host_us = np.diff(timeline.host_us, append=timeline.host_us[-1]).astype(float)
         self.in_model = np.isin(ledger.phase, phases.IN_THE_MODEL)
+        self.in_a_collective = ledger.phase == phases.COLLECTIVE
         self.bound_us = self.estimate_us = self.host_us
         self.waited_us = np.zeros(len(timeline))
         self.starved = self.unclear = self.drains = np.zeros(len(timeline), dtype=bool)
@@ -31,8 +32,9 @@ class Idle:
         self.bound_us, starved, unclear = kernel_supply(timeline.host_us, ledger.device)
         self.starved, self.unclear = starved & self.in_model, unclear & self.in_model
         copies = timeline.begins(marks.H2D)
+        is_busy = self.in_model | self.in_a_collective | copies | ledger.validation
         self.estimate_us = self.bound_us * np.select(
-            [self.starved, self.unclear, self.in_model | copies | ledger.validation],
+            [self.starved, self.unclear, is_busy],
             [STARVED_IDLE_SHARE, UNCLEAR_IDLE_SHARE, 0],
             1,
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from whyidle.analysis.series import Window, during, max_of, mean_of
 from whyidle.model.report import GpuReadings, HostReadings
-from whyidle.model.run import Gpu, Run, Series
+from whyidle.model.run import Gpu, Node, Process, Run, Series
 
 IDLE_UTIL_PCT = 0
 
@@ -17,13 +17,29 @@ def gpu_readings(run: Run, steady: Window) -> list[GpuReadings]:
     used = [gpu for gpu in run.gpus if gpu.uuid and _bare(gpu.uuid) in named]
     if used:
         return [_readings(gpu, True, steady) for gpu in used]
-    visible = [p.visible_gpus for p in run.processes if p.timelines] or [run.visible_gpus]
-    on_cpu = any(p.timelines for p in run.processes) and not any(p.device for p in run.processes)
+    visible = [p.visible_gpus for p in run.processes if p.has_marks] or [run.visible_gpus]
+    on_cpu = any(p.has_marks for p in run.processes) and not any(p.device for p in run.processes)
     return [
         _readings(gpu, False if on_cpu else None, steady)
         for gpu in run.gpus
         if any(_is_visible(gpu, setting) for setting in visible)
     ]
+
+
+def all_gpu_readings(run: Run, steady: dict[str, Window]) -> list[GpuReadings]:
+    """`steady` has each host's steady state, on its own clock."""
+    if not run.nodes:
+        return gpu_readings(run, next(iter(steady.values()), None))
+    return [
+        {**readings, "host": host}
+        for host in run.nodes
+        for readings in gpu_readings(run.on(host), steady.get(host))
+    ]
+
+
+def gpus_of(node: Node | Run, process: Process) -> list[Gpu]:
+    cards = {_bare(gpu.uuid): gpu for gpu in node.gpus if gpu.uuid}
+    return [cards[uuid] for uuid in map(_bare, process.gpu_uuids) if uuid in cards]
 
 
 def spare_gpus(run: Run, used: list[GpuReadings]) -> list[int]:
@@ -34,7 +50,7 @@ def spare_gpus(run: Run, used: list[GpuReadings]) -> list[int]:
         gpu.index
         for gpu in run.gpus
         if gpu.index not in {readings["index"] for readings in used}
-        and any(_is_visible(gpu, p.visible_gpus) for p in run.processes if p.timelines)
+        and any(_is_visible(gpu, p.visible_gpus) for p in run.processes if p.has_marks)
         and max_of(gpu.series, "util_pct") == IDLE_UTIL_PCT
     ]
 
@@ -60,6 +76,7 @@ def _readings(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
         active[: busy[0]] = active[busy[-1] + 1 :] = False
     in_steady = during(series, steady)
     return GpuReadings(
+        host=None,
         index=gpu.index,
         uuid=gpu.uuid,
         name=gpu.name,

@@ -41,16 +41,19 @@ def assign_phases(timeline: Timeline, turns: Turns, validation: Mask) -> NDArray
     phase[(activity == marks.FORWARD) & _transforms_the_batch(timeline, turn_ends)] = RESIDUAL
     for_a_batch = timeline.ends(marks.WAIT) & timeline.has(marks.FOR_A_BATCH)
     phase[timeline.begins(marks.WAIT) & np.roll(for_a_batch, -1)] = INPUT
+    phase[timeline.begins(marks.COLLECTIVE)] = COLLECTIVE
     phase[validation] = RESIDUAL
     return phase
 
 
 def _changes_activity(timeline: Timeline) -> Mask:
-    return ~timeline.about(marks.SPAN, marks.STEP, marks.SYNC, marks.WAIT, marks.TICK)
+    return ~timeline.about(
+        marks.SPAN, marks.STEP, marks.SYNC, marks.WAIT, marks.TICK, marks.COLLECTIVE
+    )
 
 
 def _in_a_named_span(timeline: Timeline) -> Mask:
-    others = ~timeline.about(marks.SYNC)
+    others = ~timeline.about(marks.SYNC, marks.COLLECTIVE)
     return latest(others, timeline.begins(marks.SPAN)) & upcoming(others, timeline.ends(marks.SPAN))
 
 

@@ -5,6 +5,7 @@ What a function is called decides nothing; the names that it calls do.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from whyidle import marks
@@ -39,6 +40,14 @@ _THIN_WRAPPERS = (
     *("torch.cuda", "torch.xpu", "torch.accelerator"),
 )
 _HANDOFF_MODULES = ("multiprocessing", "queue", "torch.utils.data._utils.pin_memory")
+_COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._functorch")
+_DEBUGGER_MODULES = ("pdb", "bdb", "ipdb", "debugpy", "pydevd")
+_SLOW_BY_NAME = {
+    "a checkpoint": re.compile("checkpoint|ckpt|save|upload", re.IGNORECASE),
+    "validation": re.compile("validat|eval", re.IGNORECASE),
+}
+
+PAUSED = "a pause"
 
 
 def is_in(stack: Iterable[Frame], modules: tuple[str, ...]) -> bool:
@@ -71,6 +80,20 @@ def purpose(helpers: list[Frame], line: Frame | None) -> str | None:
         return "checkpoint"
     uses += [line.uses] if line else []
     return "logging" if any(not _LOGGING_CALLS.isdisjoint(names) for names in uses) else None
+
+
+def long_chore(stack: Stack) -> str | None:
+    """Names do count here, since all that a wrong guess does is put off an alarm."""
+    if is_in(stack, _DEBUGGER_MODULES):
+        return PAUSED
+    if is_in(stack, _COMPILER_MODULES):
+        return "the compiler"
+    helpers = [frame for frame in users_frames(stack)[1:] if "backward" not in frame.function_uses]
+    if "checkpoint" in (direct_cause(stack), purpose(helpers[-2:], None)):
+        return "a checkpoint"
+    # Activation checkpointing is torch's, and no chore.
+    names = " ".join(frame.function for frame in stack if not is_in([frame], ("torch",)))
+    return next((chore for chore, words in _SLOW_BY_NAME.items() if words.search(names)), None)
 
 
 def may_wait_for_the_device(stack: Stack) -> bool:

@@ -57,9 +57,10 @@ def find_slowdown(ledger: Ledger, profile: Profile) -> Slowdown | None:
     medians_ms = np.array([np.median(piece, axis=0) for piece in pieces])
     phase = int((medians_ms[-1] - medians_ms[0]).argmax())
     own_ms = medians_ms[:, phase]
-    if not _keeps_rising(own_ms):
-        return None
     others_ms = medians_ms.sum(axis=1) - own_ms
+    # A machine that slows for a while slows the other phases too, which cancels in the ratio.
+    if not _keeps_rising(own_ms) and not _keeps_rising(own_ms / np.maximum(others_ms, 1e-6)):
+        return None
     at_first_ms = max(own_ms[0] - max(own_ms[1] - own_ms[0], 0) / 2, 0)
 
     middle = np.flatnonzero(ledger.timed)[ledger.timed_count // 2]

@@ -20,11 +20,17 @@ def main(words: list[str]) -> int:
         prog="whyidle report",
         description="Show the verdict on a run that has finished, crashed or is still going.",
     )
-    parser.add_argument("path", type=Path, help="a run folder, or a final_summary.json")
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a run folder, the folders of one job's nodes, or a final_summary.json",
+    )
     parser.add_argument("--json", action="store_true", help="print the whole summary as JSON")
     options = parser.parse_args(words)
     try:
-        report = report_on(options.path)
+        report = report_on(*options.paths)
     except UnreadableError as error:
         say(printable(str(error)))
         return 2

@@ -3,40 +3,52 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 
-from whyidle import journal
+from whyidle import journal, marks
+from whyidle.cli.hangs import announcing_hangs
 from whyidle.cli.messages import say, show
-from whyidle.launch.command import job_command, job_name
+from whyidle.launch.command import job_command, job_name, torchrun_command
 from whyidle.launch.job import CannotStartError, run_job
 from whyidle.launch.recording import Recording
+from whyidle.launch.siblings import job_key
 from whyidle.launch.signals import Relay, exit_as
 
-USAGE = """whyidle run [--out DIR] script.py [ARGS]
-       whyidle run [--out DIR] -m module [ARGS]
-       whyidle run [--out DIR] -- COMMAND [ARGS]"""
+USAGE = """whyidle run [OPTIONS] script.py [ARGS]
+       whyidle run [OPTIONS] -m module [ARGS]
+       whyidle run [OPTIONS] -- COMMAND [ARGS]"""
+
+TORCHRUN_OPTIONS = {
+    "nproc_per_node": ("N", "start N ranks on this node"),
+    "nnodes": ("N", "the number of nodes"),
+    "node_rank": ("N", "this node's number, from 0"),
+    "master_addr": ("HOST", "the address of node 0"),
+    "master_port": ("PORT", "a free port there"),
+}
 
 
 def main(words: list[str]) -> int:
-    out, command = _parse(words)
+    options, command = _parse(words)
     relay = Relay()
     with relay.catching():
-        recording = _start_recording(out, job_name(command))
+        recording = _start_recording(options, command)
         try:
-            returncode = run_job(command, recording, relay)
+            with announcing_hangs(recording.folder) if recording else contextlib.nullcontext():
+                returncode = run_job(command, recording, relay)
         except CannotStartError as error:
             say(str(error))
             return error.exit_code
         if recording:
             try:
-                _report(recording.folder)
+                _report(recording)
             except Exception as error:  # noqa: BLE001  (The exit status must stay the job's.)
                 say(f"no report ({type(error).__name__}: {error}); recordings: {recording.folder}")
     return exit_as(returncode)
 
 
-def _parse(words: list[str]) -> tuple[Path | None, list[str]]:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="whyidle run",
         usage=USAGE,
@@ -49,19 +61,44 @@ def _parse(words: list[str]) -> tuple[Path | None, list[str]]:
         metavar="DIR",
         help="the run folder (default: a new one in whyidle-runs)",
     )
+    parser.add_argument(
+        "--hang-after",
+        type=_seconds,
+        default=marks.HANG_AFTER_S,
+        metavar="SECONDS",
+        help="how long ranks may wait for a stuck one before it is a hang (default: %(default).0f)",
+    )
+    group = parser.add_argument_group("to start the job with torchrun")
+    for name, (value, meaning) in TORCHRUN_OPTIONS.items():
+        spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
+        group.add_argument(*spellings, metavar=value, help=meaning)
+    return parser
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 1 <= float(text) <= 1e9:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 1 or more")
+
+
+def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = _parser()
     # Long options are ours. The job's words start at the first that is not one.
     own = 0
     while own < len(words) and words[own] != "--" and words[own].startswith(("--", "-h")):
-        own += 2 if words[own] == "--out" else 1
+        own += 1 if "=" in words[own] else 2
     options, rest = parser.parse_args(words[:own]), words[own:]
     if rest in ([], ["--"]):
         parser.error("name a script, a module or a command to run")
-    return options.out, job_command(rest)
+    ranks = {name: value for name in TORCHRUN_OPTIONS if (value := getattr(options, name))}
+    return options, torchrun_command(ranks, rest) if ranks else job_command(rest)
 
 
-def _start_recording(out: Path | None, name: str) -> Recording | None:
+def _start_recording(options: argparse.Namespace, command: list[str]) -> Recording | None:
+    out = options.out
     try:
-        recording = Recording(out, name)
+        recording = Recording(out, job_name(command), job_key(command), options.hang_after)
     except OSError as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         where = out or error.filename or "the run folder"
@@ -72,15 +109,22 @@ def _start_recording(out: Path | None, name: str) -> Recording | None:
     return recording
 
 
-def _report(folder: Path) -> None:
+def _report(recording: Recording) -> None:
+    folder = recording.folder
+    if not (folder / journal.FOLDER).is_dir():
+        say(f"no report: {folder} was emptied while the job ran; give --out a folder of its own")
+        return
+    if not recording.should_report():
+        say(f"another node or task of this job writes the report to {folder}")
+        return
+
     from whyidle import reports  # Only now, so that NumPy does not delay the job's start.
     from whyidle.render.style import Style, printable
     from whyidle.render.text import render_text
 
-    if not (folder / journal.FOLDER).is_dir():
-        say(f"no report: {folder} was emptied while the job ran; give --out a folder of its own")
-        return
     report = reports.report_on(folder)
+    if recording.is_superseded(report["status"]):
+        return
     try:
         reports.save(report, folder)
         saved = f"Saved in {printable(str(folder))}\n"

@@ -12,6 +12,18 @@ from pathlib import Path
 from whyidle import probe
 
 _BOOT = str(Path(probe.__file__).with_name("boot"))
+_TORCHRUN = "torch.distributed.run"
+_LAUNCHERS = (_TORCHRUN, "torch.distributed.launch", "accelerate.commands.launch")
+
+
+def torchrun_command(options: dict[str, str], words: list[str]) -> list[str]:
+    """`options` are torchrun's own, by name."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    if options.get("nnodes", "1") == "1" and not any("master" in name for name in options):
+        flags += ["--standalone", "--local-addr=127.0.0.1"]  # On a free port.
+    if words[0] == "--" or _is_a_program(words[0]):
+        words = ["--no-python", *words[words[0] == "--" :]]
+    return [_python(), "-m", _TORCHRUN, *flags, *words]
 
 
 def job_command(words: list[str]) -> list[str]:
@@ -37,15 +49,17 @@ def _python() -> str:
 def job_name(command: list[str]) -> str:
     """The script or module. Other arguments may hold secrets, so they are not recorded."""
     for before, word in itertools.pairwise(command):
-        if before == "-m" or (word.endswith((".py", ".sh")) and len(word.split()) == 1):
+        is_a_module = before == "-m" and word not in _LAUNCHERS
+        if is_a_module or (word.endswith((".py", ".sh")) and len(word.split()) == 1):
             return os.path.basename(word)
     return os.path.basename(command[0])
 
 
-def job_environment(folder: Path) -> dict[str, str]:
+def job_environment(folder: Path, hang_after_s: float) -> dict[str, str]:
     inherited = os.environ.get("PYTHONPATH")
     return {
         **os.environ,
         "PYTHONPATH": _BOOT + os.pathsep + inherited if inherited else _BOOT,
         probe.FOLDER_VARIABLE: str(folder.absolute()),
+        probe.HANG_VARIABLE: str(hang_after_s),
     }

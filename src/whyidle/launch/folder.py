@@ -1,28 +1,38 @@
-"""Finds a run a folder that no other run has."""
+"""Finds a run its folder: one that no other run has, or the one that the job's other nodes use."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
+import socket
+import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from whyidle import journal
 
 DEFAULT_ROOT = Path("whyidle-runs")
+FINISHED = "finished"  # Made by the launcher that writes the final report.
+
+HEADER_WAIT_S = 2
+HEADER_BYTES = 16384
+SILENT_FOR_GOOD_S = 30
 
 
-def default_folder(name: str) -> Path:
+def default_folder(name: str, job_key: str | None = None) -> Path:
     with contextlib.suppress(FileExistsError):
         DEFAULT_ROOT.mkdir()
         (DEFAULT_ROOT / ".gitignore").write_text("*\n")
     stem = re.sub(r"[^\w.-]+", "_", name.removesuffix(".py"))[:40]
-    return DEFAULT_ROOT / f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}"
+    # Nodes do not start in the same second, so they cannot go by the time.
+    return DEFAULT_ROOT / f"{job_key or time.strftime('%Y%m%d-%H%M%S')}-{stem}"
 
 
-def claim(wanted: Path) -> Path:
-    """`wanted` itself, or if a run is there already, the first free one of wanted-2, wanted-3..."""
+def claim(wanted: Path, name: str, job_key: str | None) -> tuple[Path, bool]:
+    """The first of wanted, wanted-2... that is free or is this job's, and whether it was free."""
     folder = wanted
     for attempt in itertools.count(2):
         folder.mkdir(parents=True, exist_ok=True)
@@ -30,9 +40,54 @@ def claim(wanted: Path) -> Path:
             with contextlib.suppress(FileExistsError):
                 (folder / journal.FOLDER).mkdir()  # Atomic, so two runs at once cannot both win.
                 break
-        name = f"{wanted.name}-{attempt}"
+        if _is_this_job(folder / journal.FOLDER, name, job_key):
+            return folder, False
+        numbered = f"{wanted.name}-{attempt}"
         # "." has no name to add to, and its parent is not ours to write in.
-        folder = (
-            wanted.with_name(name) if wanted.name not in ("", "..") else wanted / f"run-{attempt}"
-        )
-    return folder
+        has_a_name = wanted.name not in ("", "..")
+        folder = wanted.with_name(numbered) if has_a_name else wanted / f"run-{attempt}"
+    return folder, True
+
+
+def wins(path: Path) -> bool:
+    """True for the one process, on whichever node, that makes this file."""
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+    except OSError:
+        return False
+    return True
+
+
+def _is_this_job(recordings: Path, name: str, job_key: str | None) -> bool:
+    if not recordings.is_dir() or (recordings / FINISHED).exists():
+        return False
+    header = _header(recordings)
+    if header is None or header.get("job_key") != job_key or not _is_being_written(recordings):
+        return False
+    if header["host"] == socket.gethostname():
+        return job_key is not None and os.path.exists(f"/proc/{header['pid']}")
+    # A script can hide torchrun's options. One script on two hosts at once is then taken for a job.
+    return job_key is not None or header["name"] == name
+
+
+def _header(recordings: Path) -> dict[str, Any] | None:
+    """The first launcher may have made the folder a moment ago."""
+    deadline = time.monotonic() + HEADER_WAIT_S
+    while True:
+        with contextlib.suppress(OSError), (recordings / journal.LAUNCHER).open("rb") as file:
+            if header := journal.read_header(file.read(HEADER_BYTES)):
+                return header
+        if time.monotonic() > deadline or any(recordings.parent.glob("final_summary.*")):
+            return None
+        time.sleep(0.02)
+
+
+def _is_being_written(recordings: Path) -> bool:
+    try:
+        # The file server's clock is the only one that all nodes share.
+        with tempfile.TemporaryFile(dir=recordings) as fresh:
+            now_s = os.fstat(fresh.fileno()).st_mtime
+        launchers = recordings.glob(journal.LAUNCHERS + journal.SUFFIX)
+        return any(now_s - path.stat().st_mtime < SILENT_FOR_GOOD_S for path in launchers)
+    except OSError:
+        return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,6 +29,21 @@ def _temperature_c(handle: Any) -> Any:
         return pynvml.nvmlDeviceGetTemperatureV(handle, pynvml.NVML_TEMPERATURE_GPU)
 
 
+def _clock_reasons(handle: Any) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
+    except (AttributeError, pynvml.NVMLError):  # Drivers before 535 have only the older name.
+        return pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+
+
+def _nvlinks(handle: Any) -> int:
+    active = 0
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        with contextlib.suppress(pynvml.NVMLError):
+            active += pynvml.nvmlDeviceGetNvLinkState(handle, link)
+    return active
+
+
 _READINGS: dict[str, Callable[[Any], float]] = {
     "util_pct": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
     "memory_used_bytes": lambda handle: _memory(handle).used,
@@ -37,6 +53,7 @@ _READINGS: dict[str, Callable[[Any], float]] = {
     "temperature_c": _temperature_c,
     "sm_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM),
     "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
+    "clock_reasons": _clock_reasons,
 }
 
 
@@ -49,11 +66,14 @@ class _Card:
     def describe(self) -> dict[str, Any]:
         return {
             "index": self.index,
-            "uuid": self._text(pynvml.nvmlDeviceGetUUID),
-            "title": self._text(pynvml.nvmlDeviceGetName),
+            "uuid": self._fact(pynvml.nvmlDeviceGetUUID),
+            "title": self._fact(pynvml.nvmlDeviceGetName),
+            "nvlinks": self._fact(_nvlinks),
+            "pcie_generation": self._fact(pynvml.nvmlDeviceGetMaxPcieLinkGeneration),
+            "pcie_lanes": self._fact(pynvml.nvmlDeviceGetMaxPcieLinkWidth),
         }
 
-    def _text(self, read: Callable[[Any], str]) -> str | None:
+    def _fact(self, read: Callable[[Any], Any]) -> Any:
         try:
             return read(self._handle)
         except (pynvml.NVMLError, UnicodeDecodeError):

@@ -17,11 +17,12 @@ from whyidle.journal import Notes
 from whyidle.launch.run_queues import RunQueues
 
 
-def sample_host(job_pid: int) -> Iterator[Notes]:
+def sample_host(job_pid: int, tasks: Path) -> Iterator[Notes]:
+    """`tasks` lists the job's ranks on this host, whoever started them."""
     before: dict[str, float] = {}
     queues = RunQueues()
     while True:
-        levels, totals = _read(job_pid, queues)
+        levels, totals = _read(job_pid, tasks, queues)
         grown = {
             name: max(totals[name] - before[name], 0) for name in totals.keys() & before.keys()
         }
@@ -39,7 +40,7 @@ def sample_host(job_pid: int) -> Iterator[Notes]:
         yield [("host", levels)]
 
 
-def _read(job_pid: int, queues: RunQueues) -> tuple[dict[str, Any], dict[str, float]]:
+def _read(job_pid: int, tasks: Path, queues: RunQueues) -> tuple[dict[str, Any], dict[str, float]]:
     """Levels as they are now, and counters. Sandboxes lack some of each, which are left out."""
     levels: dict[str, Any] = {}
     totals = {"time_s": time.monotonic()}
@@ -66,12 +67,22 @@ def _read(job_pid: int, queues: RunQueues) -> tuple[dict[str, Any], dict[str, fl
             totals["swap_in_bytes"] = int(pages[1]) * mmap.PAGESIZE
     with contextlib.suppress(OSError, psutil.Error):
         job = psutil.Process(job_pid)
-        family = [job, *job.children(recursive=True)]
+        family = _family(job, tasks)
         totals["job_cpu_s"] = sum(map(_cpu_s, family))
         levels.update(queues.read([process.pid for process in family]))
         has_affinity = hasattr(job, "cpu_affinity")
         levels["usable_cores"] = len(job.cpu_affinity()) if has_affinity else psutil.cpu_count()
     return levels, totals
+
+
+def _family(job: psutil.Process, tasks: Path) -> list[psutil.Process]:
+    family = {process.pid: process for process in (job, *job.children(recursive=True))}
+    for pid in map(int, tasks.read_text().split() if tasks.exists() else ()):
+        with contextlib.suppress(psutil.Error):
+            if pid not in family:
+                rank = psutil.Process(pid)
+                family.update({each.pid: each for each in (rank, *rank.children(recursive=True))})
+    return list(family.values())
 
 
 def _cpu_s(process: psutil.Process) -> float:

@@ -18,11 +18,10 @@ class CannotStartError(Exception):
 
 def run_job(command: list[str], recording: Recording | None, relay: Relay) -> int:
     """Wait for the job, for as long as it takes. A negative result is the signal that ended it."""
+    environment = job_environment(recording.folder, recording.hang_after_s) if recording else None
     try:
         # Open descriptors are the job's too: `--data <(zcat train.gz)` arrives as one.
-        job = subprocess.Popen(
-            command, env=job_environment(recording.folder) if recording else None, close_fds=False
-        )
+        job = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         if recording:
             recording.discard()

@@ -10,25 +10,37 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from whyidle import journal
+from whyidle import journal, marks
 from whyidle.journal import Notes
-from whyidle.launch.folder import claim, default_folder
+from whyidle.launch.folder import FINISHED, claim, default_folder, wins
 
 # Short jobs need enough samples, and long ones small files.
 EARLY_PERIOD_S = 0.2
 LATE_PERIOD_S = 1.0
 EARLY_FOR_S = 60
 STUCK_SAMPLER_S = 0.5
+SIBLINGS_WAIT_S = 5
+ENDED, GAVE_UP = ".ended", "gave-up"
 
 
 class Recording:
     """Raises OSError if the folder cannot be written. After that, nothing here raises."""
 
-    def __init__(self, out: Path | None, name: str) -> None:
-        self.folder = claim(out or default_folder(name))
+    def __init__(
+        self,
+        out: Path | None,
+        name: str,
+        job_key: str | None = None,
+        hang_after_s: float = marks.HANG_AFTER_S,
+    ) -> None:
+        self.folder, is_first = claim(out or default_folder(name, job_key), name, job_key)
+        self.hang_after_s = hang_after_s
+        self._name = "launcher" if is_first else f"launcher-{os.urandom(6).hex()}"
         self._writer = journal.Writer(
-            str(self.folder / journal.FOLDER / journal.LAUNCHER),
+            str(self._beside(self._name + journal.SUFFIX)),
             name=name,
+            job_key=job_key,
+            hang_after_s=hang_after_s,
             pid=os.getpid(),
             host=socket.gethostname(),
             cwd=os.getcwd(),
@@ -38,9 +50,15 @@ class Recording:
         self._stopping = threading.Event()
         self._samplers: list[threading.Thread] = []
 
+    def _beside(self, name: str) -> Path:
+        return self.folder / journal.FOLDER / name
+
     def sample(self, pid: int) -> None:
+        if not wins(self._beside(journal.of_this_host(journal.SAMPLER))):
+            return
+        tasks = self._beside(journal.of_this_host(journal.TASKS))
         # A thread each: a driver call can hang, and must take nothing else with it.
-        for what, source in (("GPU readings", _gpus), ("host readings", lambda: _host(pid))):
+        for what, source in (("GPU readings", _gpus), ("host readings", lambda: _host(pid, tasks))):
             sampler = threading.Thread(target=self._guard, args=(what, source), daemon=True)
             sampler.start()
             self._samplers.append(sampler)
@@ -50,11 +68,34 @@ class Recording:
         self._stopping.set()
         for sampler in self._samplers:
             sampler.join(STUCK_SAMPLER_S)
+        wins(self._beside(self._name + ENDED))
+
+    def should_report(self) -> bool:
+        """The last launcher to end does. In case one never ends, so does the first to give up."""
+        deadline = time.monotonic() + SIBLINGS_WAIT_S
+        while self._others_are_running():
+            if time.monotonic() > deadline:
+                return wins(self._beside(GAVE_UP))
+            time.sleep(0.1)
+        return wins(self._beside(FINISHED)) or not self._beside(FINISHED).exists()
+
+    def is_superseded(self, status: str) -> bool:
+        """A report on a job that still runs must not replace the final one."""
+        return status == "running" and self._beside(FINISHED).exists() and self._has_siblings()
+
+    def _has_siblings(self) -> bool:
+        return len(self._launchers(journal.SUFFIX)) > 1
+
+    def _others_are_running(self) -> bool:
+        return bool(self._launchers(journal.SUFFIX) - self._launchers(ENDED) - {self._name})
+
+    def _launchers(self, suffix: str) -> set[str]:
+        return {path.stem for path in self._beside("").glob(journal.LAUNCHERS + suffix)}
 
     def discard(self) -> None:
         """Free the folder of a job that could not be started."""
         with contextlib.suppress(OSError):
-            (self.folder / journal.FOLDER / journal.LAUNCHER).unlink()
+            self._beside(self._name + journal.SUFFIX).unlink()
             (self.folder / journal.FOLDER).rmdir()
             self.folder.rmdir()
 
@@ -88,7 +129,7 @@ def _gpus() -> Iterator[Notes]:
     return sample_gpus()
 
 
-def _host(pid: int) -> Iterator[Notes]:
+def _host(pid: int, tasks: Path) -> Iterator[Notes]:
     from whyidle.launch.host import sample_host
 
-    return sample_host(pid)
+    return sample_host(pid, tasks)

@@ -14,6 +14,7 @@ PHASES = ("input", "h2d", "forward", "backward", "optimizer", "collective", "res
 class _Forecast(TypedDict, total=False):
     speedup_range: list[float] | None
     saved_s: float | None
+    ranks: list[int] | None
 
 
 class Finding(_Forecast):
@@ -73,13 +74,37 @@ class Stages(TypedDict):
     compile: float | None
 
 
-class Rank(TypedDict):
+class _AmongRanks(TypedDict, total=False):
+    gpu: int | None
+    own_ms: float | None
+    waiting_ms: float | None
+    communication_ms: float | None
+    input_elements: float | None
+
+
+class Rank(_AmongRanks):
     rank: int
     host: str
     steps: Steps
 
 
-class GpuReadings(TypedDict):
+class Distributed(TypedDict):
+    world_size: int
+    hosts: int
+    missing_ranks: list[int]
+    restarts: int
+    compared_steps: int
+    collectives_per_step: float | None
+    bytes_per_step: float | None
+    link: str | None
+    link_bytes_per_s: float | None
+
+
+class _OnAHost(TypedDict, total=False):
+    host: str | None
+
+
+class GpuReadings(_OnAHost):
     index: int
     uuid: str | None
     name: str | None
@@ -136,6 +161,7 @@ class _Causes(TypedDict, total=False):
     costs: list[Cost]
     loader: LoaderCosts | None
     hardware: Hardware | None
+    distributed: Distributed | None
 
 
 class Report(_Causes):

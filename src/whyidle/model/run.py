@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -140,8 +141,23 @@ class Settings:
     launch_blocking: bool = False
     gpu_build: bool | None = None
     float32_share: float | None = None  # Of the weights.
+    largest_model_weights: int = 0
     convolutional: bool = False
     anomaly_switch: str | None = None  # The line that turned anomaly detection on.
+
+
+@dataclass(frozen=True)
+class Collective:
+    operation: str
+    where: str | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What torchrun or mp.spawn saw of a process."""
+
+    returncode: int
+    order: int  # Among all that the same supervisor saw.
 
 
 @dataclass
@@ -172,6 +188,21 @@ class Process:
     recompiles: list[Recompile] = field(default_factory=list)
     settings: Settings = Settings()
     vitals: Series | None = None
+    world_size: int | None = None  # Known if it joined a process group of several ranks.
+    joined_unix_s: float | None = None
+    left_unix_s: float | None = None
+    last_seen_unix_s: float | None = None  # None if it made no mark.
+    collectives: dict[int, Collective] = field(default_factory=dict)
+    failure: Failure | None = None
+    # In a large run, timelines and all that explains them stay packed until they are asked for.
+    unpack: Callable[[bool], Process] | None = None
+
+    @property
+    def has_marks(self) -> bool:
+        return bool(self.timelines or self.unpack)
+
+    def unpacked(self, with_causes: bool = True) -> Process:
+        return self.unpack(with_causes) if self.unpack else self
 
     def unix_s(self, host_us: float) -> float:
         return self.clock_origin_unix_s + host_us / 1e6
@@ -194,10 +225,26 @@ class Gpu:
     uuid: str | None
     name: str | None
     series: Series
+    nvlinks: int | None = None
+    pcie_generation: int | None = None
+    pcie_lanes: int | None = None
+
+
+@dataclass
+class Node:
+    """What the launchers on one machine recorded. Its times are on that machine's clock."""
+
+    started_unix_s: float | None = None
+    ended_unix_s: float | None = None
+    visible_gpus: str | None = None
+    gpus: list[Gpu] = field(default_factory=list)
+    host: Series | None = None
 
 
 @dataclass
 class Run:
+    """Its own times and readings are those of the first node."""
+
     name: str | None = None
     status: Status = "killed"
     exit_code: int | None = None
@@ -209,3 +256,12 @@ class Run:
     gpus: list[Gpu] = field(default_factory=list)
     host: Series | None = None
     gaps: list[Gap] = field(default_factory=list)
+    hang_after_s: float = marks.HANG_AFTER_S
+    nodes: dict[str, Node] = field(default_factory=dict)  # By host name, if there are several.
+
+    def on(self, host: str) -> Run:
+        """The run as one node saw it."""
+        if not self.nodes:
+            return self
+        processes = [process for process in self.processes if process.host == host]
+        return replace(self, processes=processes, nodes={}, **vars(self.nodes[host]))

@@ -7,6 +7,7 @@ import time
 from whyidle.probe.imports import when_imported
 
 FOLDER_VARIABLE = "WHYIDLE_RUN"
+HANG_VARIABLE = "WHYIDLE_HANG_AFTER_S"
 
 run_folder: str | None = None
 

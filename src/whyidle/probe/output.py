@@ -37,7 +37,13 @@ def start_unseen_thread(work: Callable[[], None]) -> None:
 class Output:
     """Owns a process's journal, and a thread that appends whatever `collect` returns."""
 
-    def __init__(self, header: Callable[[], dict[str, Any]], collect: Callable[[], bytes]) -> None:
+    def __init__(
+        self,
+        header: Callable[[], dict[str, Any]],
+        collect: Callable[[], bytes],
+        after_each_period: Callable[[], None],
+    ) -> None:
+        self._after_each_period = after_each_period
         self._header = header
         self._collect = collect
         self._writer: journal.Writer | None = None
@@ -52,6 +58,7 @@ class Output:
     def _loop(self) -> None:
         while True:
             self.flush()
+            self._after_each_period()
             _sleep(FLUSH_PERIOD_S)
 
     def flush(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from whyidle import journal, marks
 from whyidle.probe.output import Output
+from whyidle.probe.stillness import Stillness
 
 
 class Events(Protocol):
@@ -36,6 +37,7 @@ class Lane:
         self.fetches: list[int] = []
         self.written = 0
         self.graph_nodes = 0
+        self.input_elements = 0  # Of the model call under way.
         self.events: Events | None = None  # The training thread alone has them.
 
     def mark(self, subject: int, flags: int = 0, key: int = 0, size: int = 0) -> None:
@@ -83,7 +85,8 @@ class Recorder:
         self._notes: list[bytes] = []
         self._keys: dict[tuple[str, str], int] = {}
         self.new_key = itertools.count(1).__next__  # Atomic, unlike adding to a number.
-        self._output = Output(self._header, self._take_blocks)
+        self.stillness = Stillness()
+        self._output = Output(self._header, self._take_blocks, self._look_for_stillness)
 
     def describe(self, **facts: Any) -> None:
         """Add to the journal's header, here and in children forked later."""
@@ -130,6 +133,9 @@ class Recorder:
             "unix_s": time.time(),
             "clock_us": self.clock_ns() // 1000,
         }
+
+    def _look_for_stillness(self) -> None:
+        self.stillness.look(sum(lane.count for lane in list(self.lanes.values())))
 
     def _take_blocks(self) -> bytes:
         tables = [lane.take_blocks() for lane in list(self.lanes.values())]

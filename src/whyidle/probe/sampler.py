@@ -30,6 +30,7 @@ class Sampler:
 
     def reset(self) -> None:
         self.trainer: Lane | None = None
+        self.is_early = False  # No model has run yet, so samples serve only to place a hang.
         self._started = False
         self._keys = stacks.StackKeys()
         self._guard = Guard("stack samples")
@@ -52,6 +53,10 @@ class Sampler:
         jitter = random.Random()  # A loop with a steady beat must not hide between samples.
         started_s, last_us, turn = _monotonic(), recorder.clock_ns() // 1000, 0
         while True:
+            while self.is_early:
+                _sleep_and_take_the_gil(LONGEST_PERIOD_S)
+                started_s, last_us = _monotonic(), recorder.clock_ns() // 1000
+                self.sample(marks.IN_PYTHON, last_us, 0, pauses.take_us())
             if turn % THREAD_CHECK_EVERY == 0:
                 self._set_handover()
             turn += 1

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 _MOST_ITEMS = 8
+_LARGEST_COUNT = 2**31 - 1
 
 
 def first_tensor(value: Any, depth: int = 4) -> torch.Tensor | None:
@@ -37,3 +38,7 @@ def _items(value: Any, kind: type) -> Any:
 
 def leading_size(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else int(tensor.size(0))
+
+
+def element_count(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else min(tensor.numel(), _LARGEST_COUNT)

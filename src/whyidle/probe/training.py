@@ -18,7 +18,7 @@ from whyidle.probe.sampler import sampler
 from whyidle.probe.tensors import first_tensor
 
 # What a thread has been seen to do. The thread that has done the most is the trainer.
-CALLED_MODULE, RAN_MODEL, RAN_BACKWARD, UPDATED_WEIGHTS = 1, 2, 3, 4
+JOINED_RANKS, CALLED_MODULE, RAN_MODEL, RAN_BACKWARD, UPDATED_WEIGHTS = range(1, 6)
 
 _identity_guard = Guard("ranks and GPU identity")
 
@@ -33,6 +33,8 @@ class Training:
     def saw(self, lane: Lane, deed: int) -> None:
         if deed > self._deed:
             self._deed = deed
+            sampler.is_early = deed == JOINED_RANKS
+            recorder.stillness.trains = deed >= RAN_BACKWARD
             _identity_guard.run(note_identity, device_clock.device)
         elif lane is device_clock.lane or deed < self._deed or _is_alive(device_clock.lane):
             return

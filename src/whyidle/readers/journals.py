@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,9 @@ import numpy as np
 
 from whyidle import journal, marks
 from whyidle.model.run import Ints, Series, Stamps, Timeline, UnreadableError
+
+BLOCKS_AT_ONCE = 512  # Decoding has a cost for each call, and needs memory for each row.
+_NAME_AT = len(b'{"note":"')
 
 
 @dataclass
@@ -22,82 +27,100 @@ class Lane:
     fetches: Ints | None
 
 
-@dataclass
 class Contents:
-    notes: list[dict[str, Any]] = field(default_factory=list)
-    lanes: list[Lane] = field(default_factory=list)
-    damaged: bool = False
+    """Blocks are decoded each time that they are asked for, since most never are in a large run."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self._notes: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        self._tables: defaultdict[tuple[bytes, int], list[bytes]] = defaultdict(list)
+        self.damaged = False
+        for kind, payload, after_damage in journal.blocks(data):
+            self.damaged |= after_damage
+            if kind == journal.NOTE:
+                self._notes[payload[_NAME_AT : payload.find(b'"', _NAME_AT)]].append(payload)
+            else:
+                self._tables[payload[: journal.LANE_BYTES], kind].append(payload)
+
+    def __bool__(self) -> bool:
+        return bool(self._notes or self._tables)
 
     def all(self, name: str) -> list[dict[str, Any]]:
-        return [note for note in self.notes if note["note"] == name]
+        payloads = self._notes.get(name.encode())
+        return json.loads(b"[%b]" % b",".join(payloads)) if payloads else []
 
     def last(self, name: str) -> dict[str, Any]:
-        return next((note for note in reversed(self.notes) if note["note"] == name), {})
+        payloads = self._notes.get(name.encode())
+        return json.loads(payloads[-1]) if payloads else {}
 
-
-class _LaneBuilder:
-    def __init__(self) -> None:
-        self._columns: tuple[list[Any], ...] = [], [], [], []
-        self._tables: defaultdict[int, list[Ints]] = defaultdict(list)
-        self._next_row = 0
-
-    def add_marks(self, first_row: int, rows: Ints) -> None:
-        if first_row < self._next_row:
-            return  # A repeated block.
-        if first_row > self._next_row:
-            # Stand-ins keep later marks at the indices that the stamps refer to.
-            lost = np.zeros((len(rows), first_row - self._next_row), dtype=np.int64)
-            lost[0], lost[1] = rows[0, 0], marks.BREAK << marks.SUBJECT_SHIFT
-            self._append(lost)
-        self._append(rows)
-
-    def _append(self, rows: Ints) -> None:
-        for pieces, values, kind in zip(self._columns, rows, ("i8", "u2", "i4", "i4"), strict=True):
-            pieces.append(values.astype(kind))
-        self._next_row += rows.shape[1]
-
-    def add_rows(self, kind: int, rows: Ints) -> None:
-        self._tables[kind].append(rows)
-
-    def build(self) -> Lane:
-        samples, fetches = self._rows(journal.SAMPLES, 1), self._rows(journal.FETCHES, 1)
-        if not self._next_row:
-            return Lane(None, samples, fetches)
-        stamps = self._rows(journal.STAMPS, 0)
-        host_us, code, key, size = map(np.concatenate, self._columns)
-        timeline = Timeline(host_us, code, key, size, None if stamps is None else Stamps(*stamps))
-        return Lane(timeline, samples, fetches)
-
-    def _rows(self, kind: int, mark_column: int) -> Ints | None:
-        """Less those that refer to marks which a torn file has lost."""
-        if not self._tables[kind]:
+    def last_time_us(self) -> int | None:
+        """Of any mark or stack sample. None if there is no mark."""
+        if not any(kind == journal.MARKS for _, kind in self._tables):
             return None
-        rows = np.concatenate(self._tables[kind], axis=1)
-        rows = rows[:, rows[mark_column] < self._next_row]
-        return rows if rows.size else None
+        return max(
+            int(_decode(payloads[-1:], kind)[0][0, -1])
+            for (_, kind), payloads in self._tables.items()
+            if kind in (journal.MARKS, journal.SAMPLES)
+        )
+
+    def lanes(self, with_causes: bool = True) -> Iterator[Lane]:
+        for lane in dict.fromkeys(lane for lane, _ in self._tables):
+            columns = _marks(self._tables.get((lane, journal.MARKS), []))
+            count = len(columns[0]) if columns else 0
+            stamps = self._rows(lane, journal.STAMPS, 0, count)
+            timeline = None
+            if columns:
+                host_us, code, key, size = columns
+                stamped = None if stamps is None else Stamps(*stamps)
+                timeline = Timeline(host_us, code, key, size, stamped)
+            samples, fetches = (
+                self._rows(lane, kind, 1, count) if with_causes else None
+                for kind in (journal.SAMPLES, journal.FETCHES)
+            )
+            yield Lane(timeline, samples, fetches)
+
+    def _rows(self, lane: bytes, kind: int, mark_column: int, mark_count: int) -> Ints | None:
+        """Less those that refer to marks which a torn file has lost."""
+        pieces = [_decode(some, kind)[0] for some in _batched(self._tables.get((lane, kind), []))]
+        if not pieces:
+            return None
+        rows = np.concatenate(pieces, axis=1)
+        kept = rows[mark_column] < mark_count
+        return rows if kept.all() else rows[:, kept] if kept.any() else None
 
 
-def read_journal(path: Path) -> Contents:
-    contents = Contents()
-    lanes: defaultdict[int, _LaneBuilder] = defaultdict(_LaneBuilder)
-    for block in journal.blocks(path.read_bytes()):
-        contents.damaged |= block.after_damage
-        if block.kind == journal.NOTE:
-            note = journal.read_note(block)
-            if note["note"] == "header" and note["version"] > journal.VERSION:
-                raise UnreadableError(
-                    f"{path}: recorded by a newer whyidle (format {note['version']}); upgrade"
-                )
-            contents.notes.append(note)
-        elif block.kind in journal.COLUMNS:
-            table = journal.read_table(block)
-            rows = _decode(table.planes, journal.COLUMNS[block.kind])
-            if block.kind == journal.MARKS:
-                lanes[table.lane].add_marks(table.first_row, rows)
-            else:
-                lanes[table.lane].add_rows(block.kind, rows)
-    contents.lanes = [lane.build() for lane in lanes.values()]
+def read_journal(path: Path, most_bytes: int = -1) -> Contents:
+    with path.open("rb") as file:
+        contents = Contents(file.read(most_bytes))
+    version = contents.last("header").get("version", journal.VERSION)
+    if version > journal.VERSION:
+        raise UnreadableError(f"{path}: recorded by a newer whyidle (format {version}); upgrade")
     return contents
+
+
+def _marks(payloads: list[bytes]) -> list[Any]:
+    pieces, next_row = [], 0
+    for some in _batched(payloads):
+        rows, starts, first_rows = _decode(some, journal.MARKS)
+        runs = np.flatnonzero(np.append(True, np.diff(first_rows) != np.diff(starts)))
+        for first_row, run in zip(
+            first_rows[runs], np.split(rows, starts[runs[1:]], 1), strict=True
+        ):
+            if first_row > next_row:
+                # Stand-ins keep later marks at the indices that the stamps refer to.
+                lost = np.zeros((len(run), first_row - next_row), dtype=np.int64)
+                lost[0], lost[1] = run[0, 0], marks.BREAK << marks.SUBJECT_SHIFT
+                pieces.append(_narrowed(lost))
+            pieces.append(_narrowed(run[:, max(next_row - first_row, 0) :]))  # Less repeats.
+            next_row = max(next_row, first_row + run.shape[1])
+    return [np.concatenate(column) for column in zip(*pieces, strict=True)]
+
+
+def _narrowed(rows: Ints) -> list[Any]:
+    return [row.astype(kind) for row, kind in zip(rows, ("i8", "u2", "i4", "i4"), strict=True)]
+
+
+def _batched(payloads: list[bytes]) -> Iterator[list[bytes]]:
+    return (payloads[at : at + BLOCKS_AT_ONCE] for at in range(0, len(payloads), BLOCKS_AT_ONCE))
 
 
 def series_of(samples: list[dict[str, Any]]) -> Series | None:
@@ -108,6 +131,14 @@ def series_of(samples: list[dict[str, Any]]) -> Series | None:
     return Series(columns.pop("unix_s"), columns)
 
 
-def _decode(planes: bytes, columns: int) -> Ints:
-    differences = np.frombuffer(planes, dtype=np.uint8).reshape(8, -1).T.copy().view("<i8")
-    return differences.reshape(columns, -1).cumsum(axis=1)
+def _decode(payloads: list[bytes], kind: int) -> tuple[Ints, Ints, Ints]:
+    """The blocks' columns; where each block starts in them; and the first row that each names."""
+    columns = journal.COLUMNS[kind]
+    first_rows, planes = zip(*map(journal.read_table, payloads), strict=True)
+    counts = np.array([len(its) for its in planes]) // (8 * columns)
+    blocks = [np.ndarray((8, columns, len(its) // (8 * columns)), np.uint8, its) for its in planes]
+    differences = np.concatenate(blocks, axis=2).transpose(1, 2, 0).copy().view("<i8")[..., 0]
+    # Each block starts with a value, not a difference, so take off where the last one ended.
+    starts = np.cumsum(counts) - counts
+    differences[:, starts[1:]] -= np.add.reduceat(differences, starts, axis=1)[:, :-1]
+    return differences.cumsum(axis=1), starts, np.array(first_rows)

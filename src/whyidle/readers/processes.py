@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from whyidle.model.run import (
+    Collective,
+    Failure,
     Fetches,
     Loader,
     Process,
@@ -14,92 +19,126 @@ from whyidle.model.run import (
     Samples,
     Series,
     Settings,
+    Timeline,
     Worker,
 )
 from whyidle.model.stack import Frame, Stack
-from whyidle.readers.journals import Contents, Lane, series_of
+from whyidle.readers.journals import Contents, Lane, read_journal, series_of
 
+MOST_UNPACKED = 16
+WORKER_NOTE_WITHIN_BYTES = 2048
 _SWITCHES = ("autocast", "tf32", "cudnn_benchmark", "launch_blocking", "gpu_build")
 
-Workers = dict[tuple[str, int], Worker | None]  # By host and process id.
 
+def read_processes(
+    paths: list[Path], cwds: dict[str, str], on_damage: Callable[[Path], None]
+) -> list[Process]:
+    """`cwds` has each host's working directory."""
 
-def read_processes(journals: list[Contents], cwd: str | None) -> list[Process]:
-    readers = [_Reader(contents, cwd) for contents in journals if contents.notes or contents.lanes]
-    workers: Workers = {}
-    trainers = []
-    for reader in readers:
+    def read(path: Path) -> _Reader:
+        contents = read_journal(path)
+        if contents.damaged:
+            on_damage(path)
+        return _Reader(contents, cwds)
+
+    worker_paths, trainers = {}, []
+    for path in paths:
+        reader = _Reader(read_journal(path, WORKER_NOTE_WITHIN_BYTES), cwds)
+        if not reader.all("is_worker"):
+            reader = read(path)
         if reader.all("is_worker"):
-            workers[reader.host, reader.pid] = reader.as_worker()
-        else:
+            worker_paths[reader.host, reader.pid] = path
+        elif reader.contents:
             trainers.append(reader)
-    return [reader.as_process(workers) for reader in trainers]
+
+    @functools.cache
+    def worker(host: str, pid: int) -> Worker | None:
+        return read(worker_paths[host, pid]).as_worker() if (host, pid) in worker_paths else None
+
+    failures = {
+        (reader.host, note["pid"]): {**note, "order": order}
+        for reader in trainers
+        for order, note in reversed(list(enumerate(reader.all("failure"))))
+    }
+    processes = []
+    for reader in trainers:
+        process = reader.as_process(failures.get((reader.host, reader.pid), {}))
+        if process.last_seen_unix_s is not None:
+            process.unpack = functools.partial(reader.unpack, process, worker)
+        processes.append(process)
+    if sum(process.has_marks for process in processes) > MOST_UNPACKED:
+        return processes
+    return [process.unpacked() for process in processes]
 
 
 class _Reader:
-    def __init__(self, contents: Contents, cwd: str | None) -> None:
-        self.all, self._last, self._contents = contents.all, contents.last, contents
-        self._cwd = cwd
+    def __init__(self, contents: Contents, cwds: dict[str, str]) -> None:
+        self.all, self._last, self.contents = contents.all, contents.last, contents
         self.header = header = contents.last("header")
         self.host: str = header.get("host", "unknown")
         self.pid: int = header.get("pid", 0)
+        self._cwd = cwds.get(self.host) or next(iter(cwds.values()), None)
         self._origin_s = header.get("unix_s", 0.0) - header.get("clock_us", 0) / 1e6
-        frames = {note["key"]: self._frame(note) for note in self.all("frame")}
-        self._stacks: dict[int, Stack] = {
-            note["key"]: tuple(frames[key] for key in note["frames"] if key in frames)
-            for note in self.all("stack")
-        }
 
     def as_worker(self) -> Worker | None:
-        for lane in self._contents.lanes:
+        for lane in self.contents.lanes():
             if lane.fetches is not None:
                 return Worker(Fetches(*lane.fetches), self._samples(lane), self._vitals())
         return None
 
-    def as_process(self, workers: Workers) -> Process:
-        identity, ending = self._last("identity"), self._last("exit")
-        timelines = [
-            replace(
-                lane.timeline,
-                samples=self._samples(lane),
-                fetches=None if lane.fetches is None else Fetches(*lane.fetches),
-            )
-            for lane in self._contents.lanes
-            if lane.timeline
-        ]
-        first_us = min((int(timeline.host_us[0]) for timeline in timelines), default=0)
+    def unpack(
+        self, process: Process, worker: Callable[[str, int], Worker | None], with_causes: bool
+    ) -> Process:
+        lanes = self.contents.lanes(with_causes)
+        timelines = [self._timeline(lane, lane.timeline) for lane in lanes if lane.timeline]
+        process = replace(process, unpack=None, timelines=timelines)
+        if with_causes:
+            process.workers = {
+                note["key"]: [worker(self.host, pid) for pid in note["pids"]]
+                for note in self.all("workers")
+            }
+            process.model_calls = [self._frame(note) for note in self.all("model_call")]
+            process.new_shapes_us = [note["at_us"] for note in self.all("new_shape")]
+            process.vitals = self._vitals()
+        return process
+
+    def _timeline(self, lane: Lane, timeline: Timeline) -> Timeline:
+        fetches = None if lane.fetches is None else Fetches(*lane.fetches)
+        return replace(timeline, samples=self._samples(lane), fetches=fetches)
+
+    def as_process(self, failure: dict[str, Any]) -> Process:
+        identity, ending, joined = self._last("identity"), self._last("exit"), self._last("joined")
+        last_us, left_unix_s = self.contents.last_time_us(), self._last("left").get("unix_s")
         return Process(
             pid=self.pid,
             host=self.host,
             clock_origin_unix_s=self._origin_s,
-            started_unix_s=self.header.get("started_unix_s", self._origin_s + first_us / 1e6),
+            started_unix_s=self.header.get("started_unix_s", self.header.get("unix_s", 0.0)),
             import_torch_s=self.header.get("import_torch_s"),
             ended_unix_s=ending.get("unix_s"),
-            error=ending.get("error"),
-            error_where=self._short(ending.get("where")),
-            rank=identity.get("rank"),
+            last_seen_unix_s=None if last_us is None else self._origin_s + last_us / 1e6,
+            error=ending.get("error") or failure.get("error"),
+            error_where=self._short(ending.get("where") or failure.get("where")),
+            failure=Failure(failure["returncode"], failure["order"]) if failure else None,
+            rank=joined.get("rank", identity.get("rank")),
+            world_size=joined.get("ranks"),
+            joined_unix_s=joined.get("unix_s"),
+            left_unix_s=left_unix_s if (left_unix_s or 0) > joined.get("unix_s", 0) else None,
+            collectives={note["key"]: self._collective(note) for note in self.all("collective")},
             device=identity.get("device"),
             gpu_uuids=identity.get("gpu_uuids", []),
             visible_gpus=identity.get("visible_gpus"),
             device_total_bytes=identity.get("device_total_bytes"),
             compute_capability=identity.get("compute_capability"),
-            timelines=timelines,
             loaders={note["key"]: self._loader(note) for note in self.all("loader")},
-            workers={
-                note["key"]: [workers.get((self.host, pid)) for pid in note["pids"]]
-                for note in self.all("workers")
-            },
             span_names={note["key"]: note["title"] for note in self.all("span")},
             lines={note["key"]: self._short(note["title"]) for note in self.all("line")},
-            model_calls=[self._frame(note) for note in self.all("model_call")],
-            new_shapes_us=[note["at_us"] for note in self.all("new_shape")],
             compiles_us=self._compiles_us(),
             recompiles=[
                 Recompile(n["at_us"], n["function"], self._short(n["where"]), n["reason"])
                 for n in self.all("recompile")
             ],
             settings=self._settings(),
-            vitals=self._vitals(),
             failed_hooks={note["hook"]: note["reason"] for note in self.all("hook_failed")},
         )
 
@@ -124,7 +163,18 @@ class _Reader:
         if lane.samples is None:
             return None
         host_us, mark, stack, state, elapsed_us, gc_us = lane.samples
-        return Samples(host_us, mark, stack, state, elapsed_us, gc_us, self._stacks)
+        return Samples(host_us, mark, stack, state, elapsed_us, gc_us, self._stacks())
+
+    def _stacks(self) -> dict[int, Stack]:
+        frames = {note["key"]: self._frame(note) for note in self.all("frame")}
+        return {
+            note["key"]: tuple(frames[key] for key in note["frames"] if key in frames)
+            for note in self.all("stack")
+        }
+
+    def _collective(self, note: dict[str, Any]) -> Collective:
+        operation, _, where = note["title"].partition(" ")
+        return Collective(operation, self._short(where))
 
     def _loader(self, note: dict[str, Any]) -> Loader:
         return Loader(
@@ -147,13 +197,17 @@ class _Reader:
         return Settings(
             **{name: any(note[name] for note in seen) for name in _SWITCHES if seen},
             float32_share=float32 / weights if weights else None,
+            largest_model_weights=max(
+                (model["float32_weights"] + model["other_weights"] for model in models), default=0
+            ),
             convolutional=any(model["convolutional"] for model in models),
             anomaly_switch=self._short(self._last("anomaly_switch").get("title")),
         )
 
     def _compiles_us(self) -> list[tuple[int, int]]:
         intervals, began_us = [], None
-        for note in self._contents.notes:
+        notes = self.all("compile_began") + self.all("compile_ended")
+        for note in sorted(notes, key=lambda note: note["at_us"]):
             if note["note"] == "compile_began" and began_us is None:
                 began_us = note["at_us"]
             elif note["note"] == "compile_ended" and began_us is not None:

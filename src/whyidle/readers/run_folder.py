@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import socket
 import time
 from pathlib import Path
@@ -12,9 +11,10 @@ import psutil
 
 from whyidle import journal
 from whyidle.model.report import Gap
-from whyidle.model.run import Gpu, Run
+from whyidle.model.run import Gpu, Node, Process, Run
 from whyidle.readers.journals import Contents, read_journal, series_of
 from whyidle.readers.processes import read_processes
+from whyidle.units import signal_name
 
 # From another machine, only the age of the recordings tells a live run from a dead one.
 SILENT_FOR_GOOD_S = 60
@@ -26,68 +26,120 @@ def journals_in(folder: Path) -> list[Path]:
     return sorted((folder / journal.FOLDER).glob("*" + journal.SUFFIX))
 
 
-def read_run(folder: Path) -> Run:
+def read_run(*folders: Path) -> Run:
+    """Several folders are those of one job's nodes."""
     run = Run()
-    paths = journals_in(folder)
-    everything = {path.name: read_journal(path) for path in paths}
-    for name, contents in everything.items():
-        if contents.damaged:
-            run.gaps.append(
-                Gap(what="part of the run", why=f"{name} is damaged; what was intact was read.")
-            )
-    launcher = everything.pop(journal.LAUNCHER, Contents())
-    header = launcher.last("header")
-    run.processes = read_processes(list(everything.values()), header.get("cwd"))
+
+    def note_damage(path: Path) -> None:
+        why = f"{path.name} is damaged; what was intact was read."
+        run.gaps.append(Gap(what="part of the run", why=why))
+
+    # One journal may be in several folders, as an older and a newer copy.
+    paths = sorted((p for folder in folders for p in journals_in(folder)), key=_size)
+    by_identity: dict[object, Contents] = {}
+    for path in (path for path in paths if path.match(journal.LAUNCHERS)):
+        launcher = read_journal(path)
+        by_identity[repr(launcher.last("header"))] = launcher
+        if launcher.damaged:
+            note_damage(path)
+    launchers = sorted(by_identity.values(), key=lambda its: its.last("header").get("host", ""))
+    headers = [header for launcher in launchers if (header := launcher.last("header"))]
+    others = {path.name: path for path in paths if not path.match(journal.LAUNCHERS)}
+    cwds = {header["host"]: header["cwd"] for header in headers}
+    run.processes = read_processes(sorted(others.values()), cwds, note_damage)
     run.processes.sort(key=lambda process: process.started_unix_s)
-    run.name = header.get("name")
-    run.started_unix_s = header.get("unix_s")
-    run.visible_gpus = header.get("visible_gpus")
-    run.gaps += [Gap(what=note["what"], why=note["why"]) for note in launcher.all("gap")]
-    run.gpus = _gpus(launcher)
-    run.host = series_of(launcher.all("host"))
-    _settle_ending(run, launcher, paths)
+    if headers:
+        run.name = headers[0]["name"]
+        run.hang_after_s = headers[0].get("hang_after_s", run.hang_after_s)
+    gaps = dict.fromkeys((n["what"], n["why"]) for its in launchers for n in its.all("gap"))
+    run.gaps += [Gap(what=what, why=why) for what, why in gaps]
+    _add_nodes(run, launchers)
+    _settle_status(run, launchers, paths)
     return run
 
 
+def _size(path: Path) -> int:
+    return path.stat().st_size
+
+
+def _add_nodes(run: Run, launchers: list[Contents]) -> None:
+    members: dict[str, tuple[list[Contents], list[Process]]] = {}
+    lone_host = run.processes[0].host if run.processes else "unknown"
+    for launcher in launchers:
+        host = launcher.last("header").get("host", lone_host)
+        members.setdefault(host, ([], []))[0].append(launcher)
+    for process in run.processes:
+        members.setdefault(process.host, ([], []))[1].append(process)
+    nodes = {host: _node(*its) for host, its in members.items()}
+    vars(run).update(vars(next(iter(nodes.values()), Node())))
+    if len(nodes) > 1:
+        run.nodes = nodes
+
+
+def _node(launchers: list[Contents], processes: list[Process]) -> Node:
+    headers = [header for launcher in launchers if (header := launcher.last("header"))]
+    # One launcher samples each machine. Separate folders can hold more.
+    host, sampler = max(
+        ((launcher.all("host"), launcher) for launcher in launchers),
+        key=lambda pair: len(pair[0]),
+        default=([], Contents()),
+    )
+    endings = [launcher.last("exit").get("unix_s") for launcher in launchers]
+    if not endings or None in endings:
+        endings += [sample["unix_s"] for sample in host[-1:]]
+        endings += [at for p in processes for at in (p.last_seen_unix_s, p.ended_unix_s)]
+    return Node(
+        started_unix_s=min((header["unix_s"] for header in headers), default=None),
+        ended_unix_s=max(filter(None, endings), default=None),
+        visible_gpus=headers[0].get("visible_gpus") if headers else None,
+        gpus=_gpus(sampler),
+        host=series_of(host),
+    )
+
+
 def _gpus(launcher: Contents) -> list[Gpu]:
-    samples = launcher.all("gpu")
+    samples: dict[int, list[dict[str, Any]]] = {}
+    for sample in launcher.all("gpu"):
+        samples.setdefault(sample["index"], []).append(sample)
     return [
-        Gpu(card["index"], card["uuid"], card["title"], series)
+        Gpu(
+            card["index"],
+            card["uuid"],
+            card["title"],
+            series,
+            *map(card.get, ("nvlinks", "pcie_generation", "pcie_lanes")),
+        )
         for card in launcher.all("gpu_card")
-        if (series := series_of([s for s in samples if s["index"] == card["index"]]))
+        if (series := series_of(samples.get(card["index"], [])))
     ]
 
 
-def _settle_ending(run: Run, launcher: Contents, paths: list[Path]) -> None:
-    ending = launcher.last("exit")
-    run.ended_unix_s = ending.get("unix_s")
-    code = ending.get("returncode")
-    if code is not None:
-        run.exit_code, run.signal = (code, None) if code >= 0 else (None, _signal_name(-code))
-        killed = code < 0 or code in _KILLED_UNDER_A_SHELL
-        run.status = "killed" if killed else "failed" if code else "complete"
-    elif not ending and _is_running(run, launcher.last("header"), paths):
+def _settle_status(run: Run, launchers: list[Contents], paths: list[Path]) -> None:
+    endings = [launcher.last("exit") for launcher in launchers]
+    all_ended = bool(endings) and all(endings)
+    unended = [its.last("header") for its in launchers if not its.last("exit")]
+    codes = [code for ending in endings if (code := ending.get("returncode")) is not None]
+    if not all_ended and _is_running(run, unended, paths):
         run.status = "running"
-    elif run.processes and all(process.ended_unix_s for process in run.processes):
+    elif any(codes) or (codes and all_ended):
+        # A failure on one node gets the others killed, so it says more than they do.
+        code = max(codes, key=lambda code: (code != 0, not _is_a_kill(code)))
+        run.exit_code, run.signal = (code, None) if code >= 0 else (None, signal_name(-code))
+        run.status = "killed" if _is_a_kill(code) else "failed" if code else "complete"
+    elif run.processes and all(p.ended_unix_s or p.left_unix_s for p in run.processes):
         # No exit status was seen: the launcher died first, or there was none.
         run.status = "failed" if any(process.error for process in run.processes) else "complete"
-    elif ending:
+    elif all_ended:
         run.status = "complete"
-    if run.ended_unix_s is None:
-        run.ended_unix_s = max(_last_signs_of_life(run), default=None)
 
 
-def _last_signs_of_life(run: Run) -> list[float]:
-    times = [float(run.host.unix_s[-1])] if run.host else []
-    for process in run.processes:
-        times += [process.unix_s(int(timeline.host_us[-1])) for timeline in process.timelines]
-        times += [process.ended_unix_s] if process.ended_unix_s else []
-    return times
+def _is_a_kill(code: int) -> bool:
+    return code < 0 or code in _KILLED_UNDER_A_SHELL
 
 
-def _is_running(run: Run, header: dict[str, Any], paths: list[Path]) -> bool:
+def _is_running(run: Run, launchers: list[dict[str, Any]], paths: list[Path]) -> bool:
     open_ended = [(p.host, p.pid) for p in run.processes if p.ended_unix_s is None]
-    open_ended += [(header["host"], header["pid"])] if header else []
+    open_ended += [(header["host"], header["pid"]) for header in launchers if header]
     written_unix_s = max((path.stat().st_mtime for path in paths), default=0.0)
     return any(
         _is_alive(pid, written_unix_s)
@@ -105,7 +157,3 @@ def _is_alive(pid: int, written_unix_s: float) -> bool:
         return is_the_same and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-def _signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")

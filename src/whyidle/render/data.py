@@ -14,7 +14,9 @@ def render_json(report: Report) -> str:
 
 def flat_metrics(report: Report) -> dict[str, float]:
     """Numbers only, keyed by their path in the summary. What was not measured is left out."""
-    gpus = {str(gpu["index"]): gpu for gpu in report["gpus"]}
+    gpus = {
+        "/".join(filter(None, (gpu.get("host"), str(gpu["index"])))): gpu for gpu in report["gpus"]
+    }
     parts = {"steps": report["steps"], "gpus": gpus, "host": report["host"]}
     return dict(_numbers("whyidle", parts))
 

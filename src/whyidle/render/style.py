@@ -18,7 +18,8 @@ _COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1;32"}
 _TITLES = {
     "LOW_GPU_UTILIZATION": "LOW GPU UTIL",
     "MODERATE_GPU_UTILIZATION": "MODERATE GPU UTIL",
-    "INCOMPLETE_DATA": "INCOMPLETE DATA",
+    **{kind: kind.replace("_", " ") for kind in ("INCOMPLETE_DATA", "RANK_DIED")},
+    **{f"{phase}_STRAGGLER": f"{phase} STRAGGLER" for phase in ("INPUT", "H2D", "COMPUTE")},
 }
 
 

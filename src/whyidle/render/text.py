@@ -17,7 +17,7 @@ from whyidle.model.report import (
     Times,
 )
 from whyidle.render.style import Style, paragraph, title
-from whyidle.units import count, duration, milliseconds, number
+from whyidle.units import count, duration, milliseconds, number, ranks
 
 SCREEN_LINES = 23  # One is left for the prompt or the run folder's path.
 BAR_WIDTH = 44
@@ -26,11 +26,12 @@ GIB = 1 << 30
 
 def render_text(report: Report, style: Style) -> str:
     lead = [paragraph("", _ending(report)), _verdict(report, style)]
-    lead.append(_steps(report["steps"], len(report["ranks"]), style))
+    lead.append(_steps(report["steps"], _whose(report), style))
     stages = paragraph("Time: ", _stages(report["stages_s"]))
     host = paragraph("Host: ", _host(report["host"]))
-    context = [stages, paragraph("GPU:  ", _gpus(report["gpus"])), host, _gaps(report)]
-    for least_needed in (stages, host):  # They stay in the JSON.
+    gpus = paragraph("GPU:  ", _gpus(report["gpus"]))
+    context = [paragraph("Ranks: ", _ranks(report)), stages, gpus, host, _gaps(report)]
+    for least_needed in (stages, host, gpus):  # They stay in the JSON.
         if sum(map(len, lead + context)) > SCREEN_LINES:
             least_needed.clear()
     sections = [*lead, [line for lines in context for line in lines]]
@@ -56,8 +57,12 @@ def _ending(report: Report) -> str:
     return f"whyidle: {job['name'] or 'the job'} {text}."
 
 
-def _verdict(report: Report, style: Style) -> list[str]:
-    verdict, name = report["verdict"], title(report["verdict"]["kind"])
+def render_finding(found: Finding, style: Style) -> str:
+    return "\n".join(_in_full(found, style)) + "\n"
+
+
+def _in_full(verdict: Finding, style: Style) -> list[str]:
+    name = title(verdict["kind"])
     rank = "" if verdict["rank"] is None else f" on rank {verdict['rank']}"
     lines = paragraph("", f"{name}{rank}: {verdict['headline']}")
     lines[0] = lines[0].replace(name, style.paint(name, verdict["severity"]), 1)
@@ -65,8 +70,16 @@ def _verdict(report: Report, style: Style) -> list[str]:
     if verdict["where"] and verdict["where"] not in verdict["evidence"] + verdict["fix"]:
         lines += paragraph("At:   ", verdict["where"])
     lines += paragraph("Fix:  ", verdict["fix"])
-    lines += paragraph("Gain: ", _gain(verdict))
-    others = [found for found in report["findings"][1:] if not 0 < (found["speedup"] or 0) < 1.05]
+    return lines + paragraph("Gain: ", _gain(verdict))
+
+
+def _verdict(report: Report, style: Style) -> list[str]:
+    lines = _in_full(report["verdict"], style)
+    others = [
+        found
+        for found in report["findings"][1:]
+        if found.get("ranks") or not 0 < (found["speedup"] or 0) < 1.05
+    ]
     lines += paragraph("Also: ", "; ".join(map(_in_brief, others)))
     hardware = report.get("hardware")
     return lines + paragraph("A faster GPU? ", hardware["answer"] if hardware else "")
@@ -82,17 +95,47 @@ def _gain(found: Finding) -> str:
 
 
 def _in_brief(found: Finding) -> str:
-    facts = found["cause"], found["where"], found["speedup"] and f"{found['speedup']:.1f}x"
+    gain = found["speedup"] and f"{found['speedup']:.1f}x"
+    facts = found.get("ranks") and ranks(found["ranks"] or ()), found["cause"], found["where"], gain
     details = ", ".join(str(fact) for fact in facts if fact)
     return title(found["kind"]) + (f" ({details})" if details else "")
 
 
-def _steps(steps: Steps, rank_count: int, style: Style) -> list[str]:
+def _whose(report: Report) -> str | None:
+    if len(report["ranks"]) < 2:
+        return None
+    own = (rank["rank"] for rank in report["ranks"] if rank["steps"] == report["steps"])
+    if report.get("distributed") and (rank := next(own, None)) is not None:
+        return f"on rank {rank}"
+    return f"one of {len(report['ranks'])} processes"
+
+
+def _ranks(report: Report) -> str:
+    job = report.get("distributed")
+    if not job:
+        return ""
+    recorded = job["world_size"] - len(job["missing_ranks"])
+    text = f"{recorded:,}" + (f" of {job['world_size']:,}" if job["missing_ranks"] else "")
+    text += f" on {job['hosts']:,} hosts" if job["hosts"] > 1 else ""
+    facts = []
+    for label, name in (
+        ("own work", "own_ms"),
+        ("waiting", "waiting_ms"),
+        ("comm", "communication_ms"),
+    ):
+        times_ms = _known(cast(dict[str, float], rank).get(name) for rank in report["ranks"])
+        if times_ms:
+            ends = dict.fromkeys(map(number, (min(times_ms), max(times_ms))))
+            facts.append(f"{label} {'-'.join(ends)}")
+    return text + (f"; in ms, {', '.join(facts)}" if facts else "")
+
+
+def _steps(steps: Steps, whose: str | None, style: Style) -> list[str]:
     if not steps["count"]:
         return []
     facts = [f"{count(steps['count'], 'step')} ({steps['warmup_count']:,} warm-up)"]
     facts += [f"{number(rate)} {unit}/s" for unit, rate in _rates(steps) if rate is not None]
-    facts += [f"one of {rank_count} processes"] if rank_count > 1 else []
+    facts += [whose] if whose else []
     lines = paragraph("", ", ".join([*facts, f"{steps['clock']} clock"]))
     mean_ms = steps["time_ms"]["mean"]
     if not mean_ms:

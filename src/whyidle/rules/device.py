@@ -117,7 +117,7 @@ def h2d_bound(seen: Evidence) -> Iterator[Finding]:
             gain=Gain(idle_ms, stall.least_ms, stall.most_ms),
         )
     elif seen.matters(copy_ms, H2D_SHARE):
-        cause, evidence, fix = _of_the_copies(seen, copies, copy_ms)
+        cause, evidence, fix = of_the_copies(seen, copies, copy_ms)
         yield loss(
             seen,
             "H2D_BOUND",
@@ -132,7 +132,7 @@ def h2d_bound(seen: Evidence) -> Iterator[Finding]:
         )
 
 
-def _of_the_copies(
+def of_the_copies(
     seen: Evidence, copies: Copies | None, copy_ms: float
 ) -> tuple[str | None, str, str]:
     fewer_bytes = "send fewer bytes: copy uint8 and convert on the GPU"

@@ -8,15 +8,15 @@ from typing import cast
 import numpy as np
 
 from whyidle.analysis import machine
-from whyidle.analysis.account import Account, account_for
-from whyidle.analysis.cores import measure_cores
+from whyidle.analysis.account import Account
+from whyidle.analysis.series import Window
+from whyidle.analysis.survey import survey
 from whyidle.model.report import (
     PHASES,
     SCHEMA_VERSION,
-    GpuReadings,
+    Finding,
     Job,
     LoaderCosts,
-    Rank,
     Report,
     Stages,
     Steps,
@@ -24,77 +24,82 @@ from whyidle.model.report import (
 )
 from whyidle.model.run import Run
 from whyidle.rules import gaps, incomplete
-from whyidle.rules.finding import Evidence
+from whyidle.rules.endings import endings
+from whyidle.rules.evidence import gather
 from whyidle.rules.hardware import hardware
 from whyidle.rules.host import host_pressure
+from whyidle.rules.rank_summaries import summarize_job, summarize_ranks
 from whyidle.rules.residual import costs
-from whyidle.rules.utilization import job_util_pct
 from whyidle.rules.verdict import ranked_findings
 
 
 def diagnose(run: Run) -> Report:
-    accounts = _worth_reporting([a for process in run.processes if (a := account_for(process))])
-    account = _holding_the_others_up(accounts)
-    steady = account.steady if account else None
-    window = account.edges_unix_s[1:] if account and steady else None
-    gpus = machine.gpu_readings(run, window)
-    host = machine.host_readings(run.host, window) if run.host else None
-    seen = _evidence(run, account, accounts, gpus) if account else None
+    found = survey(run)
+    focus = found.pace_setter
+    windows: dict[str, Window] = {
+        a.process.host: a.edges_unix_s[1:] for a in (*found.accounts, focus) if a and a.steady
+    }
+    gpus = machine.all_gpu_readings(run, windows)
+    seen = gather(run, found, gpus)
+    account = seen.account if seen else focus
+    node = run.on(account.process.host) if account else run
+    window = windows.get(account.process.host) if account else None
+    host = machine.host_readings(node.host, window) if node.host else None
     if seen:
         findings = ranked_findings(seen)
-        for found in findings:
-            if len(accounts) > 1 and found["lost_ms_per_step"] is not None:
-                found["rank"] = seen.account.process.rank
+        is_one_of_many = len(found.accounts) > 1 and not (found.team and found.team.comparison)
+        for each in findings:
+            if is_one_of_many and each["lost_ms_per_step"] is not None:
+                each["rank"] = seen.account.process.rank
     else:
-        findings = [*host_pressure(run, None, False), incomplete.too_few_steps(run, account)]
+        findings = [*host_pressure(node, None, False), incomplete.too_few_steps(run, account)]
     if host and seen and seen.cores:
         host["usable_cores"] = seen.cores.usable
     judged = seen if seen and findings[0]["kind"] != "INCOMPLETE_DATA" else None
+    limits = hardware(judged, findings) if judged else None
+    findings = _with(list(endings(run, found.attempts, found.everyone)), findings)
 
     report = Report(
         schema_version=SCHEMA_VERSION,
         status=run.status,
-        job=_job(run),
+        job=_job(run, findings[0]),
         verdict=findings[0],
         findings=findings,
         steps=_steps(account),
-        stages_s=_stages(run, account),
-        ranks=[
-            Rank(rank=a.process.rank or 0, host=a.process.host, steps=_steps(a)) for a in accounts
-        ],
+        stages_s=_stages(node, account),
+        ranks=summarize_ranks(
+            run, found, [_steps(account if a is focus else a) for a in found.accounts]
+        ),
+        distributed=summarize_job(run, found),
         costs=costs(judged) if judged else [],
         loader=_loader(account),
-        hardware=hardware(judged, findings) if judged else None,
+        hardware=limits,
         gpus=gpus,
         host=host,
         trace=None,
         cost=None,
         serving=None,
         not_measured=[
-            *gaps.in_the_run(run, accounts, gpus),
+            *gaps.in_the_run(run, found, gpus),
             *(gaps.in_the_steps(account, seen) if account else ()),
         ],
     )
     return cast(Report, json.loads(json.dumps(report)))  # No NumPy number reaches a caller.
 
 
-def _evidence(
-    run: Run, account: Account, accounts: list[Account], gpus: list[GpuReadings]
-) -> Evidence | None:
-    steady, causes, process = account.steady, account.causes, account.process
-    if not steady or not causes or len(steady.step_ms) < incomplete.FEWEST_TIMED_STEPS:
-        return None
-    ranks = sum(other.process.host == process.host for other in accounts)
-    return Evidence(
-        run=run,
-        account=account,
-        steady=steady,
-        causes=causes,
-        cores=measure_cores(process, ranks, run.host, account.edges_unix_s[1:]),
-        gpus=gpus,
-        spare_gpus=machine.spare_gpus(run, gpus),
-        gpu_util_pct=job_util_pct(gpus) if gpus and gpus[0]["used_by_job"] else None,
-    )
+def find_hang(run: Run) -> Finding | None:
+    found = survey(run)
+    latest = next(endings(run, found.attempts, found.everyone), None)
+    is_current = latest and (latest["kind"], latest["severity"]) == ("HANG", "critical")
+    return latest if is_current else None
+
+
+def _with(stops: list[Finding], findings: list[Finding]) -> list[Finding]:
+    """What stopped the job leads. What it recovered from follows what still slows it."""
+    final = [each for each in stops if each["severity"] == "critical"]
+    past = [each for each in stops if each["severity"] != "critical"]
+    warnings = sum(each["severity"] != "info" for each in findings)
+    return final + findings[:warnings] + past + findings[warnings:]
 
 
 def _loader(account: Account | None) -> LoaderCosts | None:
@@ -111,25 +116,10 @@ def _loader(account: Account | None) -> LoaderCosts | None:
     )
 
 
-def _worth_reporting(accounts: list[Account]) -> list[Account]:
-    """Where something trains, a process that only prepares data or evaluates is not a rank."""
-    accounts = (
-        [a for a in accounts if a.trains] or [a for a in accounts if a.saw_modules] or accounts
-    )
-    return sorted(accounts, key=lambda account: account.process.rank or 0)
-
-
-def _holding_the_others_up(accounts: list[Account]) -> Account | None:
-    """Ranks wait for each other inside the model, so the one that is there least sets the pace."""
-    longest_s = max((a.edges_unix_s[2] - a.edges_unix_s[1] for a in accounts), default=0.0)
-    peers = [a for a in accounts if a.edges_unix_s[2] - a.edges_unix_s[1] >= longest_s / 2]
-    return min(
-        peers, key=lambda a: a.steady.model_ms / a.steady.mean_ms if a.steady else 2, default=None
-    )
-
-
-def _job(run: Run) -> Job:
+def _job(run: Run, verdict: Finding) -> Job:
     failed = [process for process in run.processes if process.error and run.status != "complete"]
+    if verdict["kind"] == "RANK_DIED":  # The others' errors only follow from its end.
+        failed = [process for process in failed if process.rank == verdict["rank"]]
     first = min(failed, key=lambda process: process.ended_unix_s or 0, default=None)
     return Job(
         name=run.name,

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from whyidle.analysis.account import Account
 from whyidle.analysis.causes import Causes
 from whyidle.analysis.cores import Cores
 from whyidle.analysis.hotspots import Hotspot
+from whyidle.analysis.links import Clocks, Link
 from whyidle.analysis.series import Window
 from whyidle.analysis.steady import Steady
+from whyidle.analysis.team import Team
 from whyidle.model.report import Finding, GpuReadings, Severity
 from whyidle.model.run import Run
 from whyidle.units import milliseconds
@@ -21,14 +24,19 @@ SMALLEST_LOSS_MS = 0.25
 
 @dataclass(frozen=True)
 class Evidence:
-    run: Run
+    run: Run  # As this rank's node saw it.
     account: Account
     steady: Steady
     causes: Causes
     cores: Cores | None
     gpus: list[GpuReadings]
+    own_gpus: list[GpuReadings]
     spare_gpus: list[int]  # Visible to the job, and used by no one.
     gpu_util_pct: float | None  # During the steady state, where it is known to be this job's.
+    clocks: Clocks | None
+    team: Team | None
+    link: Link | None
+    of_row: Callable[[int], Evidence]  # About another of the team's ranks.
     # Rules run from root causes to symptoms. Each sees what the earlier ones found, and how much
     # of each phase they explain.
     found: list[Finding] = field(default_factory=list)
@@ -78,6 +86,7 @@ def finding(
         cause=cause,
         severity=severity,
         rank=None,
+        ranks=None,
         where=where,
         lost_ms_per_step=None,
         speedup=None,

@@ -5,38 +5,65 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whyidle.analysis.account import Account
+from whyidle.analysis.survey import Survey
 from whyidle.model.report import Gap, GpuReadings
 from whyidle.model.run import Run
 from whyidle.rules.finding import Evidence
 from whyidle.rules.healthy import supply_is_unclear
-from whyidle.units import count, duration
+from whyidle.units import count, duration, ranks
 
 NOTABLE_WORK_S = 5
 FEWEST_STACK_SAMPLES = 20
 
 
-def in_the_run(run: Run, accounts: list[Account], gpus: list[GpuReadings]) -> Iterator[Gap]:
+def in_the_run(run: Run, found: Survey, gpus: list[GpuReadings]) -> Iterator[Gap]:
+    has_cards = bool(run.gpus) or any(node.gpus for node in run.nodes.values())
     failed = {hook: why for p in run.processes for hook, why in p.failed_hooks.items()}
     for hook, why in failed.items():
         yield Gap(what=hook, why=f"Its hook failed and was switched off: {why}")
     yield from run.gaps
-    if not run.gpus and not any(gap["what"] == "GPU readings" for gap in run.gaps):
+    if not has_cards and not any(gap["what"] == "GPU readings" for gap in run.gaps):
         yield Gap(what="GPU readings", why="The driver gave none before the job ended.")
-    if run.gpus and not gpus:
+    if has_cards and not gpus:
         yield Gap(what="GPU readings", why="CUDA_VISIBLE_DEVICES hides every GPU from the job.")
     if gpus and all(gpu["util_pct_mean"] is None for gpu in gpus):
         yield Gap(what="GPU utilization", why="The driver does not report it for this card.")
-    elif gpus and accounts and all(gpu["steady_util_pct_mean"] is None for gpu in gpus):
+    elif gpus and found.accounts and all(gpu["steady_util_pct_mean"] is None for gpu in gpus):
         yield Gap(what="steady GPU utilization", why="The steady state was too short to sample.")
     if gpus and gpus[0]["used_by_job"] is None:
         yield Gap(
             what="which GPU the job used",
             why="No process named a UUID that the driver knows, so all visible GPUs are listed.",
         )
-    if len(accounts) > 1:
+    yield from _between_ranks(run, found)
+
+
+def _between_ranks(run: Run, found: Survey) -> Iterator[Gap]:
+    team, what = found.team, "waits between ranks"
+    if team is None:
+        if len(found.accounts) > 1:
+            why = "The processes were not seen to form one process group, so each is timed alone."
+            yield Gap(what=what, why=why)
+        return
+    missing = team.attempt.missing_ranks
+    if missing:
+        yield Gap(what=ranks(missing), why="No recording of them is in the folders that were read.")
+    if team.differs_by_design:
+        why = "The ranks do different work, as a pipeline's stages do, so they are not compared."
+        yield Gap(what=what, why=why)
+    elif team.comparison is None and len(found.accounts) > 1:
+        yield Gap(what=what, why="They have too few steps in common that hold a collective.")
+    elif team.comparison and (short := set(team.unseen_ranks) - set(missing)):
+        yield Gap(what=ranks(short), why="They recorded too few steps to compare with the others.")
+    if len(found.attempts) > 1:
         yield Gap(
-            what="waits between ranks",
-            why="Each process is timed alone. Time spent waiting for another is in its phases.",
+            what=count(len(found.attempts) - 1, "other attempt"),
+            why="The ranks were started more than once. The times are those of one attempt.",
+        )
+    if unsampled := [host for host, node in run.nodes.items() if node.started_unix_s is None]:
+        yield Gap(
+            what=f"machine readings of {count(len(unsampled), 'node')}",
+            why="No launcher ran there. Put srun in front of `whyidle run`, and not after it.",
         )
 
 

@@ -52,7 +52,7 @@ def balanced(seen: Evidence) -> Finding:
     phases_ms = seen.steady.phases_ms
     others = ", ".join(
         f"{name} {seen.share(phases_ms[name]):.0%}"
-        for name in ("input", "h2d", "residual")
+        for name in ("input", "h2d", "collective", "residual")
         if name in phases_ms
     )
     return finding(

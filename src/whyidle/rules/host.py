@@ -41,6 +41,8 @@ def cpu_contention(seen: Evidence) -> Iterator[Finding]:
         yield from _too_many_threads(seen, cores, evidence)
     elif seen.causes.loading and seen.causes.loading.loader.workers:
         yield from _too_many_workers(seen, cores, seen.causes.loading, evidence)
+    elif cores.per_rank < 1 and seen.account.process.device is None:
+        return  # Ranks that share the cores would do the same work on them if they were fewer.
     elif seen.matters(lost_ms := _model_wait_ms(seen, cores.queue_share), CONTENTION_SHARE):
         yield loss(
             seen,
@@ -98,10 +100,9 @@ def _confined(seen: Evidence, cores: Cores, wanted: float, evidence: str) -> Ite
 
 
 def _too_many_threads(seen: Evidence, cores: Cores, evidence: str) -> Iterator[Finding]:
-    # Time off the core also holds waits for data, which are not the pool's doing.
-    most_ms = _model_wait_ms(seen, cores.off_core_share or 0) - seen.steady.phases_ms.get(
-        "input", 0.0
-    )
+    # Time off the core also holds waits for data and ranks, which are not the pool's doing.
+    waits_ms = sum(seen.steady.phases_ms.get(name, 0.0) for name in ("input", "collective"))
+    most_ms = _model_wait_ms(seen, cores.off_core_share or 0) - waits_ms
     if not seen.matters(most_ms, CONTENTION_SHARE):
         return
     found = finding(

@@ -26,7 +26,7 @@ LESS_WORK = {
 }
 
 
-class _Diagnosis(NamedTuple):
+class Diagnosis(NamedTuple):
     cause: str | None
     where: str | None
     evidence: str
@@ -39,12 +39,7 @@ def input_bound(seen: Evidence) -> Iterator[Finding]:
     lost_ms = seen.unexplained_ms("input") - collector_ms
     if not seen.matters(lost_ms, INPUT_SHARE):
         return
-    if part := hand_made_batches(seen.steady, seen.causes):
-        found = _hand_made(seen, part, lost_ms)
-    elif loading := seen.causes.loading:
-        found = _in_the_loader(seen, loading, lost_ms)
-    else:
-        found = _unseen(seen, lost_ms)
+    found = diagnose_input(seen, lost_ms)
     evidence, hidden_ms = found.evidence, seen.steady.host_input_ms - lost_ms
     if seen.causes.overlap and hidden_ms > 0.1 * lost_ms and not seen.explained_ms["input"]:
         evidence += f" Queued GPU work hides {milliseconds(hidden_ms)} a step."
@@ -65,14 +60,22 @@ def input_bound(seen: Evidence) -> Iterator[Finding]:
     yield result
 
 
-def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> _Diagnosis:
+def diagnose_input(seen: Evidence, lost_ms: float) -> Diagnosis:
+    if part := hand_made_batches(seen.steady, seen.causes):
+        return _hand_made(seen, part, lost_ms)
+    if loading := seen.causes.loading:
+        return _in_the_loader(seen, loading, lost_ms)
+    return _unseen(seen, lost_ms)
+
+
+def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> Diagnosis:
     blocked_ms = part.blocked_share * part.host_ms
     # On a crowded machine the sampler gets a core mostly when the trainer gives one up.
     if seen.cores and seen.cores.off_core_share is not None:
         asleep_share = seen.cores.off_core_share - seen.cores.queue_share
         blocked_ms = min(blocked_ms, asleep_share * seen.steady.mean_ms)
     cause = "storage" if blocked_ms > part.host_ms / 2 else "preprocessing"
-    return _Diagnosis(
+    return Diagnosis(
         cause,
         part.spot.where if part.spot else None,
         f"{place(part.spot, 'Code in the loop')} holds up each batch, with no DataLoader: "
@@ -82,7 +85,7 @@ def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> _Diagnosis:
     )
 
 
-def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> _Diagnosis:
+def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosis:
     waits_ms, loader = loading.waits_ms, loading.loader
     wait = max(waits_ms, key=waits_ms.__getitem__)
     wait_ms, line = min(waits_ms[wait], lost_ms), loader.line
@@ -97,7 +100,7 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> _Diagnos
     per_batch = milliseconds(waits_ms[wait] / loading.batches_per_step)
     if wait == "worker_startup":
         per_pass_ms = waits_ms[wait] / loading.batches_per_step * loading.batches_per_pass
-        return _Diagnosis(
+        return Diagnosis(
             wait,
             line,
             f"Starting and stopping {count(loader.workers, 'worker')} takes "
@@ -110,7 +113,7 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> _Diagnos
         )
     if wait == "handoff":
         what = "Receiving and pinning" if loader.pins else "Receiving"
-        return _Diagnosis(
+        return Diagnosis(
             wait,
             line,
             f"{what if loader.workers else 'Pinning'} a finished batch takes {per_batch}; making "
@@ -120,7 +123,7 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> _Diagnos
             gain,
         )
     spot = loading.sampling_spot
-    return _Diagnosis(
+    return Diagnosis(
         "preprocessing",
         (spot.where if spot else None) or line,
         f"{place(spot, 'Choosing samples')} takes {per_batch} a batch in the trainer itself, where "
@@ -136,7 +139,7 @@ def _freeing_ms(seen: Evidence, loading: Loading) -> float:
     return sum(part.ms for part in on_the_line if part.cause != "gc")
 
 
-def _making(seen: Evidence, loading: Loading, wait_ms: float) -> _Diagnosis:
+def _making(seen: Evidence, loading: Loading, wait_ms: float) -> Diagnosis:
     step_ms, cost, loader = seen.steady.mean_ms, loading.cost, loading.loader
     cause = max(cost.stages_ms, key=cost.stages_ms.__getitem__)
     stage_ms, spot = cost.stages_ms[cause], cost.spots[cause]
@@ -169,7 +172,7 @@ def _making(seen: Evidence, loading: Loading, wait_ms: float) -> _Diagnosis:
         evidence += f" That line alone takes {milliseconds(stage_ms * spot.line_share)}."
     line = loader.line
     where = spot.where if spot and spot.where else line
-    return _Diagnosis(cause, where, evidence, _fix(seen, loading, cause, plan, line), gain)
+    return Diagnosis(cause, where, evidence, _fix(seen, loading, cause, plan, line), gain)
 
 
 _STAGE_NAMES = {"storage": "Reading", "preprocessing": "Preprocessing", "collate": "Collating"}
@@ -225,7 +228,7 @@ def _sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _unseen(seen: Evidence, lost_ms: float) -> _Diagnosis:
+def _unseen(seen: Evidence, lost_ms: float) -> Diagnosis:
     """A span marks the wait, or the loader's inside was not recorded."""
     steady, loader, cause = seen.steady, seen.steady.loader, None
     evidence = f"Waiting for batches takes {seen.of_the_step(lost_ms)}."
@@ -238,4 +241,4 @@ def _unseen(seen: Evidence, lost_ms: float) -> _Diagnosis:
     else:
         evidence += f" The DataLoader has {count(loader.workers, 'worker')}."
         fix = f"If cores are free, raise num_workers. If not, {LESS_WORK['preprocessing']}."
-    return _Diagnosis(cause, loader.where if loader else None, evidence, fix, Gain(lost_ms))
+    return Diagnosis(cause, loader.where if loader else None, evidence, fix, Gain(lost_ms))

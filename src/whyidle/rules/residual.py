@@ -96,7 +96,8 @@ def _cause(part: Part) -> str:
     return "user_code" if part.cause == BATCHES else part.cause
 
 
-def _named(seen: Evidence, part: Part, lost_ms: float) -> Finding:
+def words_for(seen: Evidence, part: Part) -> tuple[str, str, str, str]:
+    """Its cause, what the time goes to, the evidence and the fix."""
     what, fix = _WORDS[part.cause]
     if part.cause == "user_code" and part.in_a_module:
         what, fix = _IN_FORWARD
@@ -110,6 +111,12 @@ def _named(seen: Evidence, part: Part, lost_ms: float) -> Finding:
     if every >= 1.5:
         evidence += f": {milliseconds(part.ms * every)} every {every:,.0f} steps"
     evidence += ", mostly blocked." if part.blocked_share > 0.5 else "."
+    return _cause(part), what, evidence, fix
+
+
+def _named(seen: Evidence, part: Part, lost_ms: float) -> Finding:
+    cause, what, evidence, fix = words_for(seen, part)
+    spot, every = part.spot, part.every_steps
     cold_ms = cold_start_ms(seen, part.phases_ms.get("residual", 0.0) * every) / max(every, 1)
     return loss(
         seen,
@@ -118,7 +125,7 @@ def _named(seen: Evidence, part: Part, lost_ms: float) -> Finding:
         what,
         evidence=evidence + _span(seen, lost_ms),
         fix=fix,
-        cause=_cause(part),
+        cause=cause,
         where=spot.where if spot else None,
         gain=Gain(lost_ms + cold_ms, lost_ms, most_gain_ms(seen, part.host_ms)),
     )

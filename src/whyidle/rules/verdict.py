@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 from whyidle.model.report import Finding
 from whyidle.rules import device, healthy, host, incomplete, memory, over_time, settings
+from whyidle.rules.communication import communication_bound, unjudged
 from whyidle.rules.finding import Evidence
 from whyidle.rules.forecast import expected_speedup
 from whyidle.rules.input import input_bound
 from whyidle.rules.residual import residual_heavy
+from whyidle.rules.stragglers import stragglers
 from whyidle.rules.utilization import utilization
 
 
@@ -23,6 +25,8 @@ RULES = (
     over_time.recompiling,
     over_time.autotuning,
     over_time.slowing_down,
+    stragglers,
+    communication_bound,
     host.cpu_contention,
     input_bound,
     residual_heavy,
@@ -53,6 +57,8 @@ def ranked_findings(seen: Evidence) -> list[Finding]:
         return causes + symptoms + notes
     if not seen.steady.model_ms:
         return [incomplete.model_unseen(), *symptoms, *notes]
+    if abstention := unjudged(seen):
+        return [abstention, *symptoms, *notes]
     busy = healthy.compute_bound(seen)
     if busy and not (symptom and symptom["severity"] == "warning"):
         return [busy, *symptoms, *notes]

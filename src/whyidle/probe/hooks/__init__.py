@@ -17,6 +17,8 @@ _MEASURES = {
     "compiling": "time spent compiling",
     "anomaly": "anomaly detection",
     "graphs": "CUDA graphs",
+    "group": "waits between ranks",
+    "supervisors": "which rank failed",
 }
 
 

@@ -8,6 +8,7 @@ import torch
 
 from whyidle import marks
 from whyidle.probe.device import captures
+from whyidle.probe.hooks import collectives, gradients
 from whyidle.probe.hooks.forward import ModelWork
 from whyidle.probe.hooks.timing import Args, Kwargs, timed
 from whyidle.probe.recorder import Lane
@@ -26,7 +27,15 @@ class Backward(ModelWork):
         root = next(iter(args[0]), None)
         flags = self.opening_flags(lane, RAN_BACKWARD, root if type(root) is torch.Tensor else None)
         flags |= marks.ANOMALY_MODE if torch.is_anomaly_enabled() else 0
-        return flags | (marks.GRAD if kwargs.get("accumulate_grad") else 0), 0, 0
+        if not kwargs.get("accumulate_grad"):
+            return flags, 0, 0
+        if gradients.armed:
+            collectives.guard.run(gradients.watch, lane, root)
+        return flags | marks.GRAD, 0, 0
+
+    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
+        super().finish(lane, args, result, flags, key)
+        gradients.unwatch()
 
 
 def install() -> None:

@@ -15,7 +15,7 @@ from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.settings import guard as settings_guard
 from whyidle.probe.settings import settings
 from whyidle.probe.tags import Tags
-from whyidle.probe.tensors import first_tensor, leading_size
+from whyidle.probe.tensors import element_count, first_tensor, leading_size
 from whyidle.probe.training import CALLED_MODULE, RAN_MODEL, training
 
 _WRAPPER_DEPTH = 4  # From _caller_name: describe, begin, the guard, the wrapper.
@@ -36,7 +36,8 @@ class ModelWork(Hook):
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
         training.look_for_device(result)
-        lane.mark(self.activity, flags, key)
+        lane.mark(self.activity, flags, key, lane.input_elements)
+        lane.input_elements = 0
         lane.graph_nodes = _graph_nodes()
         training.finished(lane, self.deed)
 
@@ -58,6 +59,7 @@ class ModelCall(ModelWork):
             if flags & marks.WEIGHTS:
                 settings_guard.run(settings.look, tensor, bool(flags & marks.GRAD))
                 ticks.arm(lane)
+        lane.input_elements = element_count(tensor)
         return flags, key, leading_size(tensor)
 
 

@@ -1,0 +1,105 @@
+"""Finds the ranks that keep the others waiting, or that the late one changes from step to step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyidle.analysis import phases
+from whyidle.analysis.comparison import Comparison
+from whyidle.model.run import Floats, Ints
+
+LATE_SHARE = 0.05
+# A rank is late if that is this many standard errors from chance,
+CERTAIN = 4
+# or, for pauses too rare to tell so, if it is behind this many times as much as it is ahead
+ONE_SIDED = 5
+# and such ranks cause this share of all the waiting.
+MOST_OF_THE_LOSS = 0.5
+# Below this correlation, the size of a rank's batch does not explain its time.
+SIZES_EXPLAIN = 0.5
+
+
+@dataclass(frozen=True)
+class Late:
+    """Ranks go by their row in the comparison. Times are per step."""
+
+    rows: Ints  # The latest first.
+    typical_row: int
+    excess_ms: Floats  # For each late rank and phase: over the typical rank's.
+
+
+@dataclass(frozen=True)
+class Rotation:
+    lost_ms: float  # The slowest rank's own work in a step, over the mean.
+    over_median_ms: Floats  # By phase: the slowest rank's time, over the step's median.
+    most_often_share: float  # Of the steps, for the rank that is last most often.
+    most_often_row: int
+    sizes: tuple[float, float] | None  # A step's least and most elements, if they explain it.
+
+
+def find_late(comparison: Comparison) -> Late:
+    own_ms = comparison.own_ms
+    # Not the median: a slow node can be half the ranks, or more.
+    typical = int(np.argsort(own_ms.mean(axis=1))[(len(own_ms) - 1) // 4])
+    behind_ms = own_ms - own_ms[typical]
+    net_ms, ahead_ms = behind_ms.mean(axis=1), np.maximum(-behind_ms, 0).mean(axis=1)
+    error_ms = behind_ms.std(axis=1) / np.sqrt(own_ms.shape[1])
+    matters = net_ms >= LATE_SHARE * comparison.step_ms
+    late = matters & (net_ms >= CERTAIN * error_ms)
+    rare = matters & ~late & (net_ms + ahead_ms >= ONE_SIDED * ahead_ms)
+    rest_ms = own_ms[~late]
+    all_lost_ms = (rest_ms.max(axis=0) - _lower_median(rest_ms)).mean()
+    # Where most ranks have such pauses, the others have only been lucky so far.
+    if np.count_nonzero(rare) <= max(len(own_ms) / 4, 1):
+        rare_ms = (rest_ms.max(axis=0) - own_ms[~late & ~rare].max(axis=0)).mean()
+        late |= rare & (rare_ms >= MOST_OF_THE_LOSS * all_lost_ms)
+    rows = np.flatnonzero(late)[np.argsort(-net_ms[late], kind="stable")]
+    means_ms = comparison.phases_ms.mean(axis=1, dtype=float)
+    means_ms[:, phases.COLLECTIVE] = 0
+    return Late(rows, typical, means_ms[rows] - means_ms[typical])
+
+
+def gain_without_ms(comparison: Comparison, rows: Ints) -> float:
+    """If these ranks kept up, each step would wait for the slowest of the rest."""
+    own_ms = comparison.own_ms
+    return float((own_ms.max(axis=0) - np.delete(own_ms, rows, axis=0).max(axis=0)).mean())
+
+
+def find_rotation(comparison: Comparison, late: Late) -> Rotation:
+    """Among the ranks that are not late throughout."""
+    rows = np.delete(np.arange(len(comparison.own_ms)), late.rows)
+    own_ms, phases_ms = comparison.own_ms[rows], comparison.phases_ms[rows]
+    slowest = own_ms.argmax(axis=0)
+    over_ms = phases_ms[slowest, np.arange(len(slowest))] - _lower_median(phases_ms)
+    over_ms[:, phases.COLLECTIVE] = 0
+    sizes = _sizes(
+        comparison.input_elements[rows], phases_ms[:, :, phases.IN_THE_MODEL].sum(axis=2)
+    )
+    lost_ms = (own_ms.max(axis=0) - own_ms.mean(axis=0)).mean()
+    if sizes and not len(late.rows):  # Ranks that meet in every micro-batch wait in each.
+        lost_ms = max(lost_ms, comparison.waiting_ms.mean())
+    times_last = np.bincount(slowest)
+    return Rotation(
+        lost_ms=float(lost_ms),
+        over_median_ms=over_ms.mean(axis=0, dtype=float),
+        most_often_share=float(times_last.max() / len(slowest)),
+        most_often_row=int(rows[times_last.argmax()]),
+        sizes=sizes,
+    )
+
+
+def _lower_median(by_rank: NDArray[Any]) -> NDArray[Any]:
+    middle = (len(by_rank) - 1) // 2
+    return np.partition(by_rank, middle, axis=0)[middle]
+
+
+def _sizes(elements: Floats, model_ms: Floats) -> tuple[float, float] | None:
+    larger, slower = (values - values.mean(axis=0) for values in (elements, model_ms))
+    spread = np.sqrt((larger**2).sum() * (slower**2).sum())
+    if not spread or (larger * slower).sum() < SIZES_EXPLAIN * spread:
+        return None
+    return float(elements.min(axis=0).mean()), float(elements.max(axis=0).mean())

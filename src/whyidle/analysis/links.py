@@ -1,0 +1,54 @@
+"""What joins a job's GPUs, and how fast each one's clock runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle.analysis.series import Window, during, mean_of
+from whyidle.model.run import Gpu
+
+# In one direction. NVLink's is that of Volta to Hopper; Blackwell's is twice as much.
+NVLINK_BYTES_PER_S = 25e9
+PCIE_3_LANE_BYTES_PER_S = 0.985e9
+
+# NVML's bits, in software and in hardware.
+_HELD_DOWN_BY = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    bytes_per_s: float | None
+
+
+@dataclass(frozen=True)
+class Clocks:
+    mean_mhz: float
+    held_down_share: dict[str, float]  # Of the readings, by reason.
+
+
+def slowest_link(host_count: int, gpus: list[Gpu]) -> Link | None:
+    if host_count > 1:
+        return Link("the network", None)
+    if not gpus:
+        return None
+    if links := min(gpu.nvlinks or 0 for gpu in gpus):
+        return Link("NVLink", links * NVLINK_BYTES_PER_S)
+    slots = [(gpu.pcie_generation or 0, gpu.pcie_lanes or 0) for gpu in gpus]
+    generation, lanes = min(slots, key=lambda slot: 2 ** slot[0] * slot[1])
+    if not generation or not lanes:
+        return None
+    rate = lanes * PCIE_3_LANE_BYTES_PER_S * 2.0 ** (generation - 3)
+    return Link(f"PCIe {generation}.0 x{lanes}", rate)
+
+
+def measure_clocks(gpu: Gpu, window: Window) -> Clocks | None:
+    steadily = during(gpu.series, window)
+    mean_mhz = None if steadily is None else mean_of(gpu.series, "sm_clock_mhz", steadily)
+    if mean_mhz is None:
+        return None
+    bits = np.nan_to_num(gpu.series.column("clock_reasons")[steadily]).astype(np.int64)
+    shares = {why: float(np.mean(bits & mask > 0)) for why, mask in _HELD_DOWN_BY.items()}
+    return Clocks(mean_mhz, shares)

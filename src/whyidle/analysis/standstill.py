@@ -1,0 +1,128 @@
+"""Where one process was when its recording ends, and how long it had been there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle import marks
+from whyidle.analysis import recognise
+from whyidle.analysis.account import trainer_of
+from whyidle.analysis.hotspots import Hotspot, Weights, hottest, totals, weights_by_stack, where_of
+from whyidle.model.run import Collective, Ints, Process, Timeline
+from whyidle.model.stack import Stack
+
+# An exception that ends a wait unwinds through this many timed calls at most.
+UNWINDING_MARKS = 6
+RECENT_S = 10
+# A thread that has lately been at more places than this is at work.
+STUCK_PLACES = 3
+PASSING_SHARE, STAYING_SHARE = 0.03, 0.8
+UNSETTLED_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Standstill:
+    """Its times have the offset of the host's clock taken off."""
+
+    process: Process
+    steps: int
+    trains: bool
+    since_unix_s: float  # Its last mark.
+    until_unix_s: float  # Its last sign of life, or when an exception ended the pause.
+    last_sign_unix_s: float
+    ended_unix_s: float | None  # When it left the group or exited.
+    longest_pause_s: float  # Before this one, once it was training.
+    waits_in: Collective | None
+    times_waited_there: int
+    collectives: int
+    was_interrupted: bool
+    in_the_loop: bool
+    spot: Hotspot | None
+    is_at_work: bool
+    chore: str | None  # What it does that is known to take long.
+
+    @property
+    def rank(self) -> int:
+        return self.process.rank or 0
+
+    @property
+    def failed_while_waiting(self) -> bool:
+        return self.was_interrupted and self.waits_in is not None
+
+
+def find_standstill(packed: Process, offset_s: float) -> Standstill | None:
+    process = packed.unpacked()
+    if not process.timelines:
+        return None
+    timeline, turns = trainer_of(process)
+    host_us, at = timeline.host_us, _last_before_unwinding(timeline)
+    interrupted = at + 1 < len(timeline)
+    last_sign_unix_s = max(process.unix_s(int(host_us[-1])), process.last_seen_unix_s or 0)
+    weights, recent = _sampled(timeline, at)
+    settled = turns.done[UNSETTLED_STEPS:]
+    pauses_us = np.diff(host_us[settled[0] : at + 1]) if len(settled) else np.zeros(0)
+    waits = timeline.begins(marks.COLLECTIVE)
+    fetched = np.flatnonzero(timeline.ends(marks.INPUT)[: at + 1])
+    in_a_pass = len(fetched) > 0 and not timeline.has(marks.RAISED)[fetched[-1]]
+    endings = [at_s for at_s in (process.left_unix_s, process.ended_unix_s) if at_s]
+    return Standstill(
+        process=packed,
+        steps=len(turns.done),
+        trains=turns.train,
+        since_unix_s=process.unix_s(int(host_us[at])) - offset_s,
+        until_unix_s=(process.unix_s(int(host_us[at + 1])) if interrupted else last_sign_unix_s)
+        - offset_s,
+        last_sign_unix_s=last_sign_unix_s - offset_s,
+        ended_unix_s=min(endings) - offset_s if endings else None,
+        longest_pause_s=float(pauses_us.max(initial=0) / 1e6),
+        waits_in=process.collectives.get(int(timeline.key[at])) if waits[at] else None,
+        times_waited_there=int(np.count_nonzero(waits & (timeline.key == timeline.key[at]))),
+        collectives=int(np.count_nonzero(waits[: at + 1])),
+        was_interrupted=interrupted,
+        in_the_loop=bool(timeline.activity[at] != marks.OTHER or in_a_pass),
+        spot=hottest(recent),
+        is_at_work=len(totals(recent, _place_of)) > STUCK_PLACES,
+        chore=_chore(timeline, at, weights),
+    )
+
+
+def _last_before_unwinding(timeline: Timeline) -> int:
+    """A time-out or Ctrl+C ends the stuck call, and those around it."""
+    tail = np.arange(max(len(timeline) - UNWINDING_MARKS, 1), len(timeline))
+    # StopIteration is no failure, and comes at once.
+    raised = timeline.has(marks.RAISED)[tail] & ~timeline.about(marks.INPUT)[tail]
+    return int(tail[raised][0]) - 1 if raised.any() else len(timeline) - 1
+
+
+def _sampled(timeline: Timeline, at: int) -> tuple[Weights, Weights]:
+    """The stacks seen since a mark, and those of the last few seconds."""
+    samples = timeline.samples
+    if samples is None or not (since := samples.mark == at).any():
+        return [], []
+    recent = since & (samples.host_us >= samples.host_us[since][-1] - RECENT_S * 1e6)
+    ones: Ints = np.ones(len(since), dtype=int)
+    everything, lately = (
+        weights_by_stack(samples.stacks, samples.stack[chosen], ones[chosen])
+        for chosen in (since, recent)
+    )
+    # The way into the pause, and out of it as the job is killed, is not where it is stuck.
+    count = np.count_nonzero(recent)
+    often = [pair for pair in lately if pair[1] >= PASSING_SHARE * count]
+    return everything, often if sum(n for _, n in often) >= STAYING_SHARE * count else lately
+
+
+def _place_of(stack: Stack) -> tuple[str | None, str | None]:
+    return where_of(stack), stack[-1].function if stack else None
+
+
+def _chore(timeline: Timeline, at: int, weights: Weights) -> str | None:
+    if timeline.about(marks.BREAK)[at]:
+        return recognise.PAUSED
+    if chore := next(filter(None, (recognise.long_chore(stack) for stack, _ in weights)), None):
+        return chore
+    # Scores are worked out after the last validation batch.
+    calls = np.flatnonzero(timeline.about(marks.FORWARD, marks.BACKWARD)[: at + 1])[-1:]
+    validated = timeline.ends(marks.FORWARD)[calls] & ~timeline.has(marks.GRAD)[calls]
+    return "validation" if validated.any() and timeline.activity[at] == marks.OTHER else None

@@ -1,0 +1,68 @@
+"""The end of a backward pass, where DDP waits for the other ranks' gradients.
+
+DDP's all-reduces never pass through Python, and a comm hook would change the weights' bits. But
+the engine runs its final callbacks in order: one that is queued before DDP's marks where this
+rank's own work ended.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from whyidle import marks
+from whyidle.probe.hooks import collectives
+from whyidle.probe.hooks.collectives import guard
+from whyidle.probe.hooks.timing import follow, never_compile
+from whyidle.probe.recorder import Lane
+from whyidle.probe.tags import Tags
+
+_gradient_bytes: Tags[int] = Tags()  # By reducer.
+armed: dict[int, int] = {}  # The same, for those that will reduce in the next backward pass.
+_hooks: list[Any] = []
+
+
+def watch(lane: Lane, root: Any) -> None:
+    tracer = sys.modules.get("torch._dynamo.compiled_autograd")
+    if not isinstance(root, torch.Tensor) or getattr(tracer, "compiled_autograd_enabled", False):
+        return
+    with torch._C.DisableTorchFunctionSubclass():
+        node = root.grad_fn
+    key, size_kib = collectives.key_of(marks.DDP_GRADIENTS), collectives.kib(sum(armed.values()))
+    armed.clear()
+
+    def mark() -> None:
+        guard.run(lane.mark, marks.COLLECTIVE, 0, key, size_kib)
+
+    def queue(_gradients: Any) -> None:
+        guard.run(torch.autograd.Variable._execution_engine.queue_callback, mark)
+
+    never_compile(mark)
+    never_compile(queue)
+    if node is not None:
+        _hooks.append(node.register_prehook(queue))
+
+
+def unwatch() -> None:
+    while _hooks:
+        _hooks.pop().remove()
+
+
+def _note_its_size(ddp: Any) -> None:
+    if hasattr(ddp, "reducer"):
+        with torch._C.DisableTorchFunctionSubclass():
+            weights = [p for p in torch.nn.Module.parameters(ddp) if p.requires_grad]
+            _gradient_bytes.put(ddp.reducer, sum(p.numel() * p.element_size() for p in weights))
+
+
+def _arm(reducer: Any) -> None:
+    armed[id(reducer)] = _gradient_bytes.get(reducer) or 0
+
+
+@functools.cache
+def install() -> None:
+    follow(torch.nn.parallel.DistributedDataParallel, "__init__", guard, _note_its_size)
+    follow(torch._C._distributed_c10d.Reducer, "prepare_for_backward", guard, _arm)

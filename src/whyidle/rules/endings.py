@@ -1,0 +1,58 @@
+"""Findings about how a job stopped, as opposed to how fast it ran."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from whyidle.analysis.account import Account
+from whyidle.analysis.attempts import Attempt
+from whyidle.analysis.standstill import find_standstill
+from whyidle.analysis.team import clock_offsets_s
+from whyidle.model.report import Finding
+from whyidle.model.run import Process, Run
+from whyidle.rules.death import RESTARTED, TOGETHER_S, death, first_to_die
+from whyidle.rules.hang import hang
+
+
+def endings(run: Run, attempts: list[Attempt], accounts: list[Account]) -> Iterator[Finding]:
+    """The latest comes first."""
+    if run.status != "complete":
+        if attempts:
+            yield from _of(run, attempts[-1].processes, attempts[-1].missing_ranks, accounts)
+        elif len(trainers := [a.process for a in accounts if a.trains]) == 1:
+            yield from _of(run, trainers, [], accounts)
+    failed = [attempt for attempt in attempts[:-1] if attempt.failed]
+    if failed:
+        yield from _of(run, failed[-1].processes, failed[-1].missing_ranks, accounts, True)
+
+
+def _of(
+    run: Run,
+    processes: list[Process],
+    missing: list[int],
+    accounts: list[Account],
+    restarted: bool = False,
+) -> Iterator[Finding]:
+    members = {id(process) for process in processes}
+    offsets_s = clock_offsets_s([a for a in accounts if id(a.process) in members])
+    states = [s for p in processes if (s := find_standstill(p, offsets_s.get(p.host, 0)))]
+    is_live = run.status == "running" and not restarted
+    now_unix_s = None
+    if is_live and states:
+        hosts = {process.host for process in processes}
+        now_unix_s = max((run.on(h).ended_unix_s or 0) - offsets_s.get(h, 0) for h in hosts)
+    dead = first_to_die(states) if len(states) > 1 or (states and missing) else []
+    # While the job runs, a rank that is silent may only be stuck.
+    if is_live:
+        dead = [state for state in dead if state.process.failure or state.process.error]
+    stuck = hang(run, states, missing, now_unix_s)
+    # A rank that hangs is killed in the end. One that dies can leave the rest to hang.
+    died_first = (
+        dead and dead[0].last_sign_unix_s < max(s.until_unix_s for s in states) - TOGETHER_S
+    )
+    if stuck and (is_live or not died_first):
+        if restarted:
+            stuck["severity"], stuck["evidence"] = "warning", f"{stuck['evidence']} {RESTARTED}"
+        yield stuck
+    elif dead:
+        yield death(dead, states, restarted)

@@ -1,0 +1,212 @@
+"""Who everyone waits for, in real gloo jobs."""
+
+import pytest
+
+RANKS = "from support.ranks import *"
+
+JOB = """
+    def train(rank):
+        torch.manual_seed(0)
+        net = {model}
+        optimizer = sgd(net)
+        for step, x in enumerate(DataLoader(Rows(rank), 4)):
+            learn(optimizer, net(before(x, rank, step)))
+            after(rank, step)
+    on_ranks({count}, train)
+"""
+USUAL = """
+    class Rows(Dataset):
+        def __init__(self, rank):
+            self.rank = rank
+        def __len__(self):
+            return 4 * 20
+        def __getitem__(self, index):
+            read(self.rank, index // 4)
+            return torch.ones(8)
+    def read(rank, step): pass
+    def before(x, rank, step): return x
+    def after(rank, step): pass
+    def sharded(net):
+        from torch.distributed.fsdp import fully_shard
+        for part in (*net, net):
+            fully_shard(part)
+        return net
+"""
+MODELS = {
+    "ddp": "DDP(Net())",
+    "buffers": "DDP(Net(nn.BatchNorm1d(8)))",
+    "unused": "DDP(Net(), find_unused_parameters=True)",
+    "fsdp": "sharded(Net())",
+}
+
+
+@pytest.fixture
+def ranks(real):
+    def run(fault="", model="DDP(Net())", count=3):
+        return real(RANKS, USUAL, fault, JOB.format(model=model, count=count))
+
+    return run
+
+
+def blamed(verdict):
+    return verdict["kind"], verdict["cause"], verdict["rank"]
+
+
+def warnings(report):
+    return [found for found in report["findings"] if found["severity"] != "info"]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_slow_disk_on_one_rank(ranks, model):
+    fault = """
+        def read(rank, step):
+            time.sleep(0.05 * (rank == 1))  # blame
+    """
+    job = ranks(fault, MODELS[model])
+    report = job.report
+    assert blamed(report["verdict"]) == ("INPUT_STRAGGLER", "storage", 1)
+    assert report["verdict"]["where"] == job.line()
+    assert [found["kind"] for found in warnings(report)] == ["INPUT_STRAGGLER"]
+    input_ms = report["steps"]["phases_ms"]["input"]
+    waiting_ms = [rank["waiting_ms"] for rank in report["ranks"]]
+    assert waiting_ms == pytest.approx([input_ms, 0, input_ms], abs=0.25 * input_ms)
+    for rank in report["ranks"]:
+        total_ms = rank["own_ms"] + rank["waiting_ms"] + rank["communication_ms"]
+        assert total_ms == pytest.approx(rank["steps"]["time_ms"]["mean"], rel=0.1)
+
+
+@pytest.mark.parametrize("model", ["DDP(Net(forward_s=0.15))", "sharded(Net(forward_s=0.25))"])
+def test_a_balanced_job_raises_no_warning(ranks, model):
+    report = ranks("def after(rank, step): dist.barrier()", model, count=2).report
+    assert not warnings(report)
+    assert report["distributed"]["compared_steps"] >= 10
+
+
+@pytest.mark.parametrize("meeting", ["pass", "dist.barrier()", "dist.all_reduce(torch.ones(1))"])
+def test_rank_0_saving_after_its_update(ranks, meeting):
+    job = ranks(f"""
+        def keep():
+            torch.save(torch.ones(1), "state.pt")
+            time.sleep(0.5)  # blame
+        def after(rank, step):
+            if rank == 0 and step % 5 == 3:
+                keep()
+            {meeting}
+    """)
+    assert blamed(job.verdict) == ("STRAGGLER", "checkpoint", 0)
+    assert job.verdict["where"] == job.line()
+
+
+def test_a_rank_that_is_slow_in_backward(ranks):
+    job = ranks("""
+        def slowly(gradient):
+            time.sleep(0.15)  # blame
+        def before(x, rank, step):
+            x.requires_grad_().register_hook(slowly if rank == 2 else lambda gradient: None)
+            return x
+    """)
+    assert blamed(job.verdict) == ("COMPUTE_STRAGGLER", "user_code", 2)
+    assert job.verdict["where"] == job.line()
+    assert "backward takes" in job.verdict["evidence"]
+
+
+def test_a_rank_that_collects_garbage(ranks):
+    job = ranks("""
+        import gc
+        def after(rank, step):
+            if rank == 1:
+                gc.collect()
+    """)
+    assert blamed(job.verdict) == ("STRAGGLER", "gc", 1)
+
+
+def test_uneven_lengths_rotate(ranks):
+    fault = """
+        class Attention(Net):
+            def forward(self, x):
+                self.forward_s = x.shape[1] / 1000
+                return super().forward(x)
+        def before(x, rank, step):
+            return torch.ones(4, 200 if step % 3 == rank else 20, 8)
+    """
+    verdict = ranks(fault, "DDP(Attention())").verdict
+    assert blamed(verdict) == ("COMPUTE_STRAGGLER", "rotating", None)
+    assert "from 640 to 6,400 elements" in verdict["evidence"]
+
+
+def test_slow_batches_rotate(ranks):
+    job = ranks("""
+        def read(rank, step):
+            time.sleep(0.05 * (step % 3 == rank))  # blame
+    """)
+    assert blamed(job.verdict) == ("INPUT_STRAGGLER", "rotating", None)
+    assert job.verdict["where"] == job.line()
+
+
+def test_a_loader_that_is_slow_everywhere_is_no_straggler(ranks):
+    job = ranks("def read(rank, step): time.sleep(0.05)")
+    assert blamed(job.verdict) == ("INPUT_BOUND", "storage", None)
+
+
+ACCUMULATION = """
+    import contextlib
+    def train(rank):
+        net = DDP(Net(nn.Linear(8, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 8), forward_s=0))
+        optimizer = sgd(net)
+        for step, x in enumerate(batches(4 * 10), 1):
+            with net.no_sync() if {no_sync} and step % 4 else contextlib.nullcontext():
+                net(x).sum().backward()  # blame
+            if step % 4 == 0:
+                optimizer.step()
+    on_ranks(2, train)
+"""
+
+
+@pytest.mark.parametrize("no_sync", [False, True])
+def test_accumulation_without_no_sync(real, no_sync):
+    job = real(RANKS, ACCUMULATION.format(no_sync=no_sync))
+    report = job.report
+    found = [f["where"] for f in report["findings"] if f["cause"] == "missing_no_sync"]
+    assert found == ([] if no_sync else [job.line()])
+    syncs = 1 if no_sync else 4
+    assert report["distributed"]["collectives_per_step"] == syncs
+    assert report["distributed"]["bytes_per_step"] == pytest.approx(
+        syncs * 4 * 2048 * 2066, rel=0.01
+    )
+
+
+def test_many_small_collectives(ranks):
+    fault = """
+        from torch.distributed import all_reduce
+        def after(rank, step):
+            for _ in range(200):
+                all_reduce(torch.ones(1))  # blame
+    """
+    job = ranks(fault, "DDP(Net(forward_s=0))", count=2)
+    report = job.report
+    assert report["distributed"]["collectives_per_step"] == 201
+    assert report["steps"]["phases_ms"]["collective"] > report["steps"]["phases_ms"]["residual"]
+
+
+def test_pipeline_stages_are_not_called_stragglers(real):
+    job = real(RANKS, """
+        def train(rank):
+            net = Net(forward_s=0.02 + 0.1 * rank)
+            optimizer = sgd(net)
+            for x in batches(12):
+                if rank == 0:
+                    hidden = net(x)
+                    dist.send(hidden.detach(), 1)
+                    dist.recv(x, 1)
+                    hidden.backward(x)
+                else:
+                    dist.recv(x, 0)
+                    net(x.requires_grad_()).sum().backward()
+                    dist.send(x.grad, 0)
+                optimizer.step()
+        on_ranks(2, train)
+    """)  # fmt: skip
+    report = job.report
+    assert not warnings(report)
+    assert any("pipeline" in gap["why"] for gap in report["not_measured"])
+    assert [rank["waiting_ms"] for rank in report["ranks"]] == [None, None]
