@@ -1,13 +1,13 @@
 """How long a report on many ranks takes, and how much memory, as ranks and steps grow."""
 
-import argparse
+import contextlib
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.cluster import Cluster
@@ -18,12 +18,19 @@ RUNS = 3
 
 
 def report(folder: Path, *options: str) -> tuple[str, float, int]:
-    began_s = time.perf_counter()
+    """The text, the time, and the most that the command's processes held together."""
+    began_s, peak_bytes = time.perf_counter(), 0
     command = [sys.executable, "-m", "whyidle", "report", *options, folder]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        text = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-    return text, time.perf_counter() - began_s, usage.ru_maxrss * 1024
+    with tempfile.TemporaryFile("w+") as output:
+        process = psutil.Popen(command, stdout=output)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = process, *process.children()
+                peak_bytes = max(peak_bytes, sum(each.memory_info().rss for each in family))
+            with contextlib.suppress(psutil.TimeoutExpired):
+                process.wait(0.25)
+        output.seek(0)
+        return output.read(), time.perf_counter() - began_s, peak_bytes
 
 
 def write(folder: Path, ranks: int, steps: int) -> None:
@@ -33,18 +40,11 @@ def write(folder: Path, ranks: int, steps: int) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", nargs=3, metavar=("DIR", "RANKS", "STEPS"), help="and no more")
-    if wanted := parser.parse_args().write:
-        write(Path(wanted[0]), *map(int, wanted[1:]))
-        return 0
     print("| Ranks | Steps | Journals, MB | Time, s | Peak memory, MB | Lines |")
     for ranks, steps in SIZES:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            # In another process: a child's peak memory starts from its parent's.
-            command = [sys.executable, __file__, "--write", name, str(ranks), str(steps)]
-            subprocess.run(command, check=True)
+            write(folder, ranks, steps)
             verdict = json.loads(report(folder, "--json")[0])["verdict"]
             if (verdict["kind"], verdict["rank"]) != ("INPUT_STRAGGLER", ranks - 3):
                 sys.exit(f"wrong verdict: {verdict}")

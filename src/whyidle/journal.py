@@ -9,7 +9,7 @@ import struct
 import sys
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from operator import sub
 from typing import Any
 
@@ -22,17 +22,15 @@ LAUNCHERS = "launcher*"  # A job has several if each node or task has its own.
 STILL, TASKS, SAMPLER = "still", "tasks", "sampler"
 
 NOTE, MARKS, STAMPS, SAMPLES, FETCHES = 1, 2, 3, 4, 5
+FLUSHES_PER_TABLE = 4  # For all but marks, while there are any.
 COLUMNS = {MARKS: 4, STAMPS: 3, SAMPLES: 6, FETCHES: 9}  # whyidle.model names them.
 
 _MAGIC = b"\xf7WHY"
 _FRAME = struct.Struct("<4sII")  # magic, length of the body, its CRC-32
 _TABLE = struct.Struct("<IQ")  # lane, index of the first row
-LANE_BYTES = 4
+KIND_AND_LANE_BYTES = 5
 
 Notes = list[tuple[str, dict[str, Any]]]  # Names with their fields.
-
-
-Block = tuple[int, bytes, bool]  # Its kind, its payload, and whether damage came before it.
 
 
 def of_this_host(name: str) -> str:
@@ -88,27 +86,27 @@ class Writer:
             return False
 
 
-def blocks(data: bytes) -> Iterator[Block]:
-    """Yield every intact block, passing over damage and a torn tail."""
+def blocks(data: bytes) -> tuple[list[bytes], bool]:
+    """The body of every intact block, and whether there was damage before the last."""
     unpack, crc32, frame_size, size = _FRAME.unpack_from, zlib.crc32, _FRAME.size, len(data)
-    expected = position = 0
+    bodies, position, is_lost, damaged = [], 0, False, False
     while 0 <= position <= size - frame_size:
         magic, length, checksum = unpack(data, position)
-        start = position + frame_size
-        stop = start + length
-        if magic == _MAGIC and start < stop <= size and crc32(data[start:stop]) == checksum:
-            yield data[start], data[start + 1 : stop], position != expected
-            expected = position = stop
+        stop = position + frame_size + length
+        body = data[position + frame_size : stop] if magic == _MAGIC and stop <= size else b""
+        if body and crc32(body) == checksum:
+            bodies.append(body)
+            position, damaged = stop, is_lost
         else:
-            position = data.find(_MAGIC, position + 1)
+            position, is_lost = data.find(_MAGIC, position + 1), True
+    return bodies, damaged
 
 
 def read_header(data: bytes) -> dict[str, Any]:
-    kind, payload, _ = next(blocks(data), (None, b"", False))
-    fields: dict[str, Any] = json.loads(payload) if kind == NOTE else {}
-    return fields if fields.get("note") == "header" else {}
+    notes = [json.loads(body[1:]) for body in blocks(data)[0][:1] if body[0] == NOTE]
+    return notes[0] if notes and notes[0].get("note") == "header" else {}
 
 
-def read_table(payload: bytes) -> tuple[int, bytes]:
+def read_table(body: bytes) -> tuple[int, bytes]:
     """Its first row's index; and byte 0 of every 64-bit difference, then byte 1, and so on."""
-    return _TABLE.unpack_from(payload)[1], zlib.decompress(payload[_TABLE.size :])
+    return _TABLE.unpack_from(body, 1)[1], zlib.decompress(body[1 + _TABLE.size :], 15, 2048)

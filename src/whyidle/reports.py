@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from whyidle.analysis.account import account_for
 from whyidle.model.report import Finding, Report
-from whyidle.model.run import UnreadableError
+from whyidle.model.run import Run, UnreadableError
 from whyidle.readers.run_folder import journals_in, read_run
 from whyidle.readers.summary import read_summary
 from whyidle.render.data import render_json
@@ -21,11 +22,11 @@ SUMMARY_TEXT = "final_summary.txt"
 def report_on(path: Path, *other_nodes: Path) -> Report:
     try:
         if other_nodes:
-            return diagnose(read_run(*map(_recorded, (path, *other_nodes))))
+            return diagnose(_read(*map(_recorded, (path, *other_nodes))))
         if not path.is_dir():
             return read_summary(path)
         if journals_in(path):
-            return diagnose(read_run(path))
+            return diagnose(_read(path))
         if (path / SUMMARY_JSON).exists():
             return read_summary(path / SUMMARY_JSON)
         runs = [child for child in path.iterdir() if journals_in(child)]
@@ -37,6 +38,10 @@ def report_on(path: Path, *other_nodes: Path) -> Report:
     raise UnreadableError(f"{path}: not a run folder (it holds no recordings and no summary)")
 
 
+def _read(*folders: Path) -> Run:
+    return read_run(*folders, digest=account_for)
+
+
 def _recorded(path: Path) -> Path:
     path.stat()
     if not journals_in(path):
@@ -45,7 +50,7 @@ def _recorded(path: Path) -> Path:
 
 
 def hang_in(folder: Path) -> Finding | None:
-    return find_hang(read_run(folder))
+    return find_hang(_read(folder))
 
 
 def save(report: Report, folder: Path) -> None:

@@ -99,17 +99,19 @@ class Cluster:
             journal.SAMPLES: (sampled_us, [sampled_us, sampled, same]),
         }
         flushes_us = np.arange(host_us[0], host_us[-1] + FLUSH_US + 1, FLUSH_US)
+        flushes_us = np.append(flushes_us, flushes_us[-1:].repeat(journal.FLUSHES_PER_TABLE))
         blocks = [[] for _ in flushes_us[1:]]
         for kind, (at_us, columns) in tables.items():
             cells, width = np.column_stack(columns).ravel().tolist(), journal.COLUMNS[kind]
-            cuts = np.searchsorted(at_us, flushes_us).tolist()
-            for flush, start, stop in zip(blocks, cuts, cuts[1:], strict=False):
+            every = 1 if kind == journal.MARKS else journal.FLUSHES_PER_TABLE
+            cuts = np.searchsorted(at_us, flushes_us[::every]).tolist()
+            for flush, start, stop in zip(blocks[every - 1 :: every], cuts, cuts[1:], strict=False):
                 if start < stop:
                     first_row = start if kind == journal.MARKS else 0
                     flush.append(
                         journal.table(kind, 1, first_row, cells[start * width : stop * width])
                     )
-        for at_us, flush in zip(flushes_us.tolist(), blocks, strict=False):
+        for at_us, flush in zip(np.unique(flushes_us).tolist(), blocks, strict=False):
             flush.append(journal.note("vitals", at_us=at_us, cpu_us=at_us, queue_us=0))
         writer.append(b"".join(block for flush in blocks for block in flush))
         writer.append(journal.note("exit", unix_s=unix_s + host_us[-1] / 1e6))

@@ -53,6 +53,8 @@ def _threads(process: Process) -> list[tuple[Timeline, Turns]]:
 
 def account_for(given: Process) -> Account | None:
     """None if the process took no step."""
+    if isinstance(given.digest, Account):
+        return given.digest
     process = given.unpacked(with_causes=False)
     if not process.timelines:
         return None

@@ -8,12 +8,11 @@ import numpy as np
 
 from whyidle import marks
 from whyidle.analysis.device_clock import device_times
-from whyidle.analysis.phases import INPUT, RESIDUAL, assign_phases
+from whyidle.analysis.phases import INPUT, RESIDUAL, assign_phases, phase_totals_us
 from whyidle.analysis.scan import any_between, sum_between
 from whyidle.analysis.steps import Steps
 from whyidle.analysis.turns import Turns
 from whyidle.analysis.warmup import compiles_late, count_warmup
-from whyidle.model.report import PHASES
 from whyidle.model.run import Floats, Ints, Mask, Process, Stamps, Timeline
 
 
@@ -33,9 +32,7 @@ class Ledger:
         if stamps is not None:
             self.timed &= edges[1:] <= stamps.mark[-1]
         self.duration_us = np.diff(self.clock_us, append=self.clock_us[-1])
-        self.phases_us = np.stack(
-            [self._per_step(self.duration_us * (self.phase == i)) for i in range(len(PHASES))], 1
-        )
+        self.phases_us = phase_totals_us(self.phase, self.duration_us, edges)
         self.timed[-1] &= not _ends_in_a_one_off(self.phases_us)
 
         began_us, ended_us = np.array(process.compiles_us).reshape(-1, 2).T
@@ -78,10 +75,6 @@ class Ledger:
 
     def mean_ms(self, where: Mask) -> float:
         return self.mean(self.duration_us, where) / 1000
-
-    def _per_step(self, values: Floats) -> Floats:
-        totals = np.concatenate(([0], np.cumsum(values)))
-        return np.diff(totals[self.steps.edges]).astype(float)
 
 
 def _ends_in_a_one_off(phases_us: Floats) -> bool:

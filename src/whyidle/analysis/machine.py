@@ -76,7 +76,6 @@ def _readings(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
         active[: busy[0]] = active[busy[-1] + 1 :] = False
     in_steady = during(series, steady)
     return GpuReadings(
-        host=None,
         index=gpu.index,
         uuid=gpu.uuid,
         name=gpu.name,

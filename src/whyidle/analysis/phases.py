@@ -9,7 +9,7 @@ from whyidle import marks
 from whyidle.analysis.scan import latest, upcoming
 from whyidle.analysis.turns import MODEL, Turns
 from whyidle.model.report import PHASES
-from whyidle.model.run import Mask, Timeline
+from whyidle.model.run import Floats, Ints, Mask, Timeline
 
 INPUT, H2D, FORWARD, BACKWARD, OPTIMIZER, COLLECTIVE, RESIDUAL = range(len(PHASES))
 IN_THE_MODEL = [FORWARD, BACKWARD, OPTIMIZER]
@@ -44,6 +44,13 @@ def assign_phases(timeline: Timeline, turns: Turns, validation: Mask) -> NDArray
     phase[timeline.begins(marks.COLLECTIVE)] = COLLECTIVE
     phase[validation] = RESIDUAL
     return phase
+
+
+def phase_totals_us(phase: NDArray[np.uint8], duration_us: Floats, edges: Ints) -> Floats:
+    """A row for each stretch between two edges, and a column for each phase."""
+    inside, cells = slice(edges[0], edges[-1]), (len(edges) - 1) * len(PHASES)
+    cell = np.arange(0, cells, len(PHASES)).repeat(np.diff(edges)) + phase[inside]
+    return np.bincount(cell, duration_us[inside], cells).reshape(-1, len(PHASES)).astype(float)
 
 
 def _changes_activity(timeline: Timeline) -> Mask:

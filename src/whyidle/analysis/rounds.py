@@ -15,7 +15,6 @@ from whyidle import marks
 from whyidle.analysis import phases
 from whyidle.analysis.ledger import Ledger
 from whyidle.analysis.scan import sum_between
-from whyidle.model.report import PHASES
 from whyidle.model.run import Collective, Floats, Ints, Mask, Process
 
 _UNKNOWN = Collective("collective", None)
@@ -54,9 +53,6 @@ def find_rounds(ledger: Ledger, process: Process) -> Rounds | None:
         return None
     ends, end_step, at = at[last] + 1, step[last], at[last[0] + 1 :]
 
-    inside, count = slice(ends[0], ends[-1]), len(ends) - 1
-    cell = np.repeat(np.arange(count) * len(PHASES), np.diff(ends)) + ledger.phase[inside]
-    phases_us = np.bincount(cell, ledger.duration_us[inside], count * len(PHASES))
     untimed = np.append(0, np.cumsum(~ledger.timed))
     learning = timeline.has(marks.WEIGHTS) & ~ledger.validation
     inputs = np.flatnonzero(timeline.ends(marks.FORWARD, marks.COMPILED) & learning)
@@ -66,7 +62,7 @@ def find_rounds(ledger: Ledger, process: Process) -> Rounds | None:
     return Rounds(
         timed=untimed[end_step[1:] + 1] == untimed[end_step[:-1]],
         steps=np.diff(end_step),
-        phases_us=phases_us.reshape(count, -1).astype(np.float32),
+        phases_us=phases.phase_totals_us(ledger.phase, ledger.duration_us, ends).astype(np.float32),
         input_elements=sum_between(ends, inputs, timeline.size[inputs]),
         updates=sum_between(ends, updates, np.ones(len(updates), dtype=int)),
         ended_unix_s=process.clock_origin_unix_s + ledger.clock_us[ends[1:]] / 1e6,

@@ -9,16 +9,19 @@ from whyidle.model.run import Floats, Ints, Mask
 
 def latest(where: Mask, value: Mask) -> Mask:
     """At each mark, `value` as it was at the last mark of `where` up to here; False before any."""
-    at = np.flatnonzero(where)
-    values = np.concatenate(([False], value[at]))
-    return np.repeat(values, np.diff(at, prepend=0, append=len(where)))
+    (at,) = where.nonzero()
+    return np.concatenate(([False], value[at])).repeat(_stretches(at, len(where)))
 
 
 def upcoming(where: Mask, value: Mask) -> Mask:
     """At each mark, `value` as it will be at the next mark of `where` after it; else False."""
-    at = np.flatnonzero(where)
-    values = np.concatenate((value[at], [False]))
-    return np.repeat(values, np.diff(at, prepend=0, append=len(where)))
+    (at,) = where.nonzero()
+    return np.concatenate((value[at], [False])).repeat(_stretches(at, len(where)))
+
+
+def _stretches(cuts: Ints, length: int) -> Ints:
+    edges = np.concatenate(([0], cuts, [length]))
+    return edges[1:] - edges[:-1]
 
 
 def any_between(where: Mask, after: Ints, before: Ints) -> Mask:

@@ -23,12 +23,14 @@ def mean_of(series: Series, name: str, where: Mask | None = None) -> float | Non
     known = ~np.isnan(values) if where is None else ~np.isnan(values) & where
     if not known.any():
         return None
-    return float(np.average(values[known], weights=_periods_s(series)[known]))
+    periods_s = _periods_s(series)[known]
+    return float((values[known] * periods_s).sum() / periods_s.sum())
 
 
 def _periods_s(series: Series) -> Floats:
     """Sampling slows down as a run goes on, so each sample counts for the time that it covers."""
-    return np.nan_to_num(series.column("period_s"), nan=1.0)
+    periods_s = series.column("period_s")
+    return np.where(np.isnan(periods_s), 1.0, periods_s)
 
 
 def max_of(series: Series, name: str) -> float | None:

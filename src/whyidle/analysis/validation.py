@@ -25,7 +25,7 @@ def find_validation(timeline: Timeline, turns: Turns, span_names: dict[int, str]
     calls = _validating_calls(timeline, turns) | (is_call & inside)
     # What is fetched or copied serves whatever runs next.
     feeds_training = upcoming(is_call | timeline.begins(marks.BACKWARD), ~calls)
-    work = np.isin(activity, MODEL) & latest(is_call, calls)
+    work = ((activity == marks.FORWARD) | (activity == marks.COMPILED)) & latest(is_call, calls)
     work |= ((activity == marks.H2D) | timeline.begins(marks.WAIT)) & ~feeds_training
     work |= (activity == marks.INPUT) & _validating_input(timeline, feeds_training, span_names)
     is_work = (activity != marks.OTHER) | timeline.begins(marks.WAIT)

@@ -84,12 +84,13 @@ class Timeline:
         return (self.code >> marks.SUBJECT_SHIFT & marks.ACTIVITY_MASK).astype(np.uint8)
 
     def has(self, flag: int) -> Mask:
-        return (self.code & flag).astype(bool)
+        return self.code & flag != 0  # type: ignore[no-any-return]
 
     def about(self, *subjects: int) -> Mask:
-        wanted = np.zeros(marks.ACTIVITY_MASK + 1, dtype=bool)
-        wanted[list(subjects)] = True
-        return wanted[self.subject]
+        found: Mask = self.subject == subjects[0]
+        for subject in subjects[1:]:
+            found |= self.subject == subject
+        return found
 
     def begins(self, *subjects: int) -> Mask:
         return self.about(*subjects) & ~self.has(marks.END)
@@ -196,6 +197,7 @@ class Process:
     failure: Failure | None = None
     # In a large run, timelines and all that explains them stay packed until they are asked for.
     unpack: Callable[[bool], Process] | None = None
+    digest: object = None  # What the analysis made of them while they were being read.
 
     @property
     def has_marks(self) -> bool:
@@ -216,7 +218,7 @@ class Series:
     columns: dict[str, Floats]
 
     def column(self, name: str) -> Floats:
-        return self.columns.get(name, np.full(len(self.unix_s), np.nan))
+        return self.columns[name] if name in self.columns else np.full(len(self.unix_s), np.nan)
 
 
 @dataclass(frozen=True)

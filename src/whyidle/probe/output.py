@@ -40,7 +40,7 @@ class Output:
     def __init__(
         self,
         header: Callable[[], dict[str, Any]],
-        collect: Callable[[], bytes],
+        collect: Callable[[bool], bytes],
         after_each_period: Callable[[], None],
     ) -> None:
         self._after_each_period = after_each_period
@@ -57,15 +57,15 @@ class Output:
 
     def _loop(self) -> None:
         while True:
-            self.flush()
+            self.flush(may_hold_back=True)
             self._after_each_period()
             _sleep(FLUSH_PERIOD_S)
 
-    def flush(self) -> None:
+    def flush(self, may_hold_back: bool = False) -> None:
         if not self._lock.acquire(timeout=STALLED_DISK_S):
             return
         try:
-            data = self._collect()  # Even with nowhere to write, so that memory stays flat.
+            data = self._collect(may_hold_back)  # Even with nowhere to write: memory stays flat.
             if data and not self._failed:
                 self._writer = self._writer or self._open()
                 self._writer.append(data)

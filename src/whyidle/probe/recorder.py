@@ -35,7 +35,7 @@ class Lane:
         self.stamps: list[int] = []
         self.samples: list[int] = []  # The sampler appends to this one.
         self.fetches: list[int] = []
-        self.written = 0
+        self.written = self._flushes = 0
         self.graph_nodes = 0
         self.input_elements = 0  # Of the model call under way.
         self.events: Events | None = None  # The training thread alone has them.
@@ -53,11 +53,13 @@ class Lane:
         if self.events is not None:
             self.events.resolve()
 
-    def take_blocks(self) -> bytes:
+    def take_blocks(self, may_hold_back: bool) -> bytes:
+        """Marks say where a job is, so they go at once. The rest is cheaper in larger blocks."""
+        self._flushes += 1
+        holds = may_hold_back and self.marks and self._flushes % journal.FLUSHES_PER_TABLE
         # Marks last, so that every mark which the others refer to is written with them.
-        stamps, samples, fetches, cells = map(
-            _take, (self.stamps, self.samples, self.fetches, self.marks)
-        )
+        others_first = ([], [], []) if holds else (self.stamps, self.samples, self.fetches)
+        stamps, samples, fetches, cells = map(_take, (*others_first, self.marks))
         data = journal.table(journal.MARKS, self.number, self.written, cells) if cells else b""
         self.written += len(cells) // journal.COLUMNS[journal.MARKS]
         others = (journal.STAMPS, stamps), (journal.SAMPLES, samples), (journal.FETCHES, fetches)
@@ -137,8 +139,8 @@ class Recorder:
     def _look_for_stillness(self) -> None:
         self.stillness.look(sum(lane.count for lane in list(self.lanes.values())))
 
-    def _take_blocks(self) -> bytes:
-        tables = [lane.take_blocks() for lane in list(self.lanes.values())]
+    def _take_blocks(self, may_hold_back: bool) -> bytes:
+        tables = [lane.take_blocks(may_hold_back) for lane in list(self.lanes.values())]
         return b"".join(_take(self._notes) + tables)
 
 

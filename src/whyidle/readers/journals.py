@@ -15,7 +15,7 @@ from whyidle import journal, marks
 from whyidle.model.run import Ints, Series, Stamps, Timeline, UnreadableError
 
 BLOCKS_AT_ONCE = 512  # Decoding has a cost for each call, and needs memory for each row.
-_NAME_AT = len(b'{"note":"')
+_NAME_AT = len(b'K{"note":"')  # K is the kind.
 
 
 @dataclass
@@ -31,34 +31,36 @@ class Contents:
     """Blocks are decoded each time that they are asked for, since most never are in a large run."""
 
     def __init__(self, data: bytes = b"") -> None:
-        self._notes: defaultdict[bytes, list[bytes]] = defaultdict(list)
-        self._tables: defaultdict[tuple[bytes, int], list[bytes]] = defaultdict(list)
-        self.damaged = False
-        for kind, payload, after_damage in journal.blocks(data):
-            self.damaged |= after_damage
-            if kind == journal.NOTE:
-                self._notes[payload[_NAME_AT : payload.find(b'"', _NAME_AT)]].append(payload)
+        bodies, self.damaged = journal.blocks(data)
+        notes: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        tables: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        note, prefix = journal.NOTE, journal.KIND_AND_LANE_BYTES
+        for body in bodies:
+            if body[0] == note:
+                notes[body[_NAME_AT : body.find(b'"', _NAME_AT)]].append(body)
             else:
-                self._tables[payload[: journal.LANE_BYTES], kind].append(payload)
+                tables[body[:prefix]].append(body)
+        self._notes = notes
+        self._tables = {(key[1:], key[0]): its for key, its in tables.items()}
 
     def __bool__(self) -> bool:
         return bool(self._notes or self._tables)
 
     def all(self, name: str) -> list[dict[str, Any]]:
-        payloads = self._notes.get(name.encode())
-        return json.loads(b"[%b]" % b",".join(payloads)) if payloads else []
+        bodies = self._notes.get(name.encode())
+        return json.loads(b"[%b]" % b",".join([body[1:] for body in bodies])) if bodies else []
 
     def last(self, name: str) -> dict[str, Any]:
-        payloads = self._notes.get(name.encode())
-        return json.loads(payloads[-1]) if payloads else {}
+        bodies = self._notes.get(name.encode())
+        return json.loads(bodies[-1][1:]) if bodies else {}
 
     def last_time_us(self) -> int | None:
         """Of any mark or stack sample. None if there is no mark."""
         if not any(kind == journal.MARKS for _, kind in self._tables):
             return None
         return max(
-            int(_decode(payloads[-1:], kind)[0][0, -1])
-            for (_, kind), payloads in self._tables.items()
+            int(_decode(bodies[-1:], kind)[0][0, -1])
+            for (_, kind), bodies in self._tables.items()
             if kind in (journal.MARKS, journal.SAMPLES)
         )
 
@@ -97,9 +99,9 @@ def read_journal(path: Path, most_bytes: int = -1) -> Contents:
     return contents
 
 
-def _marks(payloads: list[bytes]) -> list[Any]:
+def _marks(bodies: list[bytes]) -> list[Any]:
     pieces, next_row = [], 0
-    for some in _batched(payloads):
+    for some in _batched(bodies):
         rows, starts, first_rows = _decode(some, journal.MARKS)
         runs = np.flatnonzero(np.append(True, np.diff(first_rows) != np.diff(starts)))
         for first_row, run in zip(
@@ -119,25 +121,31 @@ def _narrowed(rows: Ints) -> list[Any]:
     return [row.astype(kind) for row, kind in zip(rows, ("i8", "u2", "i4", "i4"), strict=True)]
 
 
-def _batched(payloads: list[bytes]) -> Iterator[list[bytes]]:
-    return (payloads[at : at + BLOCKS_AT_ONCE] for at in range(0, len(payloads), BLOCKS_AT_ONCE))
+def _batched(bodies: list[bytes]) -> Iterator[list[bytes]]:
+    return (bodies[at : at + BLOCKS_AT_ONCE] for at in range(0, len(bodies), BLOCKS_AT_ONCE))
 
 
 def series_of(samples: list[dict[str, Any]]) -> Series | None:
     if not samples:
         return None
-    names = {name for sample in samples for name in sample} - {"note", "index"}
+    names = set().union(*samples) - {"note", "index"}
     columns = {name: np.array([s.get(name) for s in samples], dtype=float) for name in names}
     return Series(columns.pop("unix_s"), columns)
 
 
-def _decode(payloads: list[bytes], kind: int) -> tuple[Ints, Ints, Ints]:
+def _decode(bodies: list[bytes], kind: int) -> tuple[Ints, Ints, Ints]:
     """The blocks' columns; where each block starts in them; and the first row that each names."""
     columns = journal.COLUMNS[kind]
-    first_rows, planes = zip(*map(journal.read_table, payloads), strict=True)
-    counts = np.array([len(its) for its in planes]) // (8 * columns)
-    blocks = [np.ndarray((8, columns, len(its) // (8 * columns)), np.uint8, its) for its in planes]
-    differences = np.concatenate(blocks, axis=2).transpose(1, 2, 0).copy().view("<i8")[..., 0]
+    first_rows, planes = zip(*map(journal.read_table, bodies), strict=True)
+    counts = [len(its) // (8 * columns) for its in planes]
+    shaped = [
+        np.ndarray((8 * columns, n), "u1", its) for n, its in zip(counts, planes, strict=True)
+    ]
+    by_byte = np.concatenate(shaped, axis=1).reshape(8, columns, -1)
+    interleaved = np.zeros((*by_byte.shape[1:], 8), np.uint8)
+    for byte, column in zip(*by_byte.any(axis=2).nonzero(), strict=True):  # Most are all zero.
+        interleaved[column, :, byte] = by_byte[byte, column]
+    differences = interleaved.view("<i8")[..., 0]
     # Each block starts with a value, not a difference, so take off where the last one ended.
     starts = np.cumsum(counts) - counts
     differences[:, starts[1:]] -= np.add.reduceat(differences, starts, axis=1)[:, :-1]

@@ -1,216 +1,92 @@
-"""Builds the job's processes from their journals, each with its loader's workers."""
+"""Reads all of a run's processes. Where there are many, only a digest of each is kept."""
 
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from whyidle.model.run import (
-    Collective,
-    Failure,
-    Fetches,
-    Loader,
-    Process,
-    Recompile,
-    Samples,
-    Series,
-    Settings,
-    Timeline,
-    Worker,
-)
-from whyidle.model.stack import Frame, Stack
-from whyidle.readers.journals import Contents, Lane, read_journal, series_of
+from whyidle.model.run import Failure, Process, Worker
+from whyidle.readers.journals import read_journal
+from whyidle.readers.parallel import MANY_FILES, read_each
+from whyidle.readers.process import ProcessReader
 
-MOST_UNPACKED = 16
 WORKER_NOTE_WITHIN_BYTES = 2048
-_SWITCHES = ("autocast", "tf32", "cudnn_benchmark", "launch_blocking", "gpu_build")
+
+Digest = Callable[[Process], object]
+
+
+class _Read(NamedTuple):
+    process: Process | None
+    failures: list[dict[str, Any]]  # Of its children.
+    is_worker: bool
+    damaged: bool
 
 
 def read_processes(
-    paths: list[Path], cwds: dict[str, str], on_damage: Callable[[Path], None]
+    paths: list[Path],
+    cwds: dict[str, str],
+    digest: Digest | None,
+    on_damage: Callable[[Path], None],
 ) -> list[Process]:
     """`cwds` has each host's working directory."""
-
-    def read(path: Path) -> _Reader:
-        contents = read_journal(path)
-        if contents.damaged:
-            on_damage(path)
-        return _Reader(contents, cwds)
-
-    worker_paths, trainers = {}, []
+    worker_paths, others = {}, []
     for path in paths:
-        reader = _Reader(read_journal(path, WORKER_NOTE_WITHIN_BYTES), cwds)
-        if not reader.all("is_worker"):
-            reader = read(path)
-        if reader.all("is_worker"):
-            worker_paths[reader.host, reader.pid] = path
-        elif reader.contents:
-            trainers.append(reader)
+        start = ProcessReader(read_journal(path, WORKER_NOTE_WITHIN_BYTES), cwds)
+        if start.is_worker:
+            worker_paths[start.host, start.pid] = path
+        else:
+            others.append(path)
 
     @functools.cache
     def worker(host: str, pid: int) -> Worker | None:
-        return read(worker_paths[host, pid]).as_worker() if (host, pid) in worker_paths else None
-
-    failures = {
-        (reader.host, note["pid"]): {**note, "order": order}
-        for reader in trainers
-        for order, note in reversed(list(enumerate(reader.all("failure"))))
-    }
-    processes = []
-    for reader in trainers:
-        process = reader.as_process(failures.get((reader.host, reader.pid), {}))
-        if process.last_seen_unix_s is not None:
-            process.unpack = functools.partial(reader.unpack, process, worker)
-        processes.append(process)
-    if sum(process.has_marks for process in processes) > MOST_UNPACKED:
-        return processes
-    return [process.unpacked() for process in processes]
-
-
-class _Reader:
-    def __init__(self, contents: Contents, cwds: dict[str, str]) -> None:
-        self.all, self._last, self.contents = contents.all, contents.last, contents
-        self.header = header = contents.last("header")
-        self.host: str = header.get("host", "unknown")
-        self.pid: int = header.get("pid", 0)
-        self._cwd = cwds.get(self.host) or next(iter(cwds.values()), None)
-        self._origin_s = header.get("unix_s", 0.0) - header.get("clock_us", 0) / 1e6
-
-    def as_worker(self) -> Worker | None:
-        for lane in self.contents.lanes():
-            if lane.fetches is not None:
-                return Worker(Fetches(*lane.fetches), self._samples(lane), self._vitals())
-        return None
-
-    def unpack(
-        self, process: Process, worker: Callable[[str, int], Worker | None], with_causes: bool
-    ) -> Process:
-        lanes = self.contents.lanes(with_causes)
-        timelines = [self._timeline(lane, lane.timeline) for lane in lanes if lane.timeline]
-        process = replace(process, unpack=None, timelines=timelines)
-        if with_causes:
-            process.workers = {
-                note["key"]: [worker(self.host, pid) for pid in note["pids"]]
-                for note in self.all("workers")
-            }
-            process.model_calls = [self._frame(note) for note in self.all("model_call")]
-            process.new_shapes_us = [note["at_us"] for note in self.all("new_shape")]
-            process.vitals = self._vitals()
-        return process
-
-    def _timeline(self, lane: Lane, timeline: Timeline) -> Timeline:
-        fetches = None if lane.fetches is None else Fetches(*lane.fetches)
-        return replace(timeline, samples=self._samples(lane), fetches=fetches)
-
-    def as_process(self, failure: dict[str, Any]) -> Process:
-        identity, ending, joined = self._last("identity"), self._last("exit"), self._last("joined")
-        last_us, left_unix_s = self.contents.last_time_us(), self._last("left").get("unix_s")
-        return Process(
-            pid=self.pid,
-            host=self.host,
-            clock_origin_unix_s=self._origin_s,
-            started_unix_s=self.header.get("started_unix_s", self.header.get("unix_s", 0.0)),
-            import_torch_s=self.header.get("import_torch_s"),
-            ended_unix_s=ending.get("unix_s"),
-            last_seen_unix_s=None if last_us is None else self._origin_s + last_us / 1e6,
-            error=ending.get("error") or failure.get("error"),
-            error_where=self._short(ending.get("where") or failure.get("where")),
-            failure=Failure(failure["returncode"], failure["order"]) if failure else None,
-            rank=joined.get("rank", identity.get("rank")),
-            world_size=joined.get("ranks"),
-            joined_unix_s=joined.get("unix_s"),
-            left_unix_s=left_unix_s if (left_unix_s or 0) > joined.get("unix_s", 0) else None,
-            collectives={note["key"]: self._collective(note) for note in self.all("collective")},
-            device=identity.get("device"),
-            gpu_uuids=identity.get("gpu_uuids", []),
-            visible_gpus=identity.get("visible_gpus"),
-            device_total_bytes=identity.get("device_total_bytes"),
-            compute_capability=identity.get("compute_capability"),
-            loaders={note["key"]: self._loader(note) for note in self.all("loader")},
-            span_names={note["key"]: note["title"] for note in self.all("span")},
-            lines={note["key"]: self._short(note["title"]) for note in self.all("line")},
-            compiles_us=self._compiles_us(),
-            recompiles=[
-                Recompile(n["at_us"], n["function"], self._short(n["where"]), n["reason"])
-                for n in self.all("recompile")
-            ],
-            settings=self._settings(),
-            failed_hooks={note["hook"]: note["reason"] for note in self.all("hook_failed")},
-        )
-
-    def _short(self, path: str | None) -> str | None:
-        prefix = self._cwd.rstrip(os.sep) + os.sep if self._cwd else ""
-        return path.removeprefix(prefix) if path else None
-
-    def _frame(self, note: dict[str, Any]) -> Frame:
-        return Frame(
-            note["function"],
-            note.get("module"),
-            self._short(note.get("file")),
-            note.get("line") or 0,
-            note.get("offset", 0),
-            *(
-                frozenset(note.get(name, ()))
-                for name in ("uses", "function_uses", "feeds", "fed_by")
-            ),
-        )
-
-    def _samples(self, lane: Lane) -> Samples | None:
-        if lane.samples is None:
+        if (host, pid) not in worker_paths:
             return None
-        host_us, mark, stack, state, elapsed_us, gc_us = lane.samples
-        return Samples(host_us, mark, stack, state, elapsed_us, gc_us, self._stacks())
+        contents = read_journal(worker_paths[host, pid])
+        if contents.damaged:
+            on_damage(worker_paths[host, pid])
+        return ProcessReader(contents, cwds).as_worker()
 
-    def _stacks(self) -> dict[int, Stack]:
-        frames = {note["key"]: self._frame(note) for note in self.all("frame")}
-        return {
-            note["key"]: tuple(frames[key] for key in note["frames"] if key in frames)
-            for note in self.all("stack")
-        }
+    def unpack(path: Path, process: Process, with_causes: bool) -> Process:
+        return ProcessReader(read_journal(path), cwds).unpack(process, worker, with_causes)
 
-    def _collective(self, note: dict[str, Any]) -> Collective:
-        operation, _, where = note["title"].partition(" ")
-        return Collective(operation, self._short(where))
+    is_large = len(others) > MANY_FILES
+    read = functools.partial(_read, cwds=cwds, digest=digest if is_large else None)
+    processes, failures = {}, {}
+    for path, (process, its, is_worker, damaged) in zip(
+        others, read_each(read, others), strict=True
+    ):
+        if damaged and not is_worker:
+            on_damage(path)
+        if process and is_worker:
+            worker_paths[process.host, process.pid] = path
+        elif process:
+            processes[path] = process
+            for order, note in enumerate(its):
+                failures.setdefault((process.host, note["pid"]), (order, note))
+    for path, process in processes.items():
+        if (process.host, process.pid) in failures:
+            _add_failure(process, *failures[process.host, process.pid])
+        if process.last_seen_unix_s is not None:
+            process.unpack = functools.partial(unpack, path, process)
+    if is_large and sum(process.has_marks for process in processes.values()) > MANY_FILES:
+        return list(processes.values())
+    return [process.unpacked() for process in processes.values()]
 
-    def _loader(self, note: dict[str, Any]) -> Loader:
-        return Loader(
-            where=self._short(note["where"]),
-            workers=note["workers"],
-            persistent=note["persistent"],
-            built_at=self._short(note.get("built_at")),
-            pins=note.get("pins", False),
-            iterable=note.get("iterable", False),
-        )
 
-    def _vitals(self) -> Series | None:
-        notes = self.all("vitals")
-        return series_of([{**n, "unix_s": self._origin_s + n["at_us"] / 1e6} for n in notes])
+def _read(path: Path, cwds: dict[str, str], digest: Digest | None) -> _Read:
+    contents = read_journal(path)
+    reader = ProcessReader(contents, cwds)
+    process = reader.as_process() if contents else None
+    if process and digest and process.last_seen_unix_s is not None:
+        process.unpack = functools.partial(reader.unpack, process, lambda *_: None)
+        process.digest = digest(process)
+        process.unpack = None
+    return _Read(process, reader.failures(), reader.is_worker, contents.damaged)
 
-    def _settings(self) -> Settings:
-        seen, models = self.all("settings"), self.all("model")
-        float32 = sum(model["float32_weights"] for model in models)
-        weights = float32 + sum(model["other_weights"] for model in models)
-        return Settings(
-            **{name: any(note[name] for note in seen) for name in _SWITCHES if seen},
-            float32_share=float32 / weights if weights else None,
-            largest_model_weights=max(
-                (model["float32_weights"] + model["other_weights"] for model in models), default=0
-            ),
-            convolutional=any(model["convolutional"] for model in models),
-            anomaly_switch=self._short(self._last("anomaly_switch").get("title")),
-        )
 
-    def _compiles_us(self) -> list[tuple[int, int]]:
-        intervals, began_us = [], None
-        notes = self.all("compile_began") + self.all("compile_ended")
-        for note in sorted(notes, key=lambda note: note["at_us"]):
-            if note["note"] == "compile_began" and began_us is None:
-                began_us = note["at_us"]
-            elif note["note"] == "compile_ended" and began_us is not None:
-                intervals.append((began_us, note["at_us"]))
-                began_us = None
-        return intervals
+def _add_failure(process: Process, order: int, note: dict[str, Any]) -> None:
+    process.failure = Failure(note["returncode"], order)
+    process.error = process.error or note["error"]
+    process.error_where = process.error_where or note["where"]

@@ -11,9 +11,10 @@ import psutil
 
 from whyidle import journal
 from whyidle.model.report import Gap
-from whyidle.model.run import Gpu, Node, Process, Run
-from whyidle.readers.journals import Contents, read_journal, series_of
-from whyidle.readers.processes import read_processes
+from whyidle.model.run import Node, Run
+from whyidle.readers.launchers import Launcher, nodes_of, read_launcher
+from whyidle.readers.parallel import read_each
+from whyidle.readers.processes import Digest, read_processes
 from whyidle.units import signal_name
 
 # From another machine, only the age of the recordings tells a live run from a dead one.
@@ -26,7 +27,7 @@ def journals_in(folder: Path) -> list[Path]:
     return sorted((folder / journal.FOLDER).glob("*" + journal.SUFFIX))
 
 
-def read_run(*folders: Path) -> Run:
+def read_run(*folders: Path, digest: Digest | None = None) -> Run:
     """Several folders are those of one job's nodes."""
     run = Run()
 
@@ -34,26 +35,28 @@ def read_run(*folders: Path) -> Run:
         why = f"{path.name} is damaged; what was intact was read."
         run.gaps.append(Gap(what="part of the run", why=why))
 
-    # One journal may be in several folders, as an older and a newer copy.
+    # One journal may be in several folders. The longest copy is read.
     paths = sorted((p for folder in folders for p in journals_in(folder)), key=_size)
-    by_identity: dict[object, Contents] = {}
-    for path in (path for path in paths if path.match(journal.LAUNCHERS)):
-        launcher = read_journal(path)
-        by_identity[repr(launcher.last("header"))] = launcher
+    own = [path for path in paths if path.match(journal.LAUNCHERS)]
+    by_header = {}
+    for path, launcher in zip(own, read_each(read_launcher, own), strict=True):
+        by_header[repr(launcher.header)] = launcher
         if launcher.damaged:
             note_damage(path)
-    launchers = sorted(by_identity.values(), key=lambda its: its.last("header").get("host", ""))
-    headers = [header for launcher in launchers if (header := launcher.last("header"))]
+    launchers = sorted(by_header.values(), key=lambda launcher: launcher.header.get("host", ""))
+    headers = [launcher.header for launcher in launchers if launcher.header]
     others = {path.name: path for path in paths if not path.match(journal.LAUNCHERS)}
     cwds = {header["host"]: header["cwd"] for header in headers}
-    run.processes = read_processes(sorted(others.values()), cwds, note_damage)
+    run.processes = read_processes(sorted(others.values()), cwds, digest, note_damage)
     run.processes.sort(key=lambda process: process.started_unix_s)
     if headers:
         run.name = headers[0]["name"]
         run.hang_after_s = headers[0].get("hang_after_s", run.hang_after_s)
-    gaps = dict.fromkeys((n["what"], n["why"]) for its in launchers for n in its.all("gap"))
+    gaps = dict.fromkeys(gap for launcher in launchers for gap in launcher.gaps)
     run.gaps += [Gap(what=what, why=why) for what, why in gaps]
-    _add_nodes(run, launchers)
+    nodes = nodes_of(launchers, run.processes)
+    vars(run).update(vars(next(iter(nodes.values()), Node())))
+    run.nodes = nodes if len(nodes) > 1 else {}
     _settle_status(run, launchers, paths)
     return run
 
@@ -62,62 +65,10 @@ def _size(path: Path) -> int:
     return path.stat().st_size
 
 
-def _add_nodes(run: Run, launchers: list[Contents]) -> None:
-    members: dict[str, tuple[list[Contents], list[Process]]] = {}
-    lone_host = run.processes[0].host if run.processes else "unknown"
-    for launcher in launchers:
-        host = launcher.last("header").get("host", lone_host)
-        members.setdefault(host, ([], []))[0].append(launcher)
-    for process in run.processes:
-        members.setdefault(process.host, ([], []))[1].append(process)
-    nodes = {host: _node(*its) for host, its in members.items()}
-    vars(run).update(vars(next(iter(nodes.values()), Node())))
-    if len(nodes) > 1:
-        run.nodes = nodes
-
-
-def _node(launchers: list[Contents], processes: list[Process]) -> Node:
-    headers = [header for launcher in launchers if (header := launcher.last("header"))]
-    # One launcher samples each machine. Separate folders can hold more.
-    host, sampler = max(
-        ((launcher.all("host"), launcher) for launcher in launchers),
-        key=lambda pair: len(pair[0]),
-        default=([], Contents()),
-    )
-    endings = [launcher.last("exit").get("unix_s") for launcher in launchers]
-    if not endings or None in endings:
-        endings += [sample["unix_s"] for sample in host[-1:]]
-        endings += [at for p in processes for at in (p.last_seen_unix_s, p.ended_unix_s)]
-    return Node(
-        started_unix_s=min((header["unix_s"] for header in headers), default=None),
-        ended_unix_s=max(filter(None, endings), default=None),
-        visible_gpus=headers[0].get("visible_gpus") if headers else None,
-        gpus=_gpus(sampler),
-        host=series_of(host),
-    )
-
-
-def _gpus(launcher: Contents) -> list[Gpu]:
-    samples: dict[int, list[dict[str, Any]]] = {}
-    for sample in launcher.all("gpu"):
-        samples.setdefault(sample["index"], []).append(sample)
-    return [
-        Gpu(
-            card["index"],
-            card["uuid"],
-            card["title"],
-            series,
-            *map(card.get, ("nvlinks", "pcie_generation", "pcie_lanes")),
-        )
-        for card in launcher.all("gpu_card")
-        if (series := series_of(samples.get(card["index"], [])))
-    ]
-
-
-def _settle_status(run: Run, launchers: list[Contents], paths: list[Path]) -> None:
-    endings = [launcher.last("exit") for launcher in launchers]
+def _settle_status(run: Run, launchers: list[Launcher], paths: list[Path]) -> None:
+    endings = [launcher.ending for launcher in launchers]
     all_ended = bool(endings) and all(endings)
-    unended = [its.last("header") for its in launchers if not its.last("exit")]
+    unended = [launcher.header for launcher in launchers if not launcher.ending]
     codes = [code for ending in endings if (code := ending.get("returncode")) is not None]
     if not all_ended and _is_running(run, unended, paths):
         run.status = "running"
@@ -141,10 +92,11 @@ def _is_running(run: Run, launchers: list[dict[str, Any]], paths: list[Path]) ->
     open_ended = [(p.host, p.pid) for p in run.processes if p.ended_unix_s is None]
     open_ended += [(header["host"], header["pid"]) for header in launchers if header]
     written_unix_s = max((path.stat().st_mtime for path in paths), default=0.0)
+    has_left = {(p.host, p.pid) for p in run.processes if p.left_unix_s}  # Ray then kills them.
     return any(
         _is_alive(pid, written_unix_s)
         if host == socket.gethostname()
-        else time.time() - written_unix_s < SILENT_FOR_GOOD_S
+        else time.time() - written_unix_s < SILENT_FOR_GOOD_S and (host, pid) not in has_left
         for host, pid in open_ended
     )
 

@@ -1,0 +1,77 @@
+"""Reads the launchers' journals: each machine's readings, and how its part of the job ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from whyidle.model.run import Gpu, Node, Process, Series
+from whyidle.readers.journals import Contents, read_journal, series_of
+
+
+@dataclass(frozen=True)
+class Launcher:
+    header: dict[str, Any]
+    ending: dict[str, Any]
+    gaps: list[tuple[str, str]]
+    gpus: list[Gpu]
+    host: Series | None
+    damaged: bool
+
+
+def read_launcher(path: Path) -> Launcher:
+    contents = read_journal(path)
+    return Launcher(
+        header=contents.last("header"),
+        ending=contents.last("exit"),
+        gaps=[(note["what"], note["why"]) for note in contents.all("gap")],
+        gpus=_gpus(contents),
+        host=series_of(contents.all("host")),
+        damaged=contents.damaged,
+    )
+
+
+def _gpus(contents: Contents) -> list[Gpu]:
+    samples: dict[int, list[dict[str, Any]]] = {}
+    for sample in contents.all("gpu"):
+        samples.setdefault(sample["index"], []).append(sample)
+    return [
+        Gpu(
+            card["index"],
+            card["uuid"],
+            card["title"],
+            series,
+            *map(card.get, ("nvlinks", "pcie_generation", "pcie_lanes")),
+        )
+        for card in contents.all("gpu_card")
+        if (series := series_of(samples.get(card["index"], [])))
+    ]
+
+
+def nodes_of(launchers: list[Launcher], processes: list[Process]) -> dict[str, Node]:
+    members: dict[str, tuple[list[Launcher], list[Process]]] = {}
+    lone_host = processes[0].host if processes else "unknown"
+    for launcher in launchers:
+        members.setdefault(launcher.header.get("host", lone_host), ([], []))[0].append(launcher)
+    for process in processes:
+        members.setdefault(process.host, ([], []))[1].append(process)
+    return {host: _node(*its) for host, its in members.items()}
+
+
+def _node(launchers: list[Launcher], processes: list[Process]) -> Node:
+    headers = [launcher.header for launcher in launchers if launcher.header]
+    # One launcher samples each machine. Separate folders can hold more.
+    sampler = max(launchers, key=lambda its: len(its.host.unix_s) if its.host else 0, default=None)
+    host = sampler.host if sampler else None
+    endings = [launcher.ending.get("unix_s") for launcher in launchers]
+    if not endings or None in endings:
+        endings += [float(host.unix_s[-1])] if host else []
+        endings += [at for p in processes for at in (p.last_seen_unix_s, p.ended_unix_s)]
+    return Node(
+        started_unix_s=min((header["unix_s"] for header in headers), default=None),
+        ended_unix_s=max(filter(None, endings), default=None),
+        visible_gpus=headers[0].get("visible_gpus") if headers else None,
+        gpus=sampler.gpus if sampler else [],
+        host=host,
+    )
