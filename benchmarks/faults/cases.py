@@ -14,6 +14,8 @@ class Case:
     kind: str | None  # None for a healthy control.
     cause: str | None
     lines: frozenset[str]  # Any one of them is the right line.
+    rank: int | None  # The one to blame.
+    ranks: int
 
     @property
     def name(self) -> str:
@@ -42,7 +44,9 @@ def _read(path: Path) -> Case:
     expected = re.search(r"^Expect: (\w+) ?(\w+)?", source, re.MULTILINE)
     kind, cause = expected.groups() if expected else (None, None)
     lines = frozenset(f"{path.name}:{number}" for number in _marked(source, "# blame"))
-    return Case(path, kind, cause, lines)
+    rank = re.search(r"^Rank: (\d+)", source, re.MULTILINE)
+    ranks = 2 if "join_ranks()" in source else 1
+    return Case(path, kind, cause, lines, int(rank[1]) if rank else None, ranks)
 
 
 def _marked(source: str, marker: str) -> list[int]:

@@ -3,7 +3,9 @@
 import argparse
 import statistics
 import sys
+from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import tools
@@ -12,8 +14,31 @@ from cases import Answer, Case, all_cases
 TARGETS = {"cause": 0.95, "line": 0.90, "forecast error": 0.10}
 
 
-def real_speedup(case: Case, diagnosed: Answer, runs: int) -> float:
-    return diagnosed.step_ms / statistics.median(tools.fixed_step_ms(case) for _ in range(runs))
+@dataclass(frozen=True)
+class Rounds:
+    """A fault's diagnosed runs, each followed by a run of its fix."""
+
+    diagnosed: list[Answer]
+    fixed_ms: list[float]
+
+    @property
+    def quickest(self) -> tuple[Answer, float]:
+        """Neighbours only ever slow a run, so each side's quickest is its least disturbed."""
+        answer = min(self.diagnosed, key=lambda answer: answer.step_ms)
+        return answer, answer.step_ms / min(self.fixed_ms)
+
+    @property
+    def each(self) -> list[tuple[Answer, float]]:
+        pairs = zip(self.diagnosed, self.fixed_ms, strict=True)
+        return [(answer, answer.step_ms / fixed_ms) for answer, fixed_ms in pairs]
+
+
+def take_turns(case: Case, first: Answer, rounds: int) -> Rounds:
+    diagnosed, fixed_ms = [first], [tools.fixed_step_ms(case)]
+    for _ in range(rounds - 1 if first.speedup else 0):
+        diagnosed.append(tools.ask_whyidle(case, keep=None))
+        fixed_ms.append(tools.fixed_step_ms(case))
+    return Rounds(diagnosed, fixed_ms)
 
 
 def forecast_error(answer: Answer, real: float) -> float:
@@ -21,17 +46,25 @@ def forecast_error(answer: Answer, real: float) -> float:
     return abs((answer.speedup or 1) / real - 1)
 
 
+def print_the_noise(timed: list[Rounds]) -> None:
+    singly = [forecast_error(*pair) for rounds in timed for pair in rounds.each]
+    repeats = [abs(a / b - 1) for rounds in timed for a, b in pairwise(rounds.fixed_ms)]
+    if repeats:
+        print(f"\nMedian error of every single pair of runs: {statistics.median(singly):.1%}")
+        print(f"Median gap between two runs of one fixed job: {statistics.median(repeats):.1%}")
+
+
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def score(
-    answers: dict[Case, Answer], speedups: dict[Case, float]
+    answers: dict[Case, Answer], timed: list[Rounds]
 ) -> dict[str, tuple[int, int] | float | None]:
     faults = {case: answer for case, answer in answers.items() if case.kind}
     controls = [answer for case, answer in answers.items() if not case.kind]
     lined = {case: answer for case, answer in faults.items() if case.lines}
-    errors = [forecast_error(faults[case], real) for case, real in speedups.items()]
+    errors = [forecast_error(*rounds.quickest) for rounds in timed]
     forecasts = any(answer.speedup for answer in faults.values())
     return {
         "cause": (sum(answer.names_the_cause for answer in faults.values()), len(faults)),
@@ -59,7 +92,9 @@ def meets_the_targets(scores: dict) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only the jobs whose names start so")
-    parser.add_argument("--fixed-runs", type=int, default=3, help="of each job (default: 3)")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="of each fault and its fix (default: 3)"
+    )
     parser.add_argument("--peers", type=Path, metavar="BIN", help="holds traceml and train-doctor")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder for whyidle's runs")
     options = parser.parse_args()
@@ -68,7 +103,7 @@ def main() -> int:
         askers["TraceML"] = partial(tools.ask_traceml, peers=options.peers.absolute())
         askers["train-doctor"] = partial(tools.ask_train_doctor, peers=options.peers.absolute())
 
-    answers, speedups = {tool: {} for tool in askers}, {}
+    answers, timed = {tool: {} for tool in askers}, []
     row("Job", "Planted", *askers, "Line", "Forecast", "Real")
     for case in all_cases():
         if not case.name.startswith(tuple(options.names or [""])):
@@ -77,21 +112,24 @@ def main() -> int:
             answers[tool][case] = ask(case)
         ours = answers["whyidle"][case]
         # A leak costs no time until memory runs out, so it has no speed-up to forecast.
-        if case.kind not in (None, "MEMORY_CREEP") and options.fixed_runs:
-            speedups[case] = real_speedup(case, ours, options.fixed_runs)
+        forecast, real = ours, None
+        if case.kind not in (None, "MEMORY_CREEP") and options.rounds:
+            timed.append(take_turns(case, ours, options.rounds))
+            forecast, real = timed[-1].quickest
         row(
             case.name,
             " ".join(filter(None, (case.kind or "nothing", case.cause))),
             *(answers[tool][case].said for tool in askers),
             ("right" if ours.where in case.lines else f"wrong: {ours.where}") if case.lines else "",
-            *(f"{x:.2f}" if x else "" for x in (ours.speedup, speedups.get(case))),
+            *(f"{x:.2f}" if x else "" for x in (forecast.speedup, real)),
         )
 
-    scores = {tool: score(its, speedups) for tool, its in answers.items()}
+    scores = {tool: score(its, timed) for tool, its in answers.items()}
     print()
     row("Tool", *scores["whyidle"])
     for tool, its in scores.items():
         row(tool, *map(shown, its.values()))
+    print_the_noise(timed)
     return 0 if meets_the_targets(scores["whyidle"]) else 1
 
 

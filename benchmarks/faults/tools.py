@@ -20,6 +20,7 @@ TRACEML = {
     "INPUT_BOUND": ["INPUT_BOUND"],
     "H2D_BOUND": ["H2D_BOUND"],
     "RESIDUAL_HEAVY": ["RESIDUAL_HEAVY"],
+    **{f"{phase}STRAGGLER": [f"{phase}STRAGGLER"] for phase in ("INPUT_", "H2D_", "COMPUTE_", "")},
 }
 TRAIN_DOCTOR = {
     "dataloader_bound": ["INPUT_BOUND"],
@@ -46,7 +47,7 @@ def _call(folder: Path, *command: object) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         list(map(str, command)),
         cwd=folder,
-        env={**environment, "DO_NOT_TRACK": "1"},
+        env={**environment, "DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=PATIENCE_S,
@@ -73,7 +74,8 @@ def ask_whyidle(case: Case, keep: Path | None) -> Answer:
     verdict = summary["verdict"]
     return Answer(
         said=" ".join(filter(None, (verdict["kind"], verdict["cause"]))),
-        names_the_cause=(verdict["kind"], verdict["cause"]) == (case.kind, case.cause),
+        names_the_cause=(verdict["kind"], verdict["cause"], verdict["rank"])
+        == (case.kind, case.cause, case.rank),
         names_the_area=verdict["kind"] == case.kind,
         warns=any(found["severity"] != "info" for found in summary["findings"]),
         where=verdict["where"] and os.path.basename(verdict["where"]),
@@ -89,7 +91,7 @@ def _in_our_words(case: Case, said: str, meaning: list[str | None], warns: bool)
 def ask_traceml(case: Case, peers: Path) -> Answer:
     with _folder() as folder:
         (folder / case.path.name).write_text(edited_for_traceml(case))
-        _call(folder, peers / "traceml", "run", case.path.name)
+        _call(folder, peers / "traceml", "run", f"--nproc-per-node={case.ranks}", case.path.name)
         files = list(folder.rglob("final_summary.json"))
         if not files:
             return Answer("no report")

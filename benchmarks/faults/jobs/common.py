@@ -1,6 +1,7 @@
 """What the jobs share: a model, a stopwatch, and the switch that applies a job's fix."""
 
 import atexit
+import os
 import sys
 import time
 
@@ -42,6 +43,38 @@ def simulated(product_ms=8.0):
 def on_the_device(model=None):
     model = model or nn.Sequential(nn.Linear(FEATURES, 8), nn.ReLU(), nn.Linear(8, FEATURES))
     return model.to("sim"), torch.optim.SGD(model.parameters(), lr=1e-3)
+
+
+def join_ranks():
+    """Two gloo ranks: torchrun's, or else this process and a fork of it. Returns the rank."""
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+    else:
+        import torch._dynamo as _  # noqa: F401  (Optimizers do, so once is quicker.)
+
+        store, child = f"file://{os.getcwd()}/store-{os.getpid()}", os.fork()
+        if child:
+            atexit.register(os.waitpid, child, 0)
+        torch.distributed.init_process_group("gloo", store, rank=int(not child), world_size=2)
+    atexit.register(torch.distributed.destroy_process_group)
+    atexit.register(torch.distributed.barrier)
+    return torch.distributed.get_rank()
+
+
+class Mixer(nn.Module):
+    """Few weights and much arithmetic, so that its gradients are cheap to send."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(FEATURES, 256), nn.Tanh(), nn.Linear(256, FEATURES))
+
+    def forward(self, x, length=128):
+        return self.layers(x[:, None].expand(-1, length, -1))
+
+
+def in_parallel(model=None):
+    model = nn.parallel.DistributedDataParallel(model or Mixer())
+    return model, torch.optim.SGD(model.parameters(), lr=1e-3)
 
 
 def rows(steps):

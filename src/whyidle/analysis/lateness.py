@@ -94,7 +94,7 @@ def find_rotation(comparison: Comparison, late: Late) -> Rotation:
 
 def _lower_median(by_rank: NDArray[Any]) -> NDArray[Any]:
     middle = (len(by_rank) - 1) // 2
-    return np.partition(by_rank, middle, axis=0)[middle]
+    return np.asarray(np.partition(by_rank, middle, axis=0)[middle])
 
 
 def _sizes(elements: Floats, model_ms: Floats) -> tuple[float, float] | None:

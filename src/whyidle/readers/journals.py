@@ -143,7 +143,7 @@ def _decode(bodies: list[bytes], kind: int) -> tuple[Ints, Ints, Ints]:
     ]
     by_byte = np.concatenate(shaped, axis=1).reshape(8, columns, -1)
     interleaved = np.zeros((*by_byte.shape[1:], 8), np.uint8)
-    for byte, column in zip(*by_byte.any(axis=2).nonzero(), strict=True):  # Most are all zero.
+    for byte, column in np.argwhere(by_byte.any(axis=2)):  # Most are all zero.
         interleaved[column, :, byte] = by_byte[byte, column]
     differences = interleaved.view("<i8")[..., 0]
     # Each block starts with a value, not a difference, so take off where the last one ended.

@@ -53,7 +53,8 @@ def read_processes(
 
     is_large = len(others) > MANY_FILES
     read = functools.partial(_read, cwds=cwds, digest=digest if is_large else None)
-    processes, failures = {}, {}
+    processes = {}
+    failures: dict[tuple[str, int], tuple[int, dict[str, Any]]] = {}
     for path, (process, its, is_worker, damaged) in zip(
         others, read_each(read, others), strict=True
     ):
