@@ -62,7 +62,7 @@ def test_the_phase_gives_the_kind_and_the_gain_is_real(report_of, ranks, phase, 
     report = report_of(cluster)
     verdict = report["verdict"]
     assert [(its[0], its[2]) for its in said(report)] == [(kind, [ranks - 1])]
-    assert f"On node{(ranks - 1) // 8}, GPU {(ranks - 1) % 8}, {phase}" in verdict["evidence"]
+    assert f"On host node{(ranks - 1) // 8}, GPU {(ranks - 1) % 8}, {phase}" in verdict["evidence"]
     assert verdict["speedup"] == pytest.approx(step_ms(report) / step_ms(fixed), rel=0.02)
     assert report["ranks"][0]["waiting_ms"] == pytest.approx(60, abs=1)
 

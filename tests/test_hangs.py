@@ -58,7 +58,7 @@ def test_a_hang_is_told_while_it_lasts_and_after_the_job_is_stopped(project, liv
     job.wait()
     verdict = project.summary()["verdict"]
     assert (verdict["kind"], verdict["rank"], verdict["where"]) == ("HANG", 1, line)
-    assert said().count("the job has stopped") == 1
+    assert said().count("the job is stuck") == 1
 
 
 def test_a_collective_that_only_one_rank_calls(project, live):

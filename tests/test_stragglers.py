@@ -188,6 +188,37 @@ def test_many_small_collectives(ranks):
     assert report["steps"]["phases_ms"]["collective"] > report["steps"]["phases_ms"]["residual"]
 
 
+def test_a_slow_exchange_on_every_rank_is_no_straggler(ranks):
+    fault = """
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+        def far_away(state, bucket):
+            time.sleep(0.15)
+            return allreduce_hook(state, bucket)
+        def distant():
+            net = DDP(Net())
+            net.register_comm_hook(None, far_away)
+            return net
+    """
+    assert blamed(ranks(fault, "distant()").verdict) == ("COMMUNICATION_BOUND", "slow_link", None)
+
+
+def test_batches_that_one_rank_is_slow_to_make_by_hand(real):
+    job = real(RANKS, """
+        def get_batch(rank):
+            time.sleep(0.15 * rank)  # blame
+            return torch.ones(4, 8)
+        def train(rank):
+            net = DDP(Net())
+            optimizer = sgd(net)
+            for _ in range(20):
+                x = get_batch(rank)
+                learn(optimizer, net(x))
+        on_ranks(2, train)
+    """)  # fmt: skip
+    assert [blamed(found) for found in warnings(job.report)] == [("INPUT_STRAGGLER", "storage", 1)]
+    assert job.verdict["where"] == job.line()
+
+
 def test_pipeline_stages_are_not_called_stragglers(real):
     job = real(RANKS, """
         def train(rank):
@@ -210,3 +241,22 @@ def test_pipeline_stages_are_not_called_stragglers(real):
     assert not warnings(report)
     assert any("pipeline" in gap["why"] for gap in report["not_measured"])
     assert [rank["waiting_ms"] for rank in report["ranks"]] == [None, None]
+
+
+def test_a_comm_hook_s_bytes_are_counted_once_and_subclasses_keep_their_methods(ranks):
+    fault = """
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+        class Pending(dist.Work):
+            def wait(self, timeout=None):
+                return super().wait(__import__("datetime").timedelta(milliseconds=1))
+        def compressed():
+            try:
+                Pending().wait()
+            except RuntimeError as error:
+                assert "timed out" in str(error).lower()
+            net = DDP(Net(nn.Linear(8, 8192), nn.Linear(8192, 8), forward_s=0))
+            net.register_comm_hook(None, fp16_compress_hook)
+            return net
+    """
+    size_bytes = ranks(fault, "compressed()", count=2).report["distributed"]["bytes_per_step"]
+    assert size_bytes == pytest.approx(2 * 8192 * 17, rel=0.01)

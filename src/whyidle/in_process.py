@@ -43,7 +43,7 @@ def current_metrics(folder: str) -> dict[str, float]:
 def start_recording(out: Path | None) -> None:
     name = "notebook" if "IPython" in sys.modules else os.path.basename(sys.argv[0]) or "python"
     try:
-        recording = Recording(out.absolute() if out else None, name, job_key([]))
+        recording = Recording(out.absolute() if out else None, name, job_key([], bool(out)))
     except OSError as error:
         warn(f"cannot write to {error.filename} ({error.strerror}); the job goes on unrecorded")
         return

@@ -7,6 +7,7 @@ import os
 import socket
 import struct
 import sys
+import time
 import zlib
 from array import array
 from collections.abc import Sequence
@@ -25,6 +26,9 @@ NOTE, MARKS, STAMPS, SAMPLES, FETCHES = 1, 2, 3, 4, 5
 FLUSHES_PER_TABLE = 4  # For all but marks, while there are any.
 COLUMNS = {MARKS: 4, STAMPS: 3, SAMPLES: 6, FETCHES: 9}  # whyidle.model names them.
 
+PUBLISH_EVERY_S = 2
+
+_monotonic = time.monotonic  # The job may mock it.
 _MAGIC = b"\xf7WHY"
 _FRAME = struct.Struct("<4sII")  # magic, length of the body, its CRC-32
 _TABLE = struct.Struct("<IQ")  # lane, index of the first row
@@ -66,7 +70,7 @@ class Writer:
     def __init__(self, path: str, **header: Any) -> None:
         self._path = os.path.abspath(path)
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
-        self._file = os.fstat(self._fd)
+        self._file, self._publish_at_s = os.fstat(self._fd), 0.0
         self.append(note("header", version=VERSION, **header))
 
     def append(self, data: bytes) -> None:
@@ -74,6 +78,13 @@ class Writer:
             self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         while data:
             data = data[os.write(self._fd, data) :]
+        if _monotonic() >= self._publish_at_s:
+            self.publish()
+
+    def publish(self) -> None:
+        """NFS shows other nodes what was written once any descriptor of the file is closed."""
+        os.close(os.dup(self._fd))
+        self._publish_at_s = _monotonic() + PUBLISH_EVERY_S
 
     def close(self) -> None:
         os.close(self._fd)

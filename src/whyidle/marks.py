@@ -73,6 +73,7 @@ SPAN_ACTIVITIES = {
 # Collectives that are not named after a function of torch.distributed.
 WAIT_FOR_WORK = "wait"
 DDP_GRADIENTS, DDP_BUFFERS, DDP_SET_UP = "ddp_gradients", "ddp_buffers", "ddp_set_up"
+DDP_HOOK = "ddp_hook"
 FSDP_GATHER, FSDP_REDUCE = "fsdp_gather", "fsdp_reduce"
 
 # The shortest time without a mark that can count as a hang.

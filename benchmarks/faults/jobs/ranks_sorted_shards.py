@@ -13,6 +13,6 @@ rank = join_ranks()
 layers = nn.Sequential(nn.Linear(FEATURES, 256), nn.Tanh(), nn.Linear(256, FEATURES))
 model, optimizer = in_parallel(layers)
 
-for step, x in enumerate(DataLoader(rows(80), BATCH)):  # step
+for x in DataLoader(rows(80), BATCH):  # step
     length = 200 if FIXED else (50, 350)[rank]
     update(optimizer, model(x[:, None].expand(-1, length, -1)))

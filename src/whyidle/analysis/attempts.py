@@ -28,20 +28,38 @@ def find_attempts(processes: list[Process]) -> list[Attempt]:
     for process in processes:
         if process.world_size:
             by_host.setdefault(process.host, []).append(process)
-    # Hosts' clocks may disagree, and their restart counts do. But all end together.
-    groups: dict[tuple[int, int], list[Process]] = {}
-    for its in by_host.values():
-        for from_the_end, generation in enumerate(reversed(_generations(its))):
-            groups.setdefault((from_the_end, generation[0].world_size or 0), []).extend(generation)
-    attempts = [
-        Attempt(world_size, sorted(its, key=lambda process: process.rank or 0))
+    # Hosts' clocks may disagree, and their restart counts do. But most end together.
+    groups: dict[tuple[int, int], dict[int | None, Process]] = {}
+    # The last host to join comes first: where a node was replaced, it holds the ranks at the end.
+    for its in sorted(by_host.values(), key=lambda its: -max(map(_joined_unix_s, its))):
+        from_the_end = 0
+        for generation in reversed(_generations(its)):
+            own, size = {process.rank: process for process in generation}, generation[0].world_size
+            while taken := own.keys() & groups.get((from_the_end, size or 0), {}).keys():
+                rank = taken.pop()
+                if _overlap(own[rank], groups[from_the_end, size or 0][rank]):
+                    return []
+                from_the_end += 1
+            if len(own) < len(generation):
+                return []
+            groups.setdefault((from_the_end, size or 0), {}).update(own)
+            from_the_end += 1
+    return [
+        Attempt(world_size, sorted(its.values(), key=lambda process: process.rank or 0))
         for (_, world_size), its in sorted(groups.items(), key=_oldest_first)
     ]
-    repeats = (len({p.rank for p in each.processes}) < len(each.processes) for each in attempts)
-    return [] if any(repeats) else attempts
 
 
-def _oldest_first(group: tuple[tuple[int, int], list[Process]]) -> tuple[int, float]:
+def _joined_unix_s(process: Process) -> float:
+    return process.joined_unix_s or 0
+
+
+def _overlap(earlier: Process, later: Process) -> bool:
+    """By over half of the earlier one's time, which leaves room for skew."""
+    return _joined_unix_s(later) < (_joined_unix_s(earlier) + (earlier.last_seen_unix_s or 0)) / 2
+
+
+def _oldest_first(group: tuple[tuple[int, int], dict[int | None, Process]]) -> tuple[int, float]:
     (from_the_end, world_size), processes = group
     # A node that left for good is all that remains here of the larger job before.
     return -from_the_end, len(processes) / world_size
@@ -49,9 +67,9 @@ def _oldest_first(group: tuple[tuple[int, int], list[Process]]) -> tuple[int, fl
 
 def _generations(on_one_host: list[Process]) -> list[list[Process]]:
     generations: list[list[Process]] = []
-    for process in sorted(on_one_host, key=lambda process: process.joined_unix_s or 0):
+    for process in sorted(on_one_host, key=_joined_unix_s):
         current = generations[-1] if generations else []
-        joined_unix_s = process.joined_unix_s or 0
+        joined_unix_s = _joined_unix_s(process)
         all_gone = all((other.last_seen_unix_s or 0) <= joined_unix_s for other in current)
         # A rank that was quick to join has made no later mark, but it still has its number.
         replaces = any(

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from whyidle import marks
 from whyidle.analysis import phases
 from whyidle.analysis.rounds import Rounds
 from whyidle.model.run import Collective, Floats, Mask
 
 FEWEST_ROUNDS = 3
 # Ranks leave a collective together. Rounds that differ by this share are not the same rounds.
-MISALIGNED_SHARE = 0.25
+MISALIGNED_SHARE, JITTER_MS = 0.25, 10
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,13 @@ class Comparison:
     def communication_ms(self) -> float:
         return sum(each.communication_ms for each in self.traffic)
 
+    @property
+    def calls(self) -> float:
+        """Those that start an exchange, and do not only wait for one."""
+        operations = {each.collective.operation for each in self.traffic}
+        waits = (marks.WAIT_FOR_WORK, marks.DDP_GRADIENTS if marks.DDP_HOOK in operations else None)
+        return sum(each.calls for each in self.traffic if each.collective.operation not in waits)
+
     @functools.cached_property
     def waiting_ms(self) -> Floats:
         inside_ms: Floats = self.phases_ms[:, :, phases.COLLECTIVE].mean(axis=1, dtype=float)
@@ -72,7 +80,7 @@ def compare(ranks: list[Rounds]) -> Comparison | None:
     phases_ms *= per_step / 1000
     lengths_ms = phases_ms.sum(axis=2)
     apart_ms = np.median(np.abs(lengths_ms - lengths_ms[0]), axis=1)
-    if not lengths_ms.any() or apart_ms.max() > MISALIGNED_SHARE * lengths_ms.mean():
+    if not lengths_ms.any() or apart_ms.max() > MISALIGNED_SHARE * lengths_ms.mean() + JITTER_MS:
         return None
     return Comparison(
         step_count=step_count,

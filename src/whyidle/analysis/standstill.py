@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,8 +49,17 @@ class Standstill:
         return self.process.rank or 0
 
     @property
+    def finished(self) -> bool:
+        """It ended of its own accord."""
+        failed = self.was_interrupted or self.process.error or self.process.failure
+        return bool(self.ended_unix_s) and not failed
+
+    @property
     def failed_while_waiting(self) -> bool:
-        return self.was_interrupted and self.waits_in is not None
+        failure = self.process.failure
+        # NCCL's watchdog ends a rank whose collective has timed out.
+        was_aborted = failure is not None and failure.returncode == -signal.SIGABRT
+        return self.waits_in is not None and (self.was_interrupted or was_aborted)
 
 
 def find_standstill(packed: Process, offset_s: float) -> Standstill | None:
@@ -64,6 +74,8 @@ def find_standstill(packed: Process, offset_s: float) -> Standstill | None:
     settled = turns.done[UNSETTLED_STEPS:]
     pauses_us = np.diff(host_us[settled[0] : at + 1]) if len(settled) else np.zeros(0)
     waits = timeline.begins(marks.COLLECTIVE)
+    spot = hottest(recent)
+    held = _collective_that_holds(timeline, at, process, spot)
     fetched = np.flatnonzero(timeline.ends(marks.INPUT)[: at + 1])
     in_a_pass = len(fetched) > 0 and not timeline.has(marks.RAISED)[fetched[-1]]
     endings = [at_s for at_s in (process.left_unix_s, process.ended_unix_s) if at_s]
@@ -77,15 +89,32 @@ def find_standstill(packed: Process, offset_s: float) -> Standstill | None:
         last_sign_unix_s=last_sign_unix_s - offset_s,
         ended_unix_s=min(endings) - offset_s if endings else None,
         longest_pause_s=float(pauses_us.max(initial=0) / 1e6),
-        waits_in=process.collectives.get(int(timeline.key[at])) if waits[at] else None,
-        times_waited_there=int(np.count_nonzero(waits & (timeline.key == timeline.key[at]))),
+        waits_in=None if held is None else process.collectives.get(int(timeline.key[held])),
+        times_waited_there=int(
+            np.count_nonzero(waits & (timeline.key == timeline.key[held or at]))
+        ),
         collectives=int(np.count_nonzero(waits[: at + 1])),
         was_interrupted=interrupted,
         in_the_loop=bool(timeline.activity[at] != marks.OTHER or in_a_pass),
-        spot=hottest(recent),
+        spot=spot,
         is_at_work=len(totals(recent, _place_of)) > STUCK_PLACES,
         chore=_chore(timeline, at, weights),
     )
+
+
+def _collective_that_holds(
+    timeline: Timeline, at: int, process: Process, spot: Hotspot | None
+) -> int | None:
+    """On a GPU the host runs past a collective, and blocks at its next sync or copy."""
+    waits = timeline.begins(marks.COLLECTIVE)[: at + 1]
+    if waits[at]:
+        return at
+    sync_line = process.lines.get(int(timeline.key[at])) if timeline.about(marks.SYNC)[at] else None
+    is_blocked = timeline.begins(marks.H2D)[at] or (sync_line and spot and spot.where == sync_line)
+    if timeline.stamps is None or not is_blocked or not waits.any():
+        return None
+    last = int(np.flatnonzero(waits)[-1])
+    return last if timeline.stamps.mark[-1] <= last else None
 
 
 def _last_before_unwinding(timeline: Timeline) -> int:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import statistics
 from dataclasses import dataclass
 
 from whyidle.analysis.account import Account, account_for
 from whyidle.analysis.attempts import Attempt, find_attempts
 from whyidle.analysis.team import Team, form_team
 from whyidle.model.run import Run
+
+# Of the median rank's time in the model. The others' excess is waiting that no hook saw.
+LEAST_MODEL_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,14 @@ class Survey:
 
     @property
     def pace_setter(self) -> Account | None:
-        return (self.team and self.team.pace_setter) or _least_in_the_model(self.accounts)
+        return (self.team and self.team.latest) or _least_in_the_model(self.accounts)
+
+    def stands_for_all(self, account: Account) -> bool:
+        """Whether its findings hold for the other ranks too."""
+        if self.team is None or self.team.comparison is None or account.steady is None:
+            return len(self.accounts) == 1
+        others_ms = [other.steady.model_ms for other in self.accounts if other.steady]
+        return account.steady.model_ms >= LEAST_MODEL_SHARE * statistics.median(others_ms)
 
 
 def survey(run: Run) -> Survey:

@@ -35,11 +35,8 @@ class Team:
         return sorted(set(range(self.attempt.world_size)) - compared)
 
     @property
-    def pace_setter(self) -> Account | None:
-        if self.comparison is None or self.late is None:
-            return None
-        busiest = self.comparison.own_ms.mean(axis=1).argmax()
-        return self.accounts[int(self.late.rows[0] if len(self.late.rows) else busiest)]
+    def latest(self) -> Account | None:
+        return self.accounts[int(self.late.rows[0])] if self.late and len(self.late.rows) else None
 
 
 def form_team(attempt: Attempt, accounts: list[Account]) -> Team:

@@ -52,7 +52,7 @@ def _watch(folder: Path, ended: threading.Event) -> None:
         wait_s = max((time.thread_time() - began_s) / MOST_TIME_SHARE - 5, LOOK_EVERY_S)
         place = hang and (hang["rank"], hang["where"])
         if hang and place != announced and not ended.is_set():
-            show(f"\nwhyidle: the job has stopped.\n{render_finding(hang, Style.of(sys.stderr))}")
+            show(f"\nwhyidle: the job is stuck.\n{render_finding(hang, Style.of(sys.stderr))}")
         elif announced and not hang and not ended.is_set():
             say("the job is moving again.")
         announced = place

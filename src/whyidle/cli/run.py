@@ -98,7 +98,9 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
 def _start_recording(options: argparse.Namespace, command: list[str]) -> Recording | None:
     out = options.out
     try:
-        recording = Recording(out, job_name(command), job_key(command), options.hang_after)
+        recording = Recording(
+            out, job_name(command), job_key(command, bool(out)), options.hang_after
+        )
     except OSError as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         where = out or error.filename or "the run folder"

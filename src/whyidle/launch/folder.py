@@ -31,7 +31,7 @@ def default_folder(name: str, job_key: str | None = None) -> Path:
     return DEFAULT_ROOT / f"{job_key or time.strftime('%Y%m%d-%H%M%S')}-{stem}"
 
 
-def claim(wanted: Path, name: str, job_key: str | None) -> tuple[Path, bool]:
+def claim(wanted: Path, job: dict[str, Any], may_share_a_host: bool) -> tuple[Path, bool]:
     """The first of wanted, wanted-2... that is free or is this job's, and whether it was free."""
     folder = wanted
     for attempt in itertools.count(2):
@@ -40,7 +40,7 @@ def claim(wanted: Path, name: str, job_key: str | None) -> tuple[Path, bool]:
             with contextlib.suppress(FileExistsError):
                 (folder / journal.FOLDER).mkdir()  # Atomic, so two runs at once cannot both win.
                 break
-        if _is_this_job(folder / journal.FOLDER, name, job_key):
+        if _is_this_job(folder / journal.FOLDER, job, may_share_a_host):
             return folder, False
         numbered = f"{wanted.name}-{attempt}"
         # "." has no name to add to, and its parent is not ours to write in.
@@ -58,16 +58,15 @@ def wins(path: Path) -> bool:
     return True
 
 
-def _is_this_job(recordings: Path, name: str, job_key: str | None) -> bool:
-    if not recordings.is_dir() or (recordings / FINISHED).exists():
+def _is_this_job(recordings: Path, job: dict[str, Any], may_share_a_host: bool) -> bool:
+    if not job["job_key"] or not recordings.is_dir() or (recordings / FINISHED).exists():
         return False
     header = _header(recordings)
-    if header is None or header.get("job_key") != job_key or not _is_being_written(recordings):
+    if header is None or any(header.get(name) != value for name, value in job.items()):
         return False
     if header["host"] == socket.gethostname():
-        return job_key is not None and os.path.exists(f"/proc/{header['pid']}")
-    # A script can hide torchrun's options. One script on two hosts at once is then taken for a job.
-    return job_key is not None or header["name"] == name
+        return may_share_a_host and os.path.exists(f"/proc/{header['pid']}")
+    return _is_being_written(recordings)
 
 
 def _header(recordings: Path) -> dict[str, Any] | None:

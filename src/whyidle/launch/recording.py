@@ -19,7 +19,7 @@ EARLY_PERIOD_S = 0.2
 LATE_PERIOD_S = 1.0
 EARLY_FOR_S = 60
 STUCK_SAMPLER_S = 0.5
-SIBLINGS_WAIT_S = 5
+SIBLINGS_WAIT_S = 8
 ENDED, GAVE_UP = ".ended", "gave-up"
 
 
@@ -33,13 +33,15 @@ class Recording:
         job_key: str | None = None,
         hang_after_s: float = marks.HANG_AFTER_S,
     ) -> None:
-        self.folder, is_first = claim(out or default_folder(name, job_key), name, job_key)
+        # With no key, only a folder that the user has named on several hosts is shared.
+        job = {"job_key": job_key or (out and name), "allocation": os.environ.get("SLURM_JOB_ID")}
+        self.folder, is_first = claim(out or default_folder(name, job_key), job, bool(job_key))
         self.hang_after_s = hang_after_s
         self._name = "launcher" if is_first else f"launcher-{os.urandom(6).hex()}"
         self._writer = journal.Writer(
             str(self._beside(self._name + journal.SUFFIX)),
             name=name,
-            job_key=job_key,
+            **job,
             hang_after_s=hang_after_s,
             pid=os.getpid(),
             host=socket.gethostname(),
@@ -68,14 +70,16 @@ class Recording:
         self._stopping.set()
         for sampler in self._samplers:
             sampler.join(STUCK_SAMPLER_S)
+        with contextlib.suppress(OSError):
+            self._writer.publish()
         wins(self._beside(self._name + ENDED))
 
     def should_report(self) -> bool:
-        """The last launcher to end does. In case one never ends, so does the first to give up."""
+        """The last launcher to end does. In case one never ends, so does one that gives up."""
         deadline = time.monotonic() + SIBLINGS_WAIT_S
         while self._others_are_running():
             if time.monotonic() > deadline:
-                return wins(self._beside(GAVE_UP))
+                return wins(self._beside(f"{GAVE_UP}-{len(self._launchers(ENDED))}"))
             time.sleep(0.1)
         return wins(self._beside(FINISHED)) or not self._beside(FINISHED).exists()
 

@@ -7,14 +7,14 @@ import os
 import re
 
 _SEVERAL_NODES = re.compile(r"--(?:nnodes|num[-_]machines|num[-_]nodes)[= ]+(?!1(?![\d:]))\S")
-# Not the address: the first node often calls itself localhost.
 _MEETING = re.compile(
     r"--(?:(?:master[-_]port|main[-_]process[-_]port|rdzv[-_]id)[= ]+|rdzv[-_]endpoint[= ]+\S+:)"
     r"(\S+)"
 )
+_ADDRESS = re.compile(r"--(?:master[-_]addr|main[-_]process[-_]ip|rdzv[-_]endpoint)[= ]+([^\s:]+)")
 
 
-def job_key(command: list[str]) -> str | None:
+def job_key(command: list[str], folder_is_named: bool) -> str | None:
     """The same for all launchers of a job, and None for one that seems to be on its own."""
     text = " ".join(command)
     if _exceeds_one("SLURM_STEP_NUM_TASKS"):
@@ -25,6 +25,10 @@ def job_key(command: list[str]) -> str | None:
         facts = [os.environ.get(name, "") for name in ("MASTER_PORT", "PMIX_NAMESPACE")]
     else:
         return None
+    # The first node may call itself localhost. Without a folder's name, though, the address is
+    # all that tells two jobs apart.
+    if not folder_is_named:
+        facts += _ADDRESS.findall(text) or [os.environ.get("MASTER_ADDR", "")]
     return "job-" + hashlib.sha256(ascii(facts).encode()).hexdigest()[:8]
 
 

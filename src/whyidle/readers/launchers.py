@@ -18,6 +18,7 @@ class Launcher:
     gpus: list[Gpu]
     host: Series | None
     damaged: bool
+    written_unix_s: float
 
 
 def read_launcher(path: Path) -> Launcher:
@@ -29,6 +30,7 @@ def read_launcher(path: Path) -> Launcher:
         gpus=_gpus(contents),
         host=series_of(contents.all("host")),
         damaged=contents.damaged,
+        written_unix_s=path.stat().st_mtime,
     )
 
 

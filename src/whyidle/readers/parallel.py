@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import os
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -17,6 +18,17 @@ MANY_FILES = 16
 MOST_PROCESSES = 8
 
 
+def _prepare() -> None:
+    gc.freeze()
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+
+
+def _end_with_the_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def read_each(read: Callable[[Path], T], paths: list[Path]) -> list[T]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     # Inside a job, a fork would copy its memory and its device.
@@ -24,7 +36,7 @@ def read_each(read: Callable[[Path], T], paths: list[Path]) -> list[T]:
         return list(map(read, paths))
     try:
         forking = multiprocessing.get_context("fork")
-        pool = ProcessPoolExecutor(min(cores, MOST_PROCESSES), forking, gc.freeze)
+        pool = ProcessPoolExecutor(min(cores, MOST_PROCESSES), forking, _prepare)
     except (OSError, NotImplementedError):  # No semaphores, as without /dev/shm.
         return list(map(read, paths))
     try:

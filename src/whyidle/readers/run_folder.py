@@ -5,7 +5,6 @@ from __future__ import annotations
 import socket
 import time
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -18,7 +17,7 @@ from whyidle.readers.processes import Digest, read_processes
 from whyidle.units import signal_name
 
 # From another machine, only the age of the recordings tells a live run from a dead one.
-SILENT_FOR_GOOD_S = 60
+SILENT_FOR_GOOD_S, LEFT_BEHIND_S = 60, 7
 # Shells report a child's death by signal N as exit status 128 + N.
 _KILLED_UNDER_A_SHELL = {128 + 2, 128 + 9, 128 + 15}
 
@@ -57,7 +56,7 @@ def read_run(*folders: Path, digest: Digest | None = None) -> Run:
     nodes = nodes_of(launchers, run.processes)
     vars(run).update(vars(next(iter(nodes.values()), Node())))
     run.nodes = nodes if len(nodes) > 1 else {}
-    _settle_status(run, launchers, paths)
+    _settle_status(run, launchers, folders)
     return run
 
 
@@ -65,12 +64,11 @@ def _size(path: Path) -> int:
     return path.stat().st_size
 
 
-def _settle_status(run: Run, launchers: list[Launcher], paths: list[Path]) -> None:
+def _settle_status(run: Run, launchers: list[Launcher], folders: tuple[Path, ...]) -> None:
     endings = [launcher.ending for launcher in launchers]
     all_ended = bool(endings) and all(endings)
-    unended = [launcher.header for launcher in launchers if not launcher.ending]
     codes = [code for ending in endings if (code := ending.get("returncode")) is not None]
-    if not all_ended and _is_running(run, unended, paths):
+    if not all_ended and _is_running(run, launchers, folders):
         run.status = "running"
     elif any(codes) or (codes and all_ended):
         # A failure on one node gets the others killed, so it says more than they do.
@@ -88,17 +86,35 @@ def _is_a_kill(code: int) -> bool:
     return code < 0 or code in _KILLED_UNDER_A_SHELL
 
 
-def _is_running(run: Run, launchers: list[dict[str, Any]], paths: list[Path]) -> bool:
+def _is_running(run: Run, launchers: list[Launcher], folders: tuple[Path, ...]) -> bool:
     open_ended = [(p.host, p.pid) for p in run.processes if p.ended_unix_s is None]
-    open_ended += [(header["host"], header["pid"]) for header in launchers if header]
-    written_unix_s = max((path.stat().st_mtime for path in paths), default=0.0)
+    unended = [its.header for its in launchers if its.header and not its.ending]
+    open_ended += [(header["host"], header["pid"]) for header in unended]
+    files = (file for folder in folders for file in (folder / journal.FOLDER).iterdir())
+    newest_unix_s = max(map(_written_unix_s, files), default=0.0)
+    # A launcher writes every second, so a node that falls behind the others is lost.
+    written_unix_s = {
+        its.header.get("host"): its.written_unix_s
+        for its in sorted(launchers, key=lambda its: its.written_unix_s)
+        if its.host and len(folders) == 1 and run.nodes
+    }
     has_left = {(p.host, p.pid) for p in run.processes if p.left_unix_s}  # Ray then kills them.
-    return any(
-        _is_alive(pid, written_unix_s)
-        if host == socket.gethostname()
-        else time.time() - written_unix_s < SILENT_FOR_GOOD_S and (host, pid) not in has_left
-        for host, pid in open_ended
-    )
+
+    def is_alive(host: str, pid: int) -> bool:
+        if host == socket.gethostname():
+            return _is_alive(pid, newest_unix_s)
+        keeps_up = written_unix_s.get(host, newest_unix_s) > newest_unix_s - LEFT_BEHIND_S
+        is_fresh = time.time() - newest_unix_s < SILENT_FOR_GOOD_S
+        return keeps_up and is_fresh and (host, pid) not in has_left
+
+    return any(is_alive(host, pid) for host, pid in open_ended)
+
+
+def _written_unix_s(file: Path) -> float:
+    try:
+        return file.stat().st_mtime
+    except FileNotFoundError:  # Launchers remove some as they go.
+        return 0.0
 
 
 def _is_alive(pid: int, written_unix_s: float) -> bool:

@@ -63,7 +63,8 @@ def render_finding(found: Finding, style: Style) -> str:
 
 def _in_full(verdict: Finding, style: Style) -> list[str]:
     name = title(verdict["kind"])
-    rank = "" if verdict["rank"] is None else f" on rank {verdict['rank']}"
+    blamed = verdict.get("ranks") or ([] if verdict["rank"] is None else [verdict["rank"]])
+    rank = f" on {ranks(blamed)}" if blamed else ""
     lines = paragraph("", f"{name}{rank}: {verdict['headline']}")
     lines[0] = lines[0].replace(name, style.paint(name, verdict["severity"]), 1)
     lines += paragraph("Why:  ", verdict["evidence"])

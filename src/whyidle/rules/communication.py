@@ -14,7 +14,7 @@ from whyidle.model.run import Collective
 from whyidle.rules.finding import Evidence, finding
 from whyidle.rules.forecast import Gain, loss
 from whyidle.rules.hang import named
-from whyidle.rules.stragglers import SMALLEST_WAIT_MS, crowding_ms
+from whyidle.rules.stragglers import SMALLEST_WAIT_MS
 from whyidle.units import milliseconds, number, ranks, size
 
 COMMUNICATION_SHARE = 0.25
@@ -25,6 +25,9 @@ SLOW_SHARE_OF_LINK = 0.2
 LARGE_BYTES = 1 << 20
 # Where the link's rate is unknown: 10 Gbit/s between GPUs' nodes, and 1 Gbit/s for any job.
 SLOW_NETWORK_BYTES_PER_S, SLOW_BYTES_PER_S = 1.25e9, 1.25e8
+# No message, however small, takes this long over a sound link.
+SLOW_CALL_MS = 20
+USUAL_MS_PER_RANK, MOST_USUAL_MS = 2.5, 10
 UNJUDGED_SHARE = 0.20
 
 
@@ -36,18 +39,19 @@ def communication_bound(seen: Evidence) -> Iterator[Finding]:
     lost_ms = comparison.communication_ms
     if lost_ms < SMALLEST_WAIT_MS:
         return
-    trusted_ms = lost_ms if seen.causes.overlap else lost_ms - crowding_ms(seen)
     gradients = [t for t in comparison.traffic if t.collective.operation == marks.DDP_GRADIENTS]
     syncs = sum(each.calls for each in gradients) / max(comparison.updates, 1)
-    needless_ms = sum(each.communication_ms for each in gradients) * (1 - 1 / max(syncs, 1))
+    hooks = [t for t in comparison.traffic if t.collective.operation == marks.DDP_HOOK]
+    reducing_ms = sum(each.communication_ms for each in gradients + hooks)
+    needless_ms = reducing_ms * (1 - 1 / max(syncs, 1))
     if syncs >= SYNCS_PER_UPDATE and seen.matters(needless_ms, NO_SYNC_SHARE):
         cause, where, gain = "missing_no_sync", gradients[0].collective.where, Gain(needless_ms)
         evidence = (
             f"DDP reduces the gradients {syncs:.0f} times for each update, where once would do. "
-            f"That takes {seen.of_the_step(sum(each.communication_ms for each in gradients))}."
+            f"That takes {seen.of_the_step(reducing_ms)}."
         )
         fix = "Run forward and backward under model.no_sync() for all but the last micro-batch."
-    elif seen.matters(trusted_ms, COMMUNICATION_SHARE):
+    elif seen.matters(lost_ms, COMMUNICATION_SHARE):
         costliest, time_ms, calls = _costliest(comparison.traffic)
         where, gain = costliest.where, Gain(lost_ms, least_ms=lost_ms / 2)
         often = f", in {calls:.0f} calls" if calls >= 1.5 else ""
@@ -56,7 +60,7 @@ def communication_bound(seen: Evidence) -> Iterator[Finding]:
         evidence += against_the_link
     else:
         return
-    yield loss(
+    found = loss(
         seen,
         "COMMUNICATION_BOUND",
         lost_ms,
@@ -67,6 +71,18 @@ def communication_bound(seen: Evidence) -> Iterator[Finding]:
         where=where,
         gain=gain,
     )
+    if cause == "volume" and not seen.matters(lost_ms - _usual_ms(seen), COMMUNICATION_SHARE):
+        found["severity"] = "info"
+    yield found
+
+
+def _usual_ms(seen: Evidence) -> float:
+    """What even a tiny exchange costs between CPUs, the more so if the ranks share cores."""
+    process, cores = seen.account.process, seen.cores
+    if process.device:
+        return 0.0
+    crowding_ms = cores.queue_share * seen.steady.mean_ms if cores and cores.per_rank < 1 else 0
+    return min(USUAL_MS_PER_RANK * (process.world_size or 1), MOST_USUAL_MS) + crowding_ms
 
 
 def _costliest(traffic: list[Traffic]) -> tuple[Collective, float, float]:
@@ -88,8 +104,9 @@ def _costliest(traffic: list[Traffic]) -> tuple[Collective, float, float]:
 def _against_the_link(seen: Evidence, team: Team, comparison: Comparison) -> tuple[str, str, str]:
     world_size, traffic, link = team.attempt.world_size, comparison.traffic, seen.link
     size_bytes = sum(each.size_bytes for each in traffic)
-    calls = sum(t.calls for t in traffic if t.collective.operation != marks.WAIT_FOR_WORK)
-    if size_bytes < LARGE_BYTES / 16 * calls:
+    calls = comparison.calls
+    is_laggy = comparison.communication_ms >= SLOW_CALL_MS * calls
+    if size_bytes < LARGE_BYTES / 16 * calls and not is_laggy:
         gather = "Make fewer of them: stack values into one tensor, reduce metrics only when they "
         gather += "are logged, and drop barriers."
         evidence = " The messages are too small for bandwidth to matter."
@@ -98,7 +115,7 @@ def _against_the_link(seen: Evidence, team: Team, comparison: Comparison) -> tup
         return "volume", evidence, gather
 
     # A ring sends each byte of an all-reduce twice, less a rank's own share.
-    twice = (marks.DDP_GRADIENTS, "all_reduce")
+    twice = (marks.DDP_GRADIENTS, marks.DDP_HOOK, "all_reduce")
     sent_bytes = sum(t.size_bytes * (1 + (t.collective.operation in twice)) for t in traffic)
     sent_bytes *= 1 - 1 / world_size
     # Some of it was sent during backward, so the true rate is lower still.
@@ -107,8 +124,10 @@ def _against_the_link(seen: Evidence, team: Team, comparison: Comparison) -> tup
     evidence += f", over {link.name}" if link else ""
     evidence += f" of {number(link.bytes_per_s / 1e9)} GB/s." if link and link.bytes_per_s else "."
     less = "Send less: bf16 gradients (a compression hook), or accumulation under no_sync()."
-    if size_bytes >= LARGE_BYTES and rate < _slow_bytes_per_s(seen, link):
+    if (size_bytes >= LARGE_BYTES or is_laggy) and rate < _slow_bytes_per_s(seen, link):
         fix = "Check the link: run nccl-tests, and see which transport NCCL_DEBUG=INFO reports."
+        if any(each.collective.operation == marks.DDP_HOOK for each in traffic):
+            return "slow_link", evidence, f"See what the comm hook itself costs. {fix}"
         return "slow_link", evidence, f"{fix} Or s{less[1:]}"
     if link and link.name.startswith("PCIe"):
         less += " Or rent GPUs with NVLink."

@@ -21,7 +21,9 @@ def first_to_die(states: list[Standstill]) -> list[Standstill]:
     failed = [state for state in others if _is_known_to_have_failed(state, states)]
     if failed:
         alike = {(state.process.error, state.process.error_where) for state in failed}
-        if len(failed) == len(states) and len(alike) == 1:
+        ends = list(map(_end_unix_s, failed))
+        together = failed[0].process.error or max(ends) - min(ends) < TOGETHER_S
+        if len(failed) == len(states) and len(alike) == 1 and together:
             return []
         return [min(failed, key=_end_unix_s)]
     if not others:

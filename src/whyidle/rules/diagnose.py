@@ -47,17 +47,20 @@ def diagnose(run: Run) -> Report:
     host = machine.host_readings(node.host, window) if node.host else None
     if seen:
         findings = ranked_findings(seen)
-        is_one_of_many = len(found.accounts) > 1 and not (found.team and found.team.comparison)
+        is_one_of_many = not found.stands_for_all(seen.account)
         for each in findings:
-            if is_one_of_many and each["lost_ms_per_step"] is not None:
+            is_of_all = each["kind"].endswith(("STRAGGLER", "COMMUNICATION_BOUND"))
+            if is_one_of_many and each["lost_ms_per_step"] is not None and not is_of_all:
                 each["rank"] = seen.account.process.rank
     else:
         findings = [*host_pressure(node, None, False), incomplete.too_few_steps(run, account)]
     if host and seen and seen.cores:
         host["usable_cores"] = seen.cores.usable
     judged = seen if seen and findings[0]["kind"] != "INCOMPLETE_DATA" else None
-    limits = hardware(judged, findings) if judged else None
-    findings = _with(list(endings(run, found.attempts, found.everyone)), findings)
+    stops = list(endings(run, found.attempts, found.everyone))
+    was_stopped = any(each["severity"] == "critical" for each in stops)
+    limits = hardware(judged, findings) if judged and not was_stopped else None
+    findings = _with(stops, findings)
 
     report = Report(
         schema_version=SCHEMA_VERSION,
@@ -99,7 +102,7 @@ def _with(stops: list[Finding], findings: list[Finding]) -> list[Finding]:
     final = [each for each in stops if each["severity"] == "critical"]
     past = [each for each in stops if each["severity"] != "critical"]
     warnings = sum(each["severity"] != "info" for each in findings)
-    return final + findings[:warnings] + past + findings[warnings:]
+    return final + findings[:warnings] + past + ([] if final else findings[warnings:])
 
 
 def _loader(account: Account | None) -> LoaderCosts | None:
@@ -120,6 +123,8 @@ def _job(run: Run, verdict: Finding) -> Job:
     failed = [process for process in run.processes if process.error and run.status != "complete"]
     if verdict["kind"] == "RANK_DIED":  # The others' errors only follow from its end.
         failed = [process for process in failed if process.rank == verdict["rank"]]
+    elif verdict["kind"] == "HANG":  # The stuck rank's error comes after the others gave up.
+        failed = [process for process in failed if process.rank != verdict["rank"]] or failed
     first = min(failed, key=lambda process: process.ended_unix_s or 0, default=None)
     return Job(
         name=run.name,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from whyidle.analysis.account import Account
 from whyidle.analysis.attempts import Attempt
-from whyidle.analysis.standstill import find_standstill
+from whyidle.analysis.standstill import Standstill, find_standstill
 from whyidle.analysis.team import clock_offsets_s
 from whyidle.model.report import Finding
 from whyidle.model.run import Process, Run
@@ -35,24 +35,40 @@ def _of(
 ) -> Iterator[Finding]:
     members = {id(process) for process in processes}
     offsets_s = clock_offsets_s([a for a in accounts if id(a.process) in members])
-    states = [s for p in processes if (s := find_standstill(p, offsets_s.get(p.host, 0)))]
+    if len(offsets_s) < len({process.host for process in processes}):
+        offsets_s = _by_last_signs(processes)
+    states = [s for p in processes if (s := find_standstill(p, offsets_s[p.host]))]
     is_live = run.status == "running" and not restarted
     now_unix_s = None
     if is_live and states:
         hosts = {process.host for process in processes}
-        now_unix_s = max((run.on(h).ended_unix_s or 0) - offsets_s.get(h, 0) for h in hosts)
+        now_unix_s = max((run.on(h).ended_unix_s or 0) - offsets_s[h] for h in hosts)
     dead = first_to_die(states) if len(states) > 1 or (states and missing) else []
     # While the job runs, a rank that is silent may only be stuck.
     if is_live:
         dead = [state for state in dead if state.process.failure or state.process.error]
     stuck = hang(run, states, missing, now_unix_s)
-    # A rank that hangs is killed in the end. One that dies can leave the rest to hang.
-    died_first = (
-        dead and dead[0].last_sign_unix_s < max(s.until_unix_s for s in states) - TOGETHER_S
-    )
-    if stuck and (is_live or not died_first):
+    if stuck and (is_live or not dead or not _died_first(dead[0], stuck, states)):
         if restarted:
             stuck["severity"], stuck["evidence"] = "warning", f"{stuck['evidence']} {RESTARTED}"
         yield stuck
     elif dead:
         yield death(dead, states, restarted)
+
+
+def _by_last_signs(processes: list[Process]) -> dict[str, float]:
+    """Before ranks have met, their clocks cannot be aligned. So no host is taken to end first."""
+    offsets_s: dict[str, float] = {}
+    for process in processes:
+        offsets_s[process.host] = max(offsets_s.get(process.host, 0), process.last_seen_unix_s or 0)
+    earliest_s = min(offsets_s.values())
+    return {host: at_s - earliest_s for host, at_s in offsets_s.items()}
+
+
+def _died_first(dead: Standstill, stuck: Finding, states: list[Standstill]) -> bool:
+    """A rank that hangs is killed in the end. One that dies can leave the rest to hang."""
+    if dead.rank != stuck["rank"]:
+        return False
+    victims_unix_s = [state.until_unix_s for state in states if state.failed_while_waiting]
+    others_unix_s = max(state.until_unix_s for state in states) - TOGETHER_S
+    return dead.last_sign_unix_s < min(victims_unix_s, default=others_unix_s)

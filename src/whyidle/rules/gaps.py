@@ -50,7 +50,7 @@ def _between_ranks(run: Run, found: Survey) -> Iterator[Gap]:
         yield Gap(what=ranks(missing), why="No recording of them is in the folders that were read.")
     if team.differs_by_design:
         why = "The ranks do different work, as a pipeline's stages do, so they are not compared."
-        yield Gap(what=what, why=why)
+        yield Gap(what=f"{what}, which differ by design", why=why)
     elif team.comparison is None and len(found.accounts) > 1:
         yield Gap(what=what, why="They have too few steps in common that hold a collective.")
     elif team.comparison and (short := set(team.unseen_ranks) - set(missing)):

@@ -26,6 +26,7 @@ SHORTEST_TIME_OUT_S = 2
 _NAMES = {
     marks.DDP_GRADIENTS: "DDP's gradient all-reduce",
     marks.DDP_BUFFERS: "DDP's buffer broadcast",
+    marks.DDP_HOOK: "DDP's comm hook",
     marks.DDP_SET_UP: "DDP's set-up",
     marks.FSDP_GATHER: "FSDP's all-gather",
     marks.FSDP_REDUCE: "FSDP's reduce-scatter",
@@ -44,18 +45,25 @@ def hang(
     is_alone = len(states) == 1 and not missing
     if not states or (is_alone and not states[0].trains):
         return None  # A server waits for requests.
-    if all(state.ended_unix_s for state in states) and run.status in ("running", "complete"):
+    living = [state for state in states if not state.ended_unix_s or state.failed_while_waiting]
+    if not living and run.status == "running":
         return None
+    fewest = min((state.collectives for state in states if state.finished), default=None)
+    if fewest is not None and not any(s.waits_in or s.collectives > fewest for s in living):
+        return None  # Some ranks are done, and the rest need nothing from them.
     latest_unix_s = max(state.last_sign_unix_s for state in states)
+    began_unix_s = max(state.since_unix_s for state in states)
     silent_s = min(SILENT_AFTER_S, run.hang_after_s / 2)
+    # One that went silent long after the standstill began is its victim.
     gone = [
         state
         for state in states
-        if state.last_sign_unix_s < latest_unix_s - silent_s and not state.failed_while_waiting
+        if state.last_sign_unix_s < min(latest_unix_s - silent_s, began_unix_s + silent_s)
+        and not state.failed_while_waiting
     ]
     stuck, waiting = _sides(states, gone)
     end_unix_s = now_unix_s or max(state.until_unix_s for state in waiting or stuck)
-    quiet_s = end_unix_s - max(state.since_unix_s for state in states)
+    quiet_s = end_unix_s - began_unix_s
     if quiet_s < _patience_s(run, stuck, waiting, gone, missing):
         return None
 
@@ -70,7 +78,7 @@ def hang(
     else:
         where = first.waits_in.where
         evidence = f"{_subject(stuck, 'waits', 'wait')} in {named(first.waits_in)}."
-        fix = "Check the network, and rerun with NCCL_DEBUG=INFO."
+        fix = "Check the network and the GPUs (dmesg), and rerun with NCCL_DEBUG=INFO."
         if missing:
             evidence += f" Nothing is known here of {ranks(missing)}."
             fix = "Give `whyidle report` the other nodes' folders too, and check that they are up."
@@ -102,6 +110,8 @@ def _sides(
         company = Counter(state.waits_in for state in states)
         stray = min(states, key=lambda state: (state.times_waited_there, company[state.waits_in]))
         stuck = [state for state in states if state.waits_in == stray.waits_in]
+        fewest = min(state.collectives for state in stuck)
+        stuck = [state for state in stuck if state.collectives == fewest]
     blamed = {id(state) for state in stuck}
     return stuck, [state for state in states if id(state) not in blamed]
 

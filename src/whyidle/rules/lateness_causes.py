@@ -24,6 +24,7 @@ KINDS = {
 }
 
 EXPLAINS_SHARE = 0.4
+STANDS_OUT = 1.5
 LARGER_BATCHES = 1.1
 # Reasons are also given at full clock, so the card must run this much slower than another too.
 SLOWER_CLOCK = 0.9
@@ -66,7 +67,7 @@ def of_the_late_rank(
         return Reason(cause, copies.where if copies else None, evidence, fix)
     if kind == "COMPUTE_STRAGGLER" and elements[0] >= LARGER_BATCHES * elements[1] > 0:
         evidence = f"Its batches hold {elements[0]:,.0f} elements against {elements[1]:,.0f}."
-        fix = "Shuffle the data before it is split between ranks, or split it by size."
+        fix = "Give the ranks equal batches, and shuffle the data before it is split among them."
         return Reason("larger_batches", None, evidence, fix)
     if kind == "COMPUTE_STRAGGLER" and (throttled := _throttled(late, typical)):
         return throttled
@@ -95,7 +96,8 @@ def _of_the_input(seen: Evidence, lost_ms: float) -> Reason:
     found = diagnose_input(seen, lost_ms)
     fix = found.fix
     if found.cause == "storage":
-        fix = f"Check the disk or mount that this rank reads from. Or: {fix}"
+        hide = f", or hide the wait: {fix}" if fix.startswith("DataLoader(") else "."
+        fix = f"Check the disk or mount that this rank reads from{hide}"
     return Reason(found.cause, found.where, found.evidence, fix, "INPUT_STRAGGLER")
 
 
@@ -103,6 +105,8 @@ def _of_a_part(seen: Evidence, part: Part) -> Reason:
     if part.cause == BATCHES and seen.steady.loader is None:
         return _of_the_input(seen, part.ms)
     cause, _, evidence, fix = words_for(seen, part)
+    if cause == "validation":
+        fix = "Split the validation set among the ranks, or validate less often."
     where = part.spot.where if part.spot else None
     return Reason(cause, where, evidence, fix, "STRAGGLER" if cause == "gc" else None)
 
@@ -121,11 +125,13 @@ def _throttled(late: Evidence, typical: Evidence) -> Reason | None:
 
 
 def _in_the_model(late: Evidence, typical: Evidence, lost_ms: float) -> Reason:
-    """A slower machine is slower at every line. Only a line that others barely run is a cause."""
+    """A slower machine is slower at every line. A cause is a line that lags far more."""
     usual_ms = {spot.where: time_ms for spot, time_ms in typical.causes.model_lines}
     for spot, time_ms in late.causes.model_lines:
         others_ms = usual_ms.get(spot.where, 0)
-        stands_out = others_ms / time_ms < 0.5 * typical.steady.model_ms / late.steady.model_ms
+        rest_ms, usual_rest_ms = late.steady.model_ms - time_ms, typical.steady.model_ms - others_ms
+        rest_lags = max(rest_ms / max(usual_rest_ms, 0.05 * typical.steady.model_ms, 1e-6), 1)
+        stands_out = time_ms >= STANDS_OUT * rest_lags * others_ms
         if time_ms - others_ms >= EXPLAINS_SHARE * lost_ms and stands_out:
             evidence = f"{place(spot, 'One line')} takes {milliseconds(time_ms - others_ms)} more."
             fix = "Spread that work over the ranks, or move it out of the step."
@@ -134,8 +140,8 @@ def _in_the_model(late: Evidence, typical: Evidence, lost_ms: float) -> Reason:
         None,
         None,
         "No line or batch size explains it.",
-        "Swap its GPU or node with another rank's. If the delay moves too, the hardware is at "
-        "fault, or shared with another job.",
+        "Run that rank on other hardware. If the delay stays behind, the GPU or node is at fault, "
+        "or shared with another job.",
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from whyidle import marks
 from whyidle.analysis import machine
 from whyidle.analysis.account import Account
 from whyidle.analysis.survey import Survey
@@ -45,14 +44,13 @@ def summarize_job(run: Run, found: Survey) -> Distributed | None:
         return None
     attempt, comparison, link = found.team.attempt, found.team.comparison, link_of(run, found)
     traffic = comparison.traffic if comparison else []
-    started = [each for each in traffic if each.collective.operation != marks.WAIT_FOR_WORK]
     return Distributed(
         world_size=attempt.world_size,
         hosts=len({process.host for process in attempt.processes}),
         missing_ranks=attempt.missing_ranks,
         restarts=sum(earlier.failed for earlier in found.attempts[:-1]),
         compared_steps=comparison.step_count if comparison else 0,
-        collectives_per_step=sum(each.calls for each in started) or None,
+        collectives_per_step=comparison.calls if comparison else None,
         bytes_per_step=sum(each.size_bytes for each in traffic) or None,
         link=link.name if link else None,
         link_bytes_per_s=link.bytes_per_s if link else None,

@@ -108,7 +108,9 @@ def words_for(seen: Evidence, part: Part) -> tuple[str, str, str, str]:
     if part.cause == "gc":
         subject = "Collecting" + (f", mostly at {spot.where}," if spot and spot.where else "")
     evidence = f"{subject} takes {seen.of_the_step(part.ms)}"
-    if every >= 1.5:
+    if every >= len(seen.steady.step_ms):
+        evidence += f": {milliseconds(part.ms * every)}, once"
+    elif every >= 1.5:
         evidence += f": {milliseconds(part.ms * every)} every {every:,.0f} steps"
     evidence += ", mostly blocked." if part.blocked_share > 0.5 else "."
     return _cause(part), what, evidence, fix

@@ -42,14 +42,14 @@ def stragglers(seen: Evidence) -> Iterator[Finding]:
         yield _rotating(seen, team, rotation)
 
 
-def crowding_ms(seen: Evidence) -> float:
+def _crowding_ms(seen: Evidence) -> float:
     """The time for which a rank is ready to run and has no core, which upsets all their timing."""
     return seen.cores.queue_share * seen.steady.mean_ms if seen.cores else 0.0
 
 
 def _matters(seen: Evidence, lost_ms: float, share: float, by_chance: bool = False) -> bool:
     if by_chance or (seen.cores and seen.cores.per_rank < 1):
-        lost_ms -= crowding_ms(seen)
+        lost_ms -= _crowding_ms(seen)
     return lost_ms >= SMALLEST_WAIT_MS and seen.matters(lost_ms, share)
 
 
@@ -67,11 +67,13 @@ def _late(
     elements = comparison.input_elements[[rows[0], late.typical_row]].mean(axis=1)
     reason = of_the_late_rank(culprit, typical, kind, excess_ms, elements)
     if culprit.account is seen.account:
-        _explain(seen, excess_ms)
+        # Not `excess_ms`, which does not know batches that are made by hand for input.
+        own, usual = (each.steady.phases_ms for each in (culprit, typical))
+        _explain(seen, np.array([own.get(name, 0) - usual.get(name, 0) for name in PHASES]))
 
     own_ms, usual_ms = comparison.phases_ms[[rows[0], late.typical_row], :, phase].mean(axis=1)
     evidence = (
-        f"On {_machine(culprit)}, {PHASES[phase]} takes {milliseconds(own_ms)} against "
+        f"On host {_machine(culprit)}, {PHASES[phase]} takes {milliseconds(own_ms)} against "
         f"{milliseconds(usual_ms)} on rank {team.rank_of(late.typical_row)}."
         f"{_company(team, rows)} {reason.evidence}"
     )
@@ -82,10 +84,8 @@ def _late(
         seen, kind, lost_ms, reason, evidence, Gain(gain_ms, None, min(joint_ms, most_ms))
     )
     found["rank"], found["ranks"] = team.rank_of(rows[0]), sorted(map(team.rank_of, rows))
-    whom = "this rank" if len(rows) == 1 else f"{len(rows):,} ranks"
-    found["headline"] = (
-        f"the others wait for {whom} for {min(seen.share(lost_ms), 1):.0%} of each step."
-    )
+    whom, share = "it" if len(rows) == 1 else "them", min(seen.share(lost_ms), 1)
+    found["headline"] = f"the others wait for {whom} {share:.0%} of the time."
     return found
 
 
@@ -145,4 +145,6 @@ def _rotating(seen: Evidence, team: Team, rotation: Rotation) -> Finding:
     if kind != "COMPUTE_STRAGGLER" or reason.kind:
         gain_ms = max(gain_ms, float(over_ms.sum()))
         _explain(seen, over_ms)
+        if reason.kind == "INPUT_STRAGGLER":
+            seen.explained_ms["input"] += gain_ms
     return _finding(seen, kind, rotation.lost_ms, reason, evidence, Gain(gain_ms, rotation.lost_ms))

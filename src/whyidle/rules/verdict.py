@@ -59,6 +59,10 @@ def ranked_findings(seen: Evidence) -> list[Finding]:
         return [incomplete.model_unseen(), *symptoms, *notes]
     if abstention := unjudged(seen):
         return [abstention, *symptoms, *notes]
+    if exchange := seen.earlier(
+        "COMMUNICATION_BOUND"
+    ):  # Usual for so small a step, but most of it.
+        return [exchange, *symptoms, *(note for note in notes if note is not exchange)]
     busy = healthy.compute_bound(seen)
     if busy and not (symptom and symptom["severity"] == "warning"):
         return [busy, *symptoms, *notes]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -88,11 +90,20 @@ def _end(lane: Lane, key: int, flags: int) -> None:
     lane.mark(marks.COLLECTIVE, flags, key, kib(_open.pop(lane.number, 0)))
 
 
-def _time(owner: Any, method: str, operation: str) -> None:
-    original: Callable[..., Any] | None = getattr(owner, method, None)
-    if original is None:
-        return
+class _Native:
+    """A subclass keeps the original: pybind would take a wrapper for its override, and recurse."""
 
+    def __init__(self, owner: type, method: str, wrapper: Callable[..., Any]) -> None:
+        self._owner, self._wrapper = owner, wrapper
+        self._original = inspect.getattr_static(owner, method)
+
+    def __get__(self, instance: Any, kind: type | None = None) -> Any:
+        if type(instance) is self._owner and not is_tracing():
+            return MethodType(self._wrapper, instance)
+        return self._original.__get__(instance, kind)
+
+
+def timed(original: Callable[..., Any], operation: str) -> Callable[..., Any]:
     @functools.wraps(original)
     def whyidle_collective(*args: Any, **kwargs: Any) -> Any:
         if is_tracing():
@@ -107,7 +118,14 @@ def _time(owner: Any, method: str, operation: str) -> None:
                 guard.run(_end, *begun, flags)
 
     never_compile(whyidle_collective)
-    setattr(owner, method, whyidle_collective)
+    return whyidle_collective
+
+
+def _time(owner: Any, method: str, operation: str) -> None:
+    if (original := getattr(owner, method, None)) is not None:
+        wrapper = timed(original, operation)
+        is_native = isinstance(owner, type) and not isinstance(original, FunctionType)
+        setattr(owner, method, _Native(owner, method, wrapper) if is_native else wrapper)
 
 
 def _time_fsdp(module: str) -> None:
@@ -118,6 +136,7 @@ def _time_fsdp(module: str) -> None:
 @functools.cache  # Once, when the process first joins a group.
 def install() -> None:
     # Not torch.distributed's functions: jobs import them by name, and Dynamo knows each one.
+    never_compile(_Native.__get__)
     c10d: Any = torch._C._distributed_c10d
     for method, operation in _METHODS.items():
         _time(c10d.ProcessGroup, method, operation)

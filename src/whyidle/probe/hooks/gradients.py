@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ from whyidle.probe.hooks.timing import follow, never_compile
 from whyidle.probe.recorder import Lane
 from whyidle.probe.tags import Tags
 
-_gradient_bytes: Tags[int] = Tags()  # By reducer.
-armed: dict[int, int] = {}  # The same, for those that will reduce in the next backward pass.
+_reducers: Tags[tuple[int, list[Any]]] = Tags()  # The gradients' bytes, and the comm hooks.
+armed: dict[int, int] = {}  # The bytes of each reducer that the next backward pass will run.
 _hooks: list[Any] = []
 
 
@@ -55,14 +56,28 @@ def _note_its_size(ddp: Any) -> None:
     if hasattr(ddp, "reducer"):
         with torch._C.DisableTorchFunctionSubclass():
             weights = [p for p in torch.nn.Module.parameters(ddp) if p.requires_grad]
-            _gradient_bytes.put(ddp.reducer, sum(p.numel() * p.element_size() for p in weights))
+            size_bytes = sum(p.numel() * p.element_size() for p in weights)
+        _reducers.put(ddp.reducer, (size_bytes, getattr(ddp, "_comm_hooks", [])))
 
 
 def _arm(reducer: Any) -> None:
-    armed[id(reducer)] = _gradient_bytes.get(reducer) or 0
+    size_bytes, comm_hooks = _reducers.get(reducer) or (0, [])
+    armed[id(reducer)] = 0 if comm_hooks else size_bytes  # A hook's own calls are counted.
+
+
+def _time_the_jobs_comm_hooks() -> None:
+    dist: Any = torch.distributed
+    register = dist._register_comm_hook
+
+    @functools.wraps(register)
+    def register_comm_hook(reducer: Any, state: Any, hook: Callable[..., Any]) -> None:
+        register(reducer, state, collectives.timed(hook, marks.DDP_HOOK))
+
+    dist._register_comm_hook = register_comm_hook
 
 
 @functools.cache
 def install() -> None:
+    _time_the_jobs_comm_hooks()
     follow(torch.nn.parallel.DistributedDataParallel, "__init__", guard, _note_its_size)
     follow(torch._C._distributed_c10d.Reducer, "prepare_for_backward", guard, _arm)
