@@ -1,5 +1,7 @@
 """Whatever order a job does things in, and wherever its recording stops, there is a report."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,17 @@ from hypothesis import strategies as st
 from support.jobs import phases
 
 from whyidle import marks
-from whyidle.model.run import Fetches, Loader, Process, Run, Samples, Stamps, Timeline, Worker
+from whyidle.model.run import (
+    Collective,
+    Fetches,
+    Loader,
+    Process,
+    Run,
+    Samples,
+    Stamps,
+    Timeline,
+    Worker,
+)
 from whyidle.model.stack import Frame
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
@@ -16,6 +28,7 @@ from whyidle.rules.diagnose import diagnose
 
 ACTIVITIES = range(marks.INPUT, marks.CLIP + 1)
 SUBJECTS = [*ACTIVITIES, marks.WAIT, marks.SYNC, marks.STEP, marks.SPAN, marks.BREAK, marks.TICK]
+SUBJECTS += [marks.COLLECTIVE] * 2
 
 LOOP = Frame("<module>", file="a.py", line=3, uses=frozenset({"[]"}), feeds=frozenset({3}))
 HELPER = Frame("helper", file="a.py", line=9, function_uses=frozenset({"print"}))
@@ -46,8 +59,8 @@ def rows_of(calls, outer=marks.OTHER):
 
 
 @settings(max_examples=400)
-@given(calls, calls, st.integers(1, 12), st.integers(0, 5), st.booleans())
-def test_time_is_conserved(before, turn, turns, lost, on_device):
+@given(calls, calls, st.integers(1, 12), st.integers(0, 5), st.booleans(), st.booleans())
+def test_time_is_conserved(before, turn, turns, lost, on_device, has_ranks):
     rows = list(rows_of(before + turn * turns))
     columns = np.array(rows[: max(len(rows) - lost, 0)], dtype=np.int64).reshape(-1, 4).T
     host_us, stamped = np.cumsum(columns[0]), np.arange(len(columns[0]))[1:-1]
@@ -65,7 +78,22 @@ def test_time_is_conserved(before, turn, turns, lost, on_device):
     process.workers = {3: [Worker(fetches, samples, None), None]}
     process.timelines = [timeline for timeline in timelines if len(timeline)]
 
-    report = diagnose(Run(processes=[process]))
+    processes = [process]
+    if has_ranks:
+        process.rank, process.world_size = 0, 2
+        process.collectives = {
+            1: Collective(marks.DDP_GRADIENTS, None),
+            2: Collective("wait", None),
+        }
+        # The other rank works a little faster, and waits a little longer.
+        waits = columns[1] >> marks.SUBJECT_SHIFT & marks.ACTIVITY_MASK == marks.COLLECTIVE
+        other_us = np.cumsum(
+            np.where(np.roll(waits, 1), columns[0] * 1.2, columns[0] * 0.9)
+        ).astype(int)
+        others = [replace(timeline, host_us=other_us) for timeline in process.timelines]
+        processes.append(replace(process, pid=2, rank=1, timelines=others))
+
+    report = diagnose(Run(processes=processes))
     assert render_json(report)
     assert max(map(len, render_text(report, Style()).splitlines())) <= 80
     assert all((found["speedup"] or 1) >= 1 for found in report["findings"])

@@ -101,7 +101,10 @@ def test_a_rank_with_larger_batches(report_of):
     cluster = Cluster(4)
     for values in (cluster.elements, cluster.ms["forward"], cluster.ms["backward"]):
         values[1] *= 2
-    assert said(report_of(cluster)) == [("COMPUTE_STRAGGLER", "larger_batches", [1])]
+    report = report_of(cluster)
+    assert said(report) == [("COMPUTE_STRAGGLER", "larger_batches", [1])]
+    shared_out_ms = STEP_MS + (USUAL_MS["forward"] + USUAL_MS["backward"]) / 4
+    assert report["verdict"]["speedup"] == pytest.approx(step_ms(report) / shared_out_ms, rel=0.02)
 
 
 @pytest.mark.parametrize(

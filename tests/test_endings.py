@@ -129,3 +129,10 @@ def test_a_node_that_is_replaced_makes_a_new_attempt():
     assert [each["host"] for each in report["ranks"]] == ["a", "c"]
     assert [each["rank"] for each in report["findings"] if each["kind"] == "RANK_DIED"] == [1]
     assert report["distributed"]["restarts"] == 1
+
+
+def test_ctrl_c_in_a_stuck_loader_still_shows_the_hang():
+    stuck = rank(1, [STEP[0], mark(marks.INPUT, marks.END | marks.RAISED)], "read", 0)
+    stuck.error = "KeyboardInterrupt"
+    stuck.timelines[0].host_us[-1] += 40_000_000
+    assert said(rank(0, STEP, "item", 40), stuck, status="killed") == [("HANG", 1, None)]

@@ -84,6 +84,28 @@ def test_two_nodes_in_two_network_namespaces(project, shared):
     assert [rank["host"] for rank in summary["ranks"]] == ["node0", "node1"]
 
 
+@pytest.mark.launchers
+def test_a_whole_slow_node(project):
+    project.write(PRELUDE, DATA, """
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+        optimizer = sgd()
+        for x in DataLoader(Rows(int(os.environ["GROUP_RANK"])), 4):
+            model(x).sum().backward()
+            optimizer.step()
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+    """)  # fmt: skip
+    options = "--nnodes 2 --nproc-per-node 2 --master-addr 10.0.0.1 --master-port 29500"
+    commands = (f"{RUN} {options} --node-rank {node} train.py" for node in (0, 1))
+    result = project.call(*two_nodes(*commands))
+    assert result.returncode == 0, result.stderr
+    (run,) = project.path.glob("whyidle-runs/job-*")
+    verdict = project.summary(run)["verdict"]
+    assert (verdict["kind"], verdict["ranks"]) == ("INPUT_STRAGGLER", [2, 3])
+    assert "On host node1" in verdict["evidence"] and "whole node" in verdict["evidence"]
+
+
 def test_a_launcher_for_each_task_shares_a_folder_and_a_sampler(project):
     def start(step):
         slurm = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": step, "SLURM_STEP_NUM_TASKS": "3"}

@@ -4,6 +4,8 @@ import pytest
 import torch
 from support.jobs import kinds
 
+from whyidle.readers.run_folder import read_run
+
 # The sleeps make the run long enough to sample, and each step's shares plain.
 ON_THE_SIMULATOR = """
     from support import simulator
@@ -34,6 +36,9 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
     summary = project.train(HEALTHY, env={**nvml, "NVML_UTIL": "5,95", "CUDA_VISIBLE_DEVICES": "0"})
     (gpu,) = summary["gpus"]
     assert gpu.pop("samples") >= 3
+    card = read_run(project.path / "run").gpus[1]
+    assert (card.nvlinks, card.pcie_generation, card.pcie_lanes) == (11, 5, 16)
+    assert set(card.series.column("clock_reasons")) == {0x20}
     assert gpu == pytest.approx(
         {
             "index": 1,

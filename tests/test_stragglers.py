@@ -260,3 +260,42 @@ def test_a_comm_hook_s_bytes_are_counted_once_and_subclasses_keep_their_methods(
     """
     size_bytes = ranks(fault, "compressed()", count=2).report["distributed"]["bytes_per_step"]
     assert size_bytes == pytest.approx(2 * 8192 * 17, rel=0.01)
+
+
+def test_two_ranks_that_are_late_for_different_reasons(ranks):
+    fault = """
+        def read(rank, step):
+            time.sleep(0.06 * (rank == 3))
+        def after(rank, step):
+            if rank == 0:
+                print(step, time.sleep(0.15))
+    """
+    found = [blamed(each) for each in warnings(ranks(fault, count=4).report)]
+    assert found == [("INPUT_STRAGGLER", "storage", 3), ("STRAGGLER", "logging", 0)]
+
+
+# Gloo cannot reduce the simulator's tensors, so the ranks meet over the loss.
+ON_THE_SIMULATOR = """
+    def train(rank):
+        from support import simulator
+        simulator.UUID = simulator.UUID[:-1] + str(rank)
+        simulator.stream.copy_s = {copy_s} * rank
+        model.register_forward_hook(lambda *_: simulator.stream.launch(0.05 + {kernel_s} * rank))
+        optimizer = sgd(model.to("sim"))
+        for x in batches(15):
+            x = x.to("sim")  # blame
+            dist.all_reduce(learn(optimizer, model(x)).cpu())
+    on_ranks(2, train)
+"""
+
+
+@pytest.mark.parametrize(
+    ("copy_s", "kernel_s", "kind", "cause"),
+    [(0.15, 0, "H2D_STRAGGLER", "pageable"), (0, 0.15, "COMPUTE_STRAGGLER", "thermal")],
+)
+def test_a_slow_copy_and_a_hot_card(project, nvml, copy_s, kernel_s, kind, cause):
+    job = ON_THE_SIMULATOR.format(copy_s=copy_s, kernel_s=kernel_s)
+    summary = project.train(RANKS, job, env={**nvml, "NVML_FAULT": "hot", "NVML_UTIL": "90,90"})
+    assert blamed(summary["verdict"]) == (kind, cause, 1)
+    assert summary["steps"]["clock"] == "device"
+    assert ", GPU 1, " in summary["verdict"]["evidence"]

@@ -1,7 +1,8 @@
 /* Stands in for libnvidia-ml.so.1 under the real nvidia-ml-py: two cards.
  *
  * NVML_UTIL   each card's utilization, as "90,10"
- * NVML_FAULT  no_driver, unsupported (as under MIG), lost (after a few calls) or hang
+ * NVML_FAULT  no_driver, unsupported (as under MIG), lost (after a few calls), hang, or hot
+ *             (the second card's clock is held down)
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -73,7 +74,28 @@ int nvmlDeviceGetTemperature(void *handle, int sensor, unsigned *celsius) {
     return OK;
 }
 
+/* Under its name from before driver 535. */
+int nvmlDeviceGetCurrentClocksThrottleReasons(void *handle, unsigned long long *reasons) {
+    *reasons = 0x20;
+    return OK;
+}
+
+int nvmlDeviceGetNvLinkState(void *handle, unsigned link, unsigned *is_active) {
+    *is_active = link != 0;
+    return link < 12 ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMaxPcieLinkGeneration(void *handle, unsigned *generation) {
+    *generation = 5;
+    return OK;
+}
+
+int nvmlDeviceGetMaxPcieLinkWidth(void *handle, unsigned *lanes) {
+    *lanes = 16;
+    return OK;
+}
+
 int nvmlDeviceGetClockInfo(void *handle, int which, unsigned *mhz) {
-    *mhz = which == 1 ? 1980 : 2619;
+    *mhz = which != 1 ? 2619 : fault("hot") && card(handle) ? 900 : 1980;
     return OK;
 }

@@ -44,7 +44,7 @@ _COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._f
 _DEBUGGER_MODULES = ("pdb", "bdb", "ipdb", "debugpy", "pydevd")
 _SLOW_BY_NAME = {
     "a checkpoint": re.compile("checkpoint|ckpt|save|upload", re.IGNORECASE),
-    "validation": re.compile("validat|eval", re.IGNORECASE),
+    "validation": re.compile("validat|(?<![a-z])eval", re.IGNORECASE),
 }
 
 PAUSED = "a pause"

@@ -16,6 +16,7 @@ from whyidle.model.stack import Stack
 
 # An exception that ends a wait unwinds through this many timed calls at most.
 UNWINDING_MARKS = 6
+LONG_FETCH_S = 2
 RECENT_S = 10
 # A thread that has lately been at more places than this is at work.
 STUCK_PLACES = 3
@@ -67,7 +68,7 @@ def find_standstill(packed: Process, offset_s: float) -> Standstill | None:
     if not process.timelines:
         return None
     timeline, turns = trainer_of(process)
-    host_us, at = timeline.host_us, _last_before_unwinding(timeline)
+    host_us, at = timeline.host_us, _last_before_unwinding(timeline, bool(process.error))
     interrupted = at + 1 < len(timeline)
     last_sign_unix_s = max(process.unix_s(int(host_us[-1])), process.last_seen_unix_s or 0)
     weights, recent = _sampled(timeline, at)
@@ -117,11 +118,13 @@ def _collective_that_holds(
     return last if timeline.stamps.mark[-1] <= last else None
 
 
-def _last_before_unwinding(timeline: Timeline) -> int:
+def _last_before_unwinding(timeline: Timeline, failed: bool) -> int:
     """A time-out or Ctrl+C ends the stuck call, and those around it."""
     tail = np.arange(max(len(timeline) - UNWINDING_MARKS, 1), len(timeline))
-    # StopIteration is no failure, and comes at once.
-    raised = timeline.has(marks.RAISED)[tail] & ~timeline.about(marks.INPUT)[tail]
+    runs_out = timeline.about(marks.INPUT)[tail]  # StopIteration is no failure.
+    if failed and len(tail) and np.ptp(timeline.host_us[-2:]) > LONG_FETCH_S * 1e6:
+        runs_out[-1] = False
+    raised = timeline.has(marks.RAISED)[tail] & ~runs_out
     return int(tail[raised][0]) - 1 if raised.any() else len(timeline) - 1
 
 

@@ -34,13 +34,13 @@ class Recording:
         hang_after_s: float = marks.HANG_AFTER_S,
     ) -> None:
         # With no key, only a folder that the user has named on several hosts is shared.
-        job = {"job_key": job_key or (out and name), "allocation": os.environ.get("SLURM_JOB_ID")}
+        key = job_key or ("named folder" if out else None)
+        job = {"name": name, "job_key": key, "allocation": os.environ.get("SLURM_JOB_ID")}
         self.folder, is_first = claim(out or default_folder(name, job_key), job, bool(job_key))
         self.hang_after_s = hang_after_s
         self._name = "launcher" if is_first else f"launcher-{os.urandom(6).hex()}"
         self._writer = journal.Writer(
             str(self._beside(self._name + journal.SUFFIX)),
-            name=name,
             **job,
             hang_after_s=hang_after_s,
             pid=os.getpid(),

@@ -68,8 +68,8 @@ def _late(
     reason = of_the_late_rank(culprit, typical, kind, excess_ms, elements)
     if culprit.account is seen.account:
         # Not `excess_ms`, which does not know batches that are made by hand for input.
-        own, usual = (each.steady.phases_ms for each in (culprit, typical))
-        _explain(seen, np.array([own.get(name, 0) - usual.get(name, 0) for name in PHASES]))
+        its, usual = (each.steady.phases_ms for each in (culprit, typical))
+        _explain(seen, np.array([its.get(name, 0) - usual.get(name, 0) for name in PHASES]))
 
     own_ms, usual_ms = comparison.phases_ms[[rows[0], late.typical_row], :, phase].mean(axis=1)
     evidence = (
@@ -80,6 +80,9 @@ def _late(
     # Ranks that wait give their loaders time to catch up, which they would then lose.
     most_ms = max(seen.steady.mean_ms - loader_floor_ms(typical), 0)
     gain_ms = min(gain_without_ms(comparison, rows), most_ms)
+    if reason.cause == "larger_batches":  # That work does not go away: the others take it on.
+        own = comparison.own_ms
+        gain_ms = min(gain_ms, float((own.max(axis=0) - own.mean(axis=0)).mean()))
     found = _finding(
         seen, kind, lost_ms, reason, evidence, Gain(gain_ms, None, min(joint_ms, most_ms))
     )
