@@ -56,6 +56,10 @@ class Comparison:
         return sum(each.communication_ms for each in self.traffic)
 
     @property
+    def size_bytes(self) -> float:
+        return sum(each.size_bytes for each in self.traffic)
+
+    @property
     def calls(self) -> float:
         """Those that start an exchange, and do not only wait for one."""
         operations = {each.collective.operation for each in self.traffic}

@@ -69,6 +69,11 @@ def gain_without_ms(comparison: Comparison, rows: Ints) -> float:
     return float((own_ms.max(axis=0) - np.delete(own_ms, rows, axis=0).max(axis=0)).mean())
 
 
+def gain_if_shared_ms(own_ms: Floats) -> float:
+    """If each step's work were spread evenly over these ranks."""
+    return float((own_ms.max(axis=0) - own_ms.mean(axis=0)).mean())
+
+
 def find_rotation(comparison: Comparison, late: Late) -> Rotation:
     """Among the ranks that are not late throughout."""
     rows = np.delete(np.arange(len(comparison.own_ms)), late.rows)
@@ -79,12 +84,12 @@ def find_rotation(comparison: Comparison, late: Late) -> Rotation:
     sizes = _sizes(
         comparison.input_elements[rows], phases_ms[:, :, phases.IN_THE_MODEL].sum(axis=2)
     )
-    lost_ms = (own_ms.max(axis=0) - own_ms.mean(axis=0)).mean()
+    lost_ms = gain_if_shared_ms(own_ms)
     if sizes and not len(late.rows):  # Ranks that meet in every micro-batch wait in each.
-        lost_ms = max(lost_ms, comparison.waiting_ms.mean())
+        lost_ms = max(lost_ms, float(comparison.waiting_ms.mean()))
     times_last = np.bincount(slowest)
     return Rotation(
-        lost_ms=float(lost_ms),
+        lost_ms=lost_ms,
         over_median_ms=over_ms.mean(axis=0, dtype=float),
         most_often_share=float(times_last.max() / len(slowest)),
         most_often_row=int(rows[times_last.argmax()]),

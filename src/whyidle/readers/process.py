@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from whyidle.model.run import (
@@ -120,8 +121,9 @@ class ProcessReader:
         if lane.samples is None:
             return None
         host_us, mark, stack, state, elapsed_us, gc_us = lane.samples
-        return Samples(host_us, mark, stack, state, elapsed_us, gc_us, self._stacks())
+        return Samples(host_us, mark, stack, state, elapsed_us, gc_us, self._stacks)
 
+    @cached_property
     def _stacks(self) -> dict[int, Stack]:
         frames = {note["key"]: self._frame(note) for note in self.all("frame")}
         return {

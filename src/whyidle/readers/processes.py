@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from whyidle.model.run import Failure, Process, Worker
-from whyidle.readers.journals import read_journal
+from whyidle.readers.journals import Contents, read_journal
 from whyidle.readers.parallel import MANY_FILES, read_each
 from whyidle.readers.process import ProcessReader
 
@@ -48,11 +48,14 @@ def read_processes(
             on_damage(worker_paths[host, pid])
         return ProcessReader(contents, cwds).as_worker()
 
-    def unpack(path: Path, process: Process, with_causes: bool) -> Process:
-        return ProcessReader(read_journal(path), cwds).unpack(process, worker, with_causes)
-
     is_large = len(others) > MANY_FILES
-    read = functools.partial(_read, cwds=cwds, digest=digest if is_large else None)
+    # A large run's journals would not all fit in memory, so they are read again when needed.
+    load = read_journal if is_large else functools.cache(read_journal)
+
+    def unpack(path: Path, process: Process, with_causes: bool) -> Process:
+        return ProcessReader(load(path), cwds).unpack(process, worker, with_causes)
+
+    read = functools.partial(_read, load=load, cwds=cwds, digest=digest if is_large else None)
     processes = {}
     failures: dict[tuple[str, int], tuple[int, dict[str, Any]]] = {}
     for path, (process, its, is_worker, damaged) in zip(
@@ -76,8 +79,10 @@ def read_processes(
     return [process.unpacked() for process in processes.values()]
 
 
-def _read(path: Path, cwds: dict[str, str], digest: Digest | None) -> _Read:
-    contents = read_journal(path)
+def _read(
+    path: Path, load: Callable[[Path], Contents], cwds: dict[str, str], digest: Digest | None
+) -> _Read:
+    contents = load(path)
     reader = ProcessReader(contents, cwds)
     process = reader.as_process() if contents else None
     if process and digest and process.last_seen_unix_s is not None:

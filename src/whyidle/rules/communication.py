@@ -14,7 +14,7 @@ from whyidle.model.run import Collective
 from whyidle.rules.finding import Evidence, finding
 from whyidle.rules.forecast import Gain, loss
 from whyidle.rules.hang import named
-from whyidle.rules.stragglers import SMALLEST_WAIT_MS
+from whyidle.rules.stragglers import SMALLEST_WAIT_MS, crowding_ms
 from whyidle.units import milliseconds, number, ranks, size
 
 COMMUNICATION_SHARE = 0.25
@@ -81,8 +81,8 @@ def _usual_ms(seen: Evidence) -> float:
     process, cores = seen.account.process, seen.cores
     if process.device:
         return 0.0
-    crowding_ms = cores.queue_share * seen.steady.mean_ms if cores and cores.per_rank < 1 else 0
-    return min(USUAL_MS_PER_RANK * (process.world_size or 1), MOST_USUAL_MS) + crowding_ms
+    sharing_ms = crowding_ms(seen) if cores and cores.per_rank < 1 else 0
+    return min(USUAL_MS_PER_RANK * (process.world_size or 1), MOST_USUAL_MS) + sharing_ms
 
 
 def _costliest(traffic: list[Traffic]) -> tuple[Collective, float, float]:
@@ -103,8 +103,7 @@ def _costliest(traffic: list[Traffic]) -> tuple[Collective, float, float]:
 
 def _against_the_link(seen: Evidence, team: Team, comparison: Comparison) -> tuple[str, str, str]:
     world_size, traffic, link = team.attempt.world_size, comparison.traffic, seen.link
-    size_bytes = sum(each.size_bytes for each in traffic)
-    calls = comparison.calls
+    size_bytes, calls = comparison.size_bytes, comparison.calls
     is_laggy = comparison.communication_ms >= SLOW_CALL_MS * calls
     if size_bytes < LARGE_BYTES / 16 * calls and not is_laggy:
         gather = "Make fewer of them: stack values into one tensor, reduce metrics only when they "

@@ -43,7 +43,6 @@ def summarize_job(run: Run, found: Survey) -> Distributed | None:
     if found.team is None:
         return None
     attempt, comparison, link = found.team.attempt, found.team.comparison, link_of(run, found)
-    traffic = comparison.traffic if comparison else []
     return Distributed(
         world_size=attempt.world_size,
         hosts=len({process.host for process in attempt.processes}),
@@ -51,7 +50,7 @@ def summarize_job(run: Run, found: Survey) -> Distributed | None:
         restarts=sum(earlier.failed for earlier in found.attempts[:-1]),
         compared_steps=comparison.step_count if comparison else 0,
         collectives_per_step=comparison.calls if comparison else None,
-        bytes_per_step=sum(each.size_bytes for each in traffic) or None,
+        bytes_per_step=(comparison.size_bytes or None) if comparison else None,
         link=link.name if link else None,
         link_bytes_per_s=link.bytes_per_s if link else None,
     )

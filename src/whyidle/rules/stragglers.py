@@ -8,7 +8,13 @@ import numpy as np
 
 from whyidle.analysis import phases
 from whyidle.analysis.comparison import Comparison
-from whyidle.analysis.lateness import Late, Rotation, find_rotation, gain_without_ms
+from whyidle.analysis.lateness import (
+    Late,
+    Rotation,
+    find_rotation,
+    gain_if_shared_ms,
+    gain_without_ms,
+)
 from whyidle.analysis.team import Team
 from whyidle.model.report import PHASES, Finding
 from whyidle.model.run import Floats, Ints
@@ -42,14 +48,14 @@ def stragglers(seen: Evidence) -> Iterator[Finding]:
         yield _rotating(seen, team, rotation)
 
 
-def _crowding_ms(seen: Evidence) -> float:
+def crowding_ms(seen: Evidence) -> float:
     """The time for which a rank is ready to run and has no core, which upsets all their timing."""
     return seen.cores.queue_share * seen.steady.mean_ms if seen.cores else 0.0
 
 
 def _matters(seen: Evidence, lost_ms: float, share: float, by_chance: bool = False) -> bool:
     if by_chance or (seen.cores and seen.cores.per_rank < 1):
-        lost_ms -= _crowding_ms(seen)
+        lost_ms -= crowding_ms(seen)
     return lost_ms >= SMALLEST_WAIT_MS and seen.matters(lost_ms, share)
 
 
@@ -81,8 +87,7 @@ def _late(
     most_ms = max(seen.steady.mean_ms - loader_floor_ms(typical), 0)
     gain_ms = min(gain_without_ms(comparison, rows), most_ms)
     if reason.cause == "larger_batches":  # That work does not go away: the others take it on.
-        own = comparison.own_ms
-        gain_ms = min(gain_ms, float((own.max(axis=0) - own.mean(axis=0)).mean()))
+        gain_ms = min(gain_ms, gain_if_shared_ms(comparison.own_ms))
     found = _finding(
         seen, kind, lost_ms, reason, evidence, Gain(gain_ms, None, min(joint_ms, most_ms))
     )
