@@ -182,7 +182,7 @@ def test_real_collections_are_timed(real):
     assert (job.said[0], job.verdict["where"]) == ("RESIDUAL_HEAVY gc", job.line())
 
 
-@pytest.mark.parametrize(("model_ms", "slower_ms", "regained_ms"), [(12, 2.5, 2), (200, 50, 3)])
+@pytest.mark.parametrize(("model_ms", "slower_ms", "regained_ms"), [(12, 2.5, 2), (200, 50, 5)])
 def test_the_forecast_counts_a_cold_start_but_not_steps_that_differ(
     virtual, model_ms, slower_ms, regained_ms
 ):

@@ -19,6 +19,9 @@ from whyidle.model.run import Floats, Ints, Process, Timeline
 NO_WAIT_US = 100
 # Below this share of the step, a few samples at an indexing or a cast prove nothing.
 SMALLEST_SAMPLED_WAIT = 0.1
+# Without a sync, a lead that one step does not use up is there for the next. A queue holds only so
+# much.
+MOST_LEADS_QUEUED = 2
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def _marked(ledger: Ledger, idle: Idle, process: Process, share: Floats) -> list
     lead_us = np.bincount(leader_of, idle.waited_us[at])
 
     def until_the_next(time_us: Floats) -> Floats:
-        return np.minimum(np.add.reduceat(time_us * share, first), lead_us)
+        return np.minimum(np.add.reduceat(time_us * share, first), MOST_LEADS_QUEUED * lead_us)
 
     outside_us = idle.estimate_us * ~idle.in_model
     columns = {
@@ -92,7 +95,10 @@ def _marked(ledger: Ledger, idle: Idle, process: Process, share: Floats) -> list
                 calls=np.count_nonzero(in_its_groups == site // 2) / ledger.timed_count,
                 method=None if site % 2 else _method(timeline, first[own][0]),
                 followers=_lines(in_its_groups[in_its_groups != site // 2], process),
-                **{name: ledger.per_step_ms(us[own].sum()) for name, us in columns.items()},
+                **{
+                    name: ledger.per_step_ms(min(us[own].sum(), lead_us[own].sum()))
+                    for name, us in columns.items()
+                },
             )
         )
     return stalls

@@ -15,8 +15,8 @@ WORTHWHILE_SHARE = 0.05
 NARROWEST_RANGE = 1.1
 # However much is removed, a step is not forecast to shrink below this share of itself.
 LEAST_LEFT_SHARE = 0.01
-# A core takes up to this long to get back to speed after a pause at least as long,
-COLD_START_MS = 3
+# After a pause of the first length, a core takes up to the second to get back to speed,
+SHORTEST_PAUSE_MS, COLD_START_MS = 3, 5
 # and up to this share of the model's time. Steps that differ by more do different work.
 COLD_START_SHARE = 0.25
 
@@ -41,10 +41,10 @@ def loader_floor_ms(seen: Evidence) -> float:
 def cold_start_ms(seen: Evidence, pause_ms: float) -> float:
     """How much slower a model on the CPU runs after a pause, going by its quickest steps."""
     steady = seen.steady
-    if seen.account.process.device or pause_ms < COLD_START_MS:
+    if seen.account.process.device or pause_ms < SHORTEST_PAUSE_MS:
         return 0.0
     spread_ms = max(steady.model_ms - steady.quick_model_ms, 0)
-    return min(spread_ms, COLD_START_SHARE * steady.model_ms, COLD_START_MS)
+    return min(spread_ms, COLD_START_SHARE * steady.model_ms, COLD_START_MS, pause_ms)
 
 
 def loss(

@@ -109,7 +109,7 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosi
             "Make passes longer, or the data set's __iter__ and first read cheaper."
             if loader.persistent
             else f"DataLoader(persistent_workers=True){at(line)}",
-            Gain(wait_ms),
+            Gain(gain_ms),  # After each fork, the trainer also copies the pages that it writes.
         )
     if wait == "handoff":
         what = "Receiving and pinning" if loader.pins else "Receiving"
