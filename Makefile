@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test launchers lint benchmarks faults gpu
+.PHONY: demo test launchers lint benchmarks traces faults gpu
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
@@ -24,6 +24,10 @@ benchmarks: .venv/dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
 
+traces: .venv/dev .venv/hta/installed
+	$(BIN)/python benchmarks/live_agreement.py
+	$(BIN)/python benchmarks/trace_speed.py --peer .venv/hta/bin/python
+
 faults: .venv/dev .venv/peers/installed
 	$(BIN)/python benchmarks/faults/run.py --peers .venv/peers/bin
 
@@ -33,6 +37,7 @@ gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
 	status=0; \
 	$(PYTHON) -m pytest -m gpu || status=1; \
+	$(PYTHON) -m whyidle doctor || status=1; \
 	$(PYTHON) -m whyidle demo || status=1; \
 	$(PYTHON) benchmarks/overhead.py --pairs 3 || status=1; \
 	exit $$status
@@ -44,6 +49,11 @@ $(BIN)/python:
 .venv/peers/installed: | $(BIN)/python
 	$(PYTHON) -m venv .venv/peers
 	.venv/peers/bin/pip install torch==2.13.0 pillow traceml-ai==0.5.0 train-doctor==0.2.0
+	touch $@
+
+.venv/hta/installed: | $(BIN)/python
+	$(PYTHON) -m venv .venv/hta
+	.venv/hta/bin/pip install HolisticTraceAnalysis==0.5.0 'pandas<3'
 	touch $@
 
 .venv/demo: pyproject.toml | $(BIN)/python

@@ -36,6 +36,7 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
     summary = project.train(HEALTHY, env={**nvml, "NVML_UTIL": "5,95", "CUDA_VISIBLE_DEVICES": "0"})
     (gpu,) = summary["gpus"]
     assert gpu.pop("samples") >= 3
+    assert gpu.pop("energy_j") == pytest.approx(550.5 * summary["stages_s"]["total"], rel=0.5)
     card = read_run(project.path / "run").gpus[1]
     assert (card.nvlinks, card.pcie_generation, card.pcie_lanes) == (11, 5, 16)
     assert set(card.series.column("clock_reasons")) == {0x20}
@@ -50,15 +51,16 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
             "steady_util_pct_mean": 95,
             "memory_used_bytes_max": 20 << 30,
             "memory_total_bytes": 80 << 30,
-            "power_w_mean": 250.5,
+            "power_w_mean": 550.5,
             "power_limit_w": 700,
             "temperature_c_max": 61,
             "sm_clock_mhz_mean": 1980,
             "memory_clock_mhz_mean": 2619,
+            **{f"{part}_active_pct_mean": None for part in ("engine", "sm", "tensor", "dram")},
         }
     )
     assert kinds(summary) == ["COMPUTE_BOUND"]
-    assert "H100 80GB HBM3, 95% busy, 20.0/80 GiB, 250 W, 61 C, 1980 MHz" in project.result.stderr
+    assert "H100 80GB HBM3, 95% busy, 20.0/80 GiB, 550 W, 61 C, 1980 MHz" in project.result.stderr
     host = summary["host"]
     assert 0 < host["ram_used_bytes_max"] < host["ram_total_bytes"]
     assert 0 < host["job_cores_mean"] <= host["usable_cores"]
@@ -78,6 +80,22 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
 def test_utilization_is_a_symptom(project, nvml, util_pct, input_s, expected):
     source = ON_THE_SIMULATOR.format(input_s=input_s)
     assert kinds(project.train(source, env={**nvml, "NVML_UTIL": f"100,{util_pct}"})) == expected
+
+
+def test_a_hot_card_leads(project, nvml):
+    summary = project.train(HEALTHY, env={**nvml, "NVML_UTIL": "0,99", "NVML_FAULT": "hot"})
+    assert (summary["verdict"]["kind"], summary["verdict"]["cause"]) == ("THROTTLED", "thermal")
+    assert "900 of 1,980 MHz" in summary["verdict"]["evidence"]
+
+
+def test_activity_comes_through_gpm_and_a_narrow_link_is_noted(project, nvml):
+    faults = {"NVML_UTIL": "0,99", "NVML_SM": "21.5", "NVML_FAULT": "narrow"}
+    summary = project.train(HEALTHY, env={**nvml, **faults})
+    (gpu,) = summary["gpus"]
+    activity = [gpu[f"{part}_active_pct_mean"] for part in ("sm", "tensor", "dram")]
+    assert activity == [pytest.approx(21.5), pytest.approx(7), None]
+    assert kinds(summary)[0] == "COMPUTE_BOUND"
+    assert {"BUSY_BUT_LIGHT", "PCIE_DEGRADED"} <= {each["kind"] for each in summary["findings"]}
 
 
 def test_a_cpu_job_lists_the_visible_cards_as_unused(project, nvml):

@@ -32,6 +32,17 @@ def test_slowing_down(virtual, extra_ms, model_ms, said):
         assert job.verdict["speedup"] == pytest.approx(job.step_ms / 33, rel=0.05)
 
 
+@pytest.mark.parametrize(("last_ms", "said"), [(26, "COMPUTE_BOUND"), (80, "SLOWING_DOWN")])
+def test_a_short_cpu_run_must_slow_more_than_a_neighbour_could_make_it(virtual, last_ms, said):
+    job = virtual(f"""
+        net = Net()
+        for step, x in enumerate(batches(60)):
+            net.ms = 10 + {last_ms - 10} * step / 60
+            learn(net, net(x))
+    """)
+    assert job.said == [said]
+
+
 KEEPING = """
     simulator.count_memory()
     net, kept = Net(100, "sim"), []

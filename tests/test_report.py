@@ -83,9 +83,9 @@ def test_a_summary_reads_the_same_however_it_was_saved(finished, tmp_path, encod
     [
         (None, "No such file"),
         (b"", "empty"),
-        (b"\x89PNG\xff", "neither a run folder nor a whyidle summary"),
-        (b"[" * 100_000, "neither"),
-        (b'{"traceEvents": []}', "neither"),
+        (b"\x89PNG\xff", "neither a summary, a profiler trace nor"),
+        (b"[" * 100_000, "nested over the limit"),
+        (b'{"traceEvents": []}', "none of the PyTorch profiler's events"),
         (b'{"schema_version": 1, "verdict": 3}', "damaged"),
         (b'{"schema_version": 2, "verdict": {}}', "newer whyidle"),
     ],

@@ -15,6 +15,7 @@ from operator import sub
 from typing import Any
 
 VERSION = 1
+TRACES = "traces"
 FOLDER = "recordings"
 SUFFIX = ".journal"
 LAUNCHER = "launcher" + SUFFIX

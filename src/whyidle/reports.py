@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from whyidle import journal
 from whyidle.analysis.account import account_for
+from whyidle.model.log import Layout
 from whyidle.model.report import Finding, Report
 from whyidle.model.run import Run, UnreadableError
 from whyidle.readers.run_folder import journals_in, read_run
-from whyidle.readers.summary import read_summary
+from whyidle.readers.source import Progress
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
@@ -19,33 +21,42 @@ SUMMARY_JSON = "final_summary.json"
 SUMMARY_TEXT = "final_summary.txt"
 
 
-def report_on(path: Path, *other_nodes: Path) -> Report:
+def report_on(
+    *paths: Path, layout: Layout | None = None, progress: Progress | None = None
+) -> Report:
+    """The paths are all of one job."""
     try:
-        if other_nodes:
-            return diagnose(_read(*map(_recorded, (path, *other_nodes))))
-        if not path.is_dir():
-            return read_summary(path)
-        if journals_in(path):
-            return diagnose(_read(path))
-        if (path / SUMMARY_JSON).exists():
-            return read_summary(path / SUMMARY_JSON)
-        runs = [child for child in path.iterdir() if journals_in(child)]
+        runs = [path for path in paths if journals_in(path)]
+        others = [_or_its_summary(path) for path in paths if path not in runs]
+        profiles = [
+            run / journal.TRACES for run in runs if any((run / journal.TRACES).glob("*.json"))
+        ]
+        if not others and not profiles:
+            return diagnose(_read(*runs))
+        from whyidle.imported import Imported  # Only now, so that a plain run does not pay for it.
+
+        imported = Imported(layout or Layout(), progress)
+        for path in others:
+            imported.add(path, may_be_a_summary=len(paths) == 1)
+        for folder in profiles:
+            imported.add_profiles(folder)
+        return imported.report(diagnose(_read(*runs)) if runs else None)
     except OSError as error:
-        raise UnreadableError(f"{error.filename or path}: {error.strerror}") from None
-    if runs:
-        newest = max(runs, key=lambda run: run.stat().st_mtime)
-        raise UnreadableError(f"{path}: a folder of runs; name one, such as {newest}")
-    raise UnreadableError(f"{path}: not a run folder (it holds no recordings and no summary)")
+        raise UnreadableError(f"{error.filename or paths[0]}: {error.strerror}") from None
 
 
 def _read(*folders: Path) -> Run:
     return read_run(*folders, digest=account_for)
 
 
-def _recorded(path: Path) -> Path:
-    path.stat()
-    if not journals_in(path):
-        raise UnreadableError(f"{path}: no recordings; only nodes' run folders can be merged")
+def _or_its_summary(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    if (path / SUMMARY_JSON).exists():
+        return path / SUMMARY_JSON
+    if runs := [child for child in path.iterdir() if journals_in(child)]:
+        newest = max(runs, key=lambda run: run.stat().st_mtime)
+        raise UnreadableError(f"{path}: a folder of runs; name one, such as {newest}")
     return path
 
 

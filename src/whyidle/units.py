@@ -17,6 +17,10 @@ def milliseconds(time_ms: float) -> str:
     return f"{number(time_ms)} ms"
 
 
+def microseconds(time_us: float) -> str:
+    return f"{number(time_us)} us" if time_us < 100 else milliseconds(time_us / 1000)
+
+
 def duration(time_s: float) -> str:
     if time_s < 100:
         return f"{time_s:.1f} s"

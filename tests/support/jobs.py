@@ -156,5 +156,6 @@ def phases(summary):
 def kinds(summary):
     """Less the tips that depend on which card a test happens to run on."""
     tips = ("SMALL_BATCH", "FULL_PRECISION", "CUDNN_BENCHMARK", "GPU_UNUSED")
+    tips += ("BUSY_BUT_LIGHT", "BURSTY_GPU", "THROTTLED", "PCIE_DEGRADED")
     found = summary["findings"]
     return [f["kind"] for f in found if f["kind"] not in tips or f["severity"] != "info"]

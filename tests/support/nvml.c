@@ -1,15 +1,19 @@
 /* Stands in for libnvidia-ml.so.1 under the real nvidia-ml-py: two cards.
  *
  * NVML_UTIL   each card's utilization, as "90,10"
- * NVML_FAULT  no_driver, unsupported (as under MIG), lost (after a few calls), hang, or hot
- *             (the second card's clock is held down)
+ * NVML_SM     the SM activity that GPM gives; without it, there is no GPM
+ * NVML_FAULT  no_driver, unsupported (as under MIG), lost (after a few calls), hang, hot (the
+ *             second card's clock is held down), narrow (4 PCIe lanes), or shared (another
+ *             process is on the first card, and there is no NVLink)
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7,
+       DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
 
 static int fault(const char *name) {
     const char *chosen = getenv("NVML_FAULT");
@@ -60,7 +64,7 @@ int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long total_free_used[3])
 }
 
 int nvmlDeviceGetPowerUsage(void *handle, unsigned *milliwatts) {
-    *milliwatts = 250500;
+    *milliwatts = 550500;
     return fault("unsupported") ? NOT_SUPPORTED : OK;
 }
 
@@ -97,5 +101,66 @@ int nvmlDeviceGetMaxPcieLinkWidth(void *handle, unsigned *lanes) {
 
 int nvmlDeviceGetClockInfo(void *handle, int which, unsigned *mhz) {
     *mhz = which != 1 ? 2619 : fault("hot") && card(handle) ? 900 : 1980;
+    return OK;
+}
+
+int nvmlDeviceGetMaxClockInfo(void *handle, int which, unsigned *mhz) { *mhz = 1980; return OK; }
+
+int nvmlDeviceGetCurrPcieLinkWidth(void *handle, unsigned *lanes) {
+    *lanes = fault("narrow") ? 4 : 16;
+    return OK;
+}
+
+static double now_s(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+int nvmlDeviceGetTotalEnergyConsumption(void *handle, unsigned long long *millijoules) {
+    *millijoules = now_s() * 550500;
+    return OK;
+}
+
+int nvmlSystemGetDriverVersion(char *version, unsigned size) {
+    snprintf(version, size, "550.54.15");
+    return OK;
+}
+
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = 12040; return OK; }
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, unsigned *pid) {
+    *count = fault("shared") && !card(handle);
+    if (*count && !pid) return INSUFFICIENT_SIZE;
+    if (*count) *pid = 4242;
+    return OK;
+}
+
+int nvmlDeviceGetP2PStatus(void *a, void *b, int capability, int *status) {
+    *status = capability == 2 && !fault("shared") ? 0 : 5;
+    return OK;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(void *a, void *b, int *level) { *level = 50; return OK; }
+
+/* A GPM sample is the time at which it was taken. */
+struct metric { unsigned id; int status; double value; char *names[3]; };
+struct request { unsigned version, count; double *earlier, *later; struct metric metrics[]; };
+
+int nvmlGpmQueryDeviceSupport(void *handle, unsigned version_and_support[2]) {
+    version_and_support[1] = getenv("NVML_SM") != NULL;
+    return OK;
+}
+
+int nvmlGpmSampleAlloc(double **sample) { *sample = calloc(1, sizeof **sample); return OK; }
+
+int nvmlGpmSampleGet(void *handle, double *sample) { *sample = now_s(); return OK; }
+
+int nvmlGpmMetricsGet(struct request *request) {
+    if (request->version != 1 || *request->later - *request->earlier < 0.1) return INVALID_ARGUMENT;
+    for (struct metric *m = request->metrics; m < request->metrics + request->count; m++) {
+        m->status = m->id == 10 ? NOT_SUPPORTED : OK;
+        m->value = m->id == 2 ? atof(getenv("NVML_SM")) : m->id == 5 ? 7 : 99;
+    }
     return OK;
 }

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from whyidle.analysis.health import REASONS
 from whyidle.analysis.series import Window, during, mean_of
 from whyidle.model.run import Gpu
 
 # In one direction. NVLink's is that of Volta to Hopper; Blackwell's is twice as much.
 NVLINK_BYTES_PER_S = 25e9
 PCIE_3_LANE_BYTES_PER_S = 0.985e9
-
-# NVML's bits, in software and in hardware.
-_HELD_DOWN_BY = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}
 
 
 @dataclass(frozen=True)
@@ -50,5 +48,5 @@ def measure_clocks(gpu: Gpu, window: Window) -> Clocks | None:
     if mean_mhz is None:
         return None
     bits = np.nan_to_num(gpu.series.column("clock_reasons")[steadily]).astype(np.int64)
-    shares = {why: float(np.mean(bits & mask > 0)) for why, mask in _HELD_DOWN_BY.items()}
+    shares = {why: float(np.mean(bits & mask > 0)) for why, mask in REASONS.items()}
     return Clocks(mean_mhz, shares)

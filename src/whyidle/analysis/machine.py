@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from whyidle.analysis.health import active_stretch
 from whyidle.analysis.series import Window, during, max_of, mean_of
 from whyidle.model.report import GpuReadings, HostReadings
 from whyidle.model.run import Gpu, Node, Process, Run, Series
@@ -16,11 +17,11 @@ def gpu_readings(run: Run, steady: Window) -> list[GpuReadings]:
     named = {_bare(uuid) for process in run.processes for uuid in process.gpu_uuids}
     used = [gpu for gpu in run.gpus if gpu.uuid and _bare(gpu.uuid) in named]
     if used:
-        return [_readings(gpu, True, steady) for gpu in used]
+        return [readings_of(gpu, True, steady) for gpu in used]
     visible = [p.visible_gpus for p in run.processes if p.has_marks] or [run.visible_gpus]
     on_cpu = any(p.has_marks for p in run.processes) and not any(p.device for p in run.processes)
     return [
-        _readings(gpu, False if on_cpu else None, steady)
+        readings_of(gpu, False if on_cpu else None, steady)
         for gpu in run.gpus
         if any(_is_visible(gpu, setting) for setting in visible)
     ]
@@ -68,14 +69,13 @@ def _is_visible(gpu: Gpu, setting: str | None) -> bool:
     )
 
 
-def _readings(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
+def readings_of(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
     series = gpu.series
-    busy = np.flatnonzero(series.column("util_pct") > IDLE_UTIL_PCT)
-    active = np.ones(len(series.unix_s), dtype=bool)
-    if len(busy):
-        active[: busy[0]] = active[busy[-1] + 1 :] = False
-    in_steady = during(series, steady)
-    return GpuReadings(
+    active, in_steady = active_stretch(series), during(series, steady)
+    energy_j = series.column("energy_j")
+    # The counter starts again when the driver does.
+    used_j = np.maximum(np.diff(energy_j[~np.isnan(energy_j)]), 0)
+    readings = GpuReadings(
         index=gpu.index,
         uuid=gpu.uuid,
         name=gpu.name,
@@ -91,7 +91,13 @@ def _readings(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
         temperature_c_max=max_of(series, "temperature_c"),
         sm_clock_mhz_mean=mean_of(series, "sm_clock_mhz", active),
         memory_clock_mhz_mean=mean_of(series, "memory_clock_mhz", active),
+        energy_j=float(used_j.sum()) if len(used_j) else None,
+        engine_active_pct_mean=mean_of(series, "engine_active_pct", active),
+        sm_active_pct_mean=mean_of(series, "sm_active_pct", active),
+        tensor_active_pct_mean=mean_of(series, "tensor_active_pct", active),
+        dram_active_pct_mean=mean_of(series, "dram_active_pct", active),
     )
+    return {**readings, "host": gpu.host} if gpu.host else readings
 
 
 def host_readings(series: Series, steady: Window) -> HostReadings:

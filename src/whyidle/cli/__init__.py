@@ -10,7 +10,8 @@ import whyidle
 
 COMMANDS = {
     "run": "run a job unedited, and say why it is slow",
-    "report": "show the verdict on a recorded run",
+    "report": "diagnose a recorded run, profiler traces or GPU logs",
+    "doctor": "check this machine before a job is run on it",
     "demo": "see whyidle tell a fast input path from a slow one",
 }
 

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+QUIET_FOR_S = 1.0
+# In a log file, each update is a line of its own.
+UPDATE_S = {True: 0.2, False: 10.0}
 
 
 def show(text: str) -> None:
@@ -15,3 +23,33 @@ def show(text: str) -> None:
 
 def say(message: str) -> None:
     show(f"whyidle: {message}\n")
+
+
+def write(text: str) -> None:
+    """A command's result, on stdout."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would complain again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[Callable[[Path, float], None]]:
+    from whyidle.render.style import printable
+
+    is_a_terminal, has_shown = bool(sys.stderr and sys.stderr.isatty()), False
+    due_s = time.monotonic() + max(QUIET_FOR_S, UPDATE_S[is_a_terminal])
+
+    def progress(path: Path, share: float) -> None:
+        nonlocal due_s, has_shown
+        if time.monotonic() >= due_s:
+            due_s, has_shown = time.monotonic() + UPDATE_S[is_a_terminal], True
+            line = f"whyidle: reading {printable(path.name)[-50:]}: {share:.0%}"
+            show(f"\r{line}\x1b[K" if is_a_terminal else f"{line}\n")
+
+    try:
+        yield progress
+    finally:
+        if has_shown and is_a_terminal:
+            show("\r\x1b[K")

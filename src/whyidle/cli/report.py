@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
-from whyidle.cli.messages import say
+from whyidle.cli.arguments import positive
+from whyidle.cli.messages import say, showing_progress, write
+from whyidle.model.log import Layout
 from whyidle.model.run import UnreadableError
 from whyidle.render.data import render_json
 from whyidle.render.style import Style, printable
@@ -18,26 +19,41 @@ from whyidle.reports import report_on
 def main(words: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="whyidle report",
-        description="Show the verdict on a run that has finished, crashed or is still going.",
+        description="Diagnose a run, finished or not, or the traces and logs of one job.",
     )
     parser.add_argument(
         "paths",
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="a run folder, the folders of one job's nodes, or a final_summary.json",
+        help="a run folder, a final_summary.json, a profiler trace or a folder of them, or the "
+        "output of nvidia-smi, DCGM or vmstat",
     )
     parser.add_argument("--json", action="store_true", help="print the whole summary as JSON")
+    group = parser.add_argument_group("for a log that does not describe itself")
+    group.add_argument(
+        "--columns",
+        default="",
+        metavar="NAMES",
+        help="its columns as --query-gpu or dmon names them, with _ for any to skip",
+    )
+    group.add_argument(
+        "--gpus",
+        type=positive,
+        metavar="N",
+        help="how many GPUs take turns, with no index column",
+    )
     options = parser.parse_args(words)
+    columns = tuple(name.strip() for name in options.columns.split(",") if options.columns)
     try:
-        report = report_on(*options.paths)
+        with showing_progress() as progress:
+            layout = Layout(columns, options.gpus)
+            report = report_on(*options.paths, layout=layout, progress=progress)
     except UnreadableError as error:
         say(printable(str(error)))
         return 2
-    text = render_json(report) if options.json else render_text(report, Style.of(sys.stdout))
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
-    except BrokenPipeError:  # As under `| head`. Python would complain again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for gap in report["not_measured"]:
+        if gap["what"].endswith("truncated"):
+            say(printable(f"warning: could not read {gap['what']}"))
+    write(render_json(report) if options.json else render_text(report, Style.of(sys.stdout)))
     return 0

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from whyidle import journal, marks
+from whyidle.cli.arguments import positive
 from whyidle.cli.hangs import announcing_hangs
 from whyidle.cli.messages import say, show
 from whyidle.launch.command import job_command, job_name, torchrun_command
@@ -19,6 +20,8 @@ from whyidle.launch.signals import Relay, exit_as
 USAGE = """whyidle run [OPTIONS] script.py [ARGS]
        whyidle run [OPTIONS] -m module [ARGS]
        whyidle run [OPTIONS] -- COMMAND [ARGS]"""
+
+PROFILE_AFTER_STEPS = 20
 
 TORCHRUN_OPTIONS = {
     "nproc_per_node": ("N", "start N ranks on this node"),
@@ -36,7 +39,7 @@ def main(words: list[str]) -> int:
         recording = _start_recording(options, command)
         try:
             with announcing_hangs(recording.folder) if recording else contextlib.nullcontext():
-                returncode = run_job(command, recording, relay)
+                returncode = run_job(command, recording, relay, _profile_after(options))
         except CannotStartError as error:
             say(str(error))
             return error.exit_code
@@ -68,11 +71,26 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="how long ranks may wait for a stuck one before it is a hang (default: %(default).0f)",
     )
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="also record a few steps with torch.profiler; later steps are not timed",
+    )
+    parser.add_argument(
+        "--profile-after",
+        type=positive,
+        metavar="STEPS",
+        help=f"the same, after so many steps (default: {PROFILE_AFTER_STEPS})",
+    )
     group = parser.add_argument_group("to start the job with torchrun")
     for name, (value, meaning) in TORCHRUN_OPTIONS.items():
         spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
         group.add_argument(*spellings, metavar=value, help=meaning)
     return parser
+
+
+def _profile_after(options: argparse.Namespace) -> int:
+    return int(options.profile_after or PROFILE_AFTER_STEPS * options.profile)
 
 
 def _seconds(text: str) -> float:
@@ -87,7 +105,7 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     # Long options are ours. The job's words start at the first that is not one.
     own = 0
     while own < len(words) and words[own] != "--" and words[own].startswith(("--", "-h")):
-        own += 1 if "=" in words[own] else 2
+        own += 1 if "=" in words[own] or words[own] == "--profile" else 2
     options, rest = parser.parse_args(words[:own]), words[own:]
     if rest in ([], ["--"]):
         parser.error("name a script, a module or a command to run")

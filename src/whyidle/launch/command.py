@@ -23,14 +23,14 @@ def torchrun_command(options: dict[str, str], words: list[str]) -> list[str]:
         flags += ["--standalone", "--local-addr=127.0.0.1"]  # On a free port.
     if words[0] == "--" or _is_a_program(words[0]):
         words = ["--no-python", *words[words[0] == "--" :]]
-    return [_python(), "-m", _TORCHRUN, *flags, *words]
+    return [job_python(), "-m", _TORCHRUN, *flags, *words]
 
 
 def job_command(words: list[str]) -> list[str]:
     """Python's own arguments, or a whole command if it follows `--` or can only be one."""
     if words[0] == "--":
         return words[1:]
-    return words if _is_a_program(words[0]) else [_python(), *words]
+    return words if _is_a_program(words[0]) else [job_python(), *words]
 
 
 def _is_a_program(word: str) -> bool:
@@ -39,7 +39,7 @@ def _is_a_program(word: str) -> bool:
     return os.sep in word or not os.path.exists(word)
 
 
-def _python() -> str:
+def job_python() -> str:
     # Installed on its own, as pipx does, whyidle is not where the user's torch is.
     if importlib.util.find_spec("torch") is not None:
         return sys.executable
@@ -55,11 +55,12 @@ def job_name(command: list[str]) -> str:
     return os.path.basename(command[0])
 
 
-def job_environment(folder: Path, hang_after_s: float) -> dict[str, str]:
+def job_environment(folder: Path, hang_after_s: float, profile_after: int) -> dict[str, str]:
     inherited = os.environ.get("PYTHONPATH")
     return {
         **os.environ,
         "PYTHONPATH": _BOOT + os.pathsep + inherited if inherited else _BOOT,
         probe.FOLDER_VARIABLE: str(folder.absolute()),
         probe.HANG_VARIABLE: str(hang_after_s),
+        probe.PROFILE_VARIABLE: str(profile_after),
     }

@@ -9,6 +9,7 @@ from typing import Any
 import pynvml
 
 from whyidle.journal import Notes
+from whyidle.launch.activity import Activity
 
 _PERMANENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
@@ -54,14 +55,29 @@ _READINGS: dict[str, Callable[[Any], float]] = {
     "sm_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM),
     "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
     "clock_reasons": _clock_reasons,
+    "energy_j": lambda handle: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000,
+    "pcie_generation": pynvml.nvmlDeviceGetCurrPcieLinkGeneration,
+    "pcie_lanes": pynvml.nvmlDeviceGetCurrPcieLinkWidth,
+}
+# These never change, so they are asked for only until the driver has answered.
+_CONSTANTS: dict[str, Callable[[Any], float]] = {
+    "max_sm_clock_mhz": lambda card: pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_SM),
+    "default_power_limit_w": lambda card: (
+        pynvml.nvmlDeviceGetPowerManagementDefaultLimit(card) / 1000
+    ),
+    "max_pcie_generation": pynvml.nvmlDeviceGetMaxPcieLinkGeneration,
+    "max_pcie_lanes": pynvml.nvmlDeviceGetMaxPcieLinkWidth,
 }
 
 
-class _Card:
+class Card:
     def __init__(self, index: int) -> None:
         self.index = index
-        self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        self._readings = dict(_READINGS)
+        self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        self._readings = {**_READINGS, **_CONSTANTS}
+        self._activity = None
+        with contextlib.suppress(pynvml.NVMLError, AttributeError):
+            self._activity = Activity(self.handle)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -75,7 +91,7 @@ class _Card:
 
     def _fact(self, read: Callable[[Any], Any]) -> Any:
         try:
-            return read(self._handle)
+            return read(self.handle)
         except (pynvml.NVMLError, UnicodeDecodeError):
             return None
 
@@ -83,10 +99,14 @@ class _Card:
         values: dict[str, Any] = {"index": self.index}
         for name, read in list(self._readings.items()):
             try:
-                values[name] = read(self._handle)
+                values[name] = read(self.handle)
             except pynvml.NVMLError as error:
                 if error.value in _PERMANENT:
                     del self._readings[name]
+            if name in _CONSTANTS and name in values:
+                del self._readings[name]
+        with contextlib.suppress(pynvml.NVMLError):
+            values.update(self._activity.read() if self._activity else {})
         return values
 
 
@@ -97,11 +117,11 @@ def sample_gpus() -> Iterator[Notes]:
     except pynvml.NVMLError as error:
         yield [_gap("GPU readings", f"No NVIDIA driver answered: {error}.")]
         return
-    cards: list[_Card] = []
+    cards: list[Card] = []
     notes = [] if count else [_gap("GPU readings", "The driver lists no GPU.")]
     for index in range(count):
         try:
-            cards.append(_Card(index))
+            cards.append(Card(index))
         except pynvml.NVMLError as error:
             notes.append(_gap(f"GPU {index}", f"The driver refused it: {error}."))
     notes += [("gpu_card", card.describe()) for card in cards]

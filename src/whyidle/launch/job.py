@@ -16,9 +16,13 @@ class CannotStartError(Exception):
         self.exit_code = 127 if missing else 126
 
 
-def run_job(command: list[str], recording: Recording | None, relay: Relay) -> int:
+def run_job(
+    command: list[str], recording: Recording | None, relay: Relay, profile_after: int = 0
+) -> int:
     """Wait for the job, for as long as it takes. A negative result is the signal that ended it."""
-    environment = job_environment(recording.folder, recording.hang_after_s) if recording else None
+    environment = None
+    if recording:
+        environment = job_environment(recording.folder, recording.hang_after_s, profile_after)
     try:
         # Open descriptors are the job's too: `--data <(zcat train.gz)` arrives as one.
         job = subprocess.Popen(command, env=environment, close_fds=False)

@@ -100,11 +100,16 @@ class Distributed(TypedDict):
     link_bytes_per_s: float | None
 
 
-class _OnAHost(TypedDict, total=False):
+class _Activity(TypedDict, total=False):
     host: str | None
+    energy_j: float | None
+    engine_active_pct_mean: float | None
+    sm_active_pct_mean: float | None
+    tensor_active_pct_mean: float | None
+    dram_active_pct_mean: float | None
 
 
-class GpuReadings(_OnAHost):
+class GpuReadings(_Activity):
     index: int
     uuid: str | None
     name: str | None
@@ -157,7 +162,60 @@ class Hardware(TypedDict):
     answer: str
 
 
+class Kernel(TypedDict):
+    name: str
+    count: int
+    time_us: float
+
+
+class Copies(TypedDict):
+    direction: str
+    pageable: bool
+    count: int
+    bytes: float | None
+    time_us: float
+
+
+class TracedDevice(TypedDict):
+    rank: int | None
+    index: int
+    name: str | None
+    kernels: int
+    span_us: float
+    busy_us: float
+    startup_us: float
+    steady_us: float
+    steady_busy_us: float
+    idle_us: dict[str, float]
+    communication_us: float
+    exposed_communication_us: float
+    short_kernel_share: float | None
+    tensor_core_share: float | None
+    top_kernels: list[Kernel]
+    copies: list[Copies]
+
+
+class TraceSummary(TypedDict):
+    kernels: int
+    span_us: float | None
+    busy_us: float
+    devices: list[TracedDevice]
+    judged_device: int | None
+
+
+class Topology(TypedDict):
+    links: dict[str, str]
+    cpu_affinity: dict[str, str | None]
+
+
+class Input(TypedDict):
+    name: str
+    format: str
+
+
 class _Causes(TypedDict, total=False):
+    inputs: list[Input]
+    topology: Topology | None
     costs: list[Cost]
     loader: LoaderCosts | None
     hardware: Hardware | None
@@ -175,7 +233,7 @@ class Report(_Causes):
     ranks: list[Rank]
     gpus: list[GpuReadings]
     host: HostReadings | None
-    trace: None
+    trace: TraceSummary | None
     cost: None
     serving: None
     not_measured: list[Gap]

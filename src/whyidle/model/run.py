@@ -195,6 +195,8 @@ class Process:
     last_seen_unix_s: float | None = None  # None if it made no mark.
     collectives: dict[int, Collective] = field(default_factory=dict)
     failure: Failure | None = None
+    profiled_from_us: int | None = None
+    why_not_profiled: str | None = None
     # In a large run, timelines and all that explains them stay packed until they are asked for.
     unpack: Callable[[bool], Process] | None = None
     digest: object = None  # What the analysis made of them while they were being read.
@@ -230,6 +232,7 @@ class Gpu:
     nvlinks: int | None = None
     pcie_generation: int | None = None
     pcie_lanes: int | None = None
+    host: str | None = None  # Only in a log of several hosts.
 
 
 @dataclass

@@ -8,6 +8,7 @@ from whyidle.probe.imports import when_imported
 
 FOLDER_VARIABLE = "WHYIDLE_RUN"
 HANG_VARIABLE = "WHYIDLE_HANG_AFTER_S"
+PROFILE_VARIABLE = "WHYIDLE_PROFILE_AFTER"
 
 run_folder: str | None = None
 

@@ -13,6 +13,7 @@ from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import methods
 from whyidle.probe.identity import declare_backend, note_identity
+from whyidle.probe.profiling import profiling
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.sampler import sampler
 from whyidle.probe.tensors import first_tensor
@@ -43,11 +44,12 @@ class Training:
             sampler.trainer = lane
             sampler.start()
 
-    def finished(self, lane: Lane, deed: int) -> None:
+    def finished(self, lane: Lane, deed: int, key: int) -> None:
         """Memory is read at the same point of every step, or its swings would hide its trend."""
         lane.resolve_events()
         if deed == self._deed and lane is device_clock.lane:
             vitals.read_those_due(vitals.TRAINER)
+            profiling.turn_ended(deed, key)
 
     def look_for_device(self, values: Any) -> None:
         """Only a tensor that is already on a device proves that the job has a context there."""

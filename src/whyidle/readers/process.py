@@ -97,6 +97,8 @@ class ProcessReader:
                 for n in self.all("recompile")
             ],
             settings=self._settings(),
+            profiled_from_us=self._last("profile_began").get("at_us"),
+            why_not_profiled=self._last("not_profiled").get("why"),
             failed_hooks={note["hook"]: note["reason"] for note in self.all("hook_failed")},
         )
 

@@ -12,7 +12,7 @@ from typing import TextIO
 WIDTH = 80
 
 _UNSAFE = ("Cc", "Cs", "Zl", "Zp")  # Controls, undecodable bytes and line breaks.
-_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(ms|s|min|h|MiB|GiB|GB/s)\b)")
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(us|ms|s|min|h|MiB|GiB|GB/s)\b)")
 _GLUE = "\0"  # A space that lines do not break at. Printable text holds none.
 _COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1;32"}
 _TITLES = {

@@ -16,6 +16,7 @@ from whyidle.model.report import (
     Steps,
     Times,
 )
+from whyidle.render import files
 from whyidle.render.style import Style, paragraph, title
 from whyidle.units import count, duration, milliseconds, number, ranks
 
@@ -25,13 +26,20 @@ GIB = 1 << 30
 
 
 def render_text(report: Report, style: Style) -> str:
-    lead = [paragraph("", _ending(report)), _verdict(report, style)]
+    is_a_run = report["job"]["name"] or not report.get("inputs")
+    title_line = _ending(report) if is_a_run else files.inputs_line(report["inputs"])
+    lead = [paragraph("", title_line), _verdict(report, style)]
     lead.append(_steps(report["steps"], _whose(report), style))
-    stages = paragraph("Time: ", _stages(report["stages_s"]))
-    host = paragraph("Host: ", _host(report["host"]))
-    gpus = paragraph("GPU:  ", _gpus(report["gpus"]))
-    context = [paragraph("Ranks: ", _ranks(report)), stages, gpus, host, _gaps(report)]
-    for least_needed in (stages, host, gpus):  # They stay in the JSON.
+    stages = paragraph("Time: ", _stages(report["stages_s"]) if is_a_run else "")
+    host = paragraph("Host: ", _host(report["host"]) if is_a_run or report["host"] else "")
+    gpus = paragraph("GPU:  ", _gpus(report["gpus"]) if is_a_run or report["gpus"] else "")
+    idle, work = [], []
+    if report["trace"] and (device := files.judged(report["trace"])):
+        idle = files.idle_lines(report["trace"], device)
+        work = [files.kernel_line(device), *files.top_kernels(device), files.copy_lines(device)]
+    context = [paragraph("Ranks: ", _ranks(report)), idle, *work, stages, gpus, host, _gaps(report)]
+    # They stay in the JSON. A trace's own report keeps its kernels, and may scroll.
+    for least_needed in (stages, host, *reversed(work), gpus) if is_a_run else ():
         if sum(map(len, lead + context)) > SCREEN_LINES:
             least_needed.clear()
     sections = [*lead, [line for lines in context for line in lines]]
@@ -182,12 +190,14 @@ def _gpus(gpus: list[GpuReadings]) -> str:
     power = _known(gpu["power_w_mean"] for gpu in gpus)
     heat = _known(gpu["temperature_c_max"] for gpu in gpus)
     clock = _known(gpu["sm_clock_mhz_mean"] for gpu in gpus)
+    activity = _known(gpu.get("sm_active_pct_mean") for gpu in gpus)
 
     name = (gpus[0]["name"] or "unnamed").removeprefix("NVIDIA ")
     facts = [name if len(gpus) == 1 else f"{len(gpus)} x {name}"]
     if utils:
         spread = f"{min(utils):.0f}-" if round(min(utils)) != round(max(utils)) else ""
         facts.append(f"{spread}{max(utils):.0f}% busy")
+    facts += [f"SMs {fmean(activity):.0f}% active"] if activity else []
     facts += [f"{max(used) / GIB:.1f}/{max(total) / GIB:.0f} GiB"] if used and total else []
     facts += [f"{fmean(power):.0f} W"] if power else []
     facts += [f"{max(heat):.0f} C"] if heat else []
@@ -205,6 +215,8 @@ def _host(host: HostReadings | None) -> str:
     facts = []
     if host["job_cores_mean"] is not None and host["usable_cores"]:
         facts.append(f"{host['job_cores_mean']:.1f}/{host['usable_cores']:.3g} cores")
+    elif host["cpu_pct_mean"] is not None:
+        facts.append(f"CPU {host['cpu_pct_mean']:.0f}% busy")
     if host["ram_used_bytes_max"] is not None and host["ram_total_bytes"]:
         used, total = host["ram_used_bytes_max"] / GIB, host["ram_total_bytes"] / GIB
         facts.append(f"{used:.1f}/{total:.0f} GiB RAM")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whyidle.analysis.copies import Copies
+from whyidle.analysis.idle import UNCLEAR_IDLE_SHARE
 from whyidle.analysis.stalls import Stall
 from whyidle.model.report import Finding
 from whyidle.rules.finding import Evidence, at
@@ -24,8 +25,8 @@ STARVED_SHARE_OF_MODEL = 0.5
 STARVED_SHARE = 0.25
 # A GPU that the driver calls this busy is not waiting for launches, whatever the lag says.
 BUSY_UTIL_PCT = 90
-# Of starved time, the share that was truly idle in random simulated phases: the median, and the
-# tenth percentile.
+# Of starved time, the share that is truly idle: about the median and the tenth percentile, both in
+# random simulated phases and in the launch-bound traces of real GPUs.
 USUAL_IDLE_SHARE, LOW_IDLE_SHARE = 0.8, 0.38
 
 
@@ -159,20 +160,25 @@ def of_the_copies(
     return "bandwidth", f"{evidence}. It is pinned, so the link is the limit.", fix
 
 
+def idle_between_kernels(starved: float, unclear: float) -> float:
+    return USUAL_IDLE_SHARE * starved + UNCLEAR_IDLE_SHARE * unclear
+
+
 def launch_bound(seen: Evidence) -> Iterator[Finding]:
     overlap, util_pct = seen.causes.overlap, seen.gpu_util_pct
     if overlap is None or (util_pct or 0) >= BUSY_UTIL_PCT:
         return
     explained_ms = seen.explained_ms["launches"] + seen.explained_ms["forward"]
     starved_ms = overlap.starved_ms - explained_ms
-    if starved_ms < STARVED_SHARE_OF_MODEL * (seen.steady.model_ms - explained_ms):
+    short_ms = starved_ms + UNCLEAR_IDLE_SHARE * overlap.unclear_ms
+    if short_ms < STARVED_SHARE_OF_MODEL * (seen.steady.model_ms - explained_ms):
         return
     if not seen.matters(starved_ms, STARVED_SHARE):
         return
-    idle_ms = USUAL_IDLE_SHARE * starved_ms
+    idle_ms = idle_between_kernels(starved_ms, overlap.unclear_ms)
     if util_pct is not None:  # Kernels' time, by the driver's count.
         gaps_ms = seen.steady.model_ms - explained_ms - util_pct / 100 * seen.steady.mean_ms
-        idle_ms = min(max(gaps_ms, LOW_IDLE_SHARE * starved_ms), starved_ms)
+        idle_ms = min(max(gaps_ms, LOW_IDLE_SHARE * starved_ms), short_ms)
     evidence = f"For {seen.of_the_step(starved_ms)}, the GPU has no kernel queued behind the last."
     spot = seen.causes.forward_spot
     is_one_function = spot is not None and spot.share >= 0.5
@@ -192,7 +198,7 @@ def launch_bound(seen: Evidence) -> Iterator[Finding]:
         evidence=evidence,
         fix=f"Give each launch more work: a larger batch, a fused optimizer, or {graphs}.",
         where=spot.where if spot and is_one_function else None,
-        gain=Gain(idle_ms, LOW_IDLE_SHARE * starved_ms, 0.95 * starved_ms),
+        gain=Gain(idle_ms, LOW_IDLE_SHARE * starved_ms, 0.95 * (starved_ms + overlap.unclear_ms)),
     )
     found["headline"] = "the GPU finishes kernels faster than Python launches them."
     if found["severity"] == "critical":

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import json
-from typing import cast
-
-import numpy as np
+from dataclasses import replace
 
 from whyidle.analysis import machine
 from whyidle.analysis.account import Account
-from whyidle.analysis.series import Window
+from whyidle.analysis.health import Health, measure_health
+from whyidle.analysis.series import Window, during
 from whyidle.analysis.survey import survey
 from whyidle.model.report import (
     PHASES,
     SCHEMA_VERSION,
     Finding,
+    GpuReadings,
     Job,
     LoaderCosts,
     Report,
     Stages,
     Steps,
-    Times,
 )
 from whyidle.model.run import Run
 from whyidle.rules import gaps, incomplete
+from whyidle.rules.blank import no_steps, plain, times_of
 from whyidle.rules.endings import endings
 from whyidle.rules.evidence import gather
 from whyidle.rules.hardware import hardware
@@ -46,7 +45,7 @@ def diagnose(run: Run) -> Report:
     window = windows.get(account.process.host) if account else None
     host = machine.host_readings(node.host, window) if node.host else None
     if seen:
-        findings = ranked_findings(seen)
+        findings = ranked_findings(seen, _healths(run, windows, gpus))
         is_one_of_many = not found.stands_for_all(seen.account)
         for each in findings:
             is_of_all = each["kind"].endswith(("STRAGGLER", "COMMUNICATION_BOUND"))
@@ -66,6 +65,7 @@ def diagnose(run: Run) -> Report:
         schema_version=SCHEMA_VERSION,
         status=run.status,
         job=_job(run, findings[0]),
+        inputs=[],
         verdict=findings[0],
         findings=findings,
         steps=_steps(account),
@@ -79,6 +79,7 @@ def diagnose(run: Run) -> Report:
         hardware=limits,
         gpus=gpus,
         host=host,
+        topology=None,
         trace=None,
         cost=None,
         serving=None,
@@ -87,7 +88,7 @@ def diagnose(run: Run) -> Report:
             *(gaps.in_the_steps(account, seen) if account else ()),
         ],
     )
-    return cast(Report, json.loads(json.dumps(report)))  # No NumPy number reaches a caller.
+    return plain(report)
 
 
 def find_hang(run: Run) -> Finding | None:
@@ -103,6 +104,17 @@ def _with(stops: list[Finding], findings: list[Finding]) -> list[Finding]:
     past = [each for each in stops if each["severity"] != "critical"]
     warnings = sum(each["severity"] != "info" for each in findings)
     return final + findings[:warnings] + past + ([] if final else findings[warnings:])
+
+
+def _healths(run: Run, windows: dict[str, Window], readings: list[GpuReadings]) -> list[Health]:
+    """Of the job's cards on every node, over that node's steady state."""
+    used = {each["uuid"] for each in readings if each["used_by_job"]}
+    return [
+        measure_health(replace(gpu, host=host if run.nodes else None), steadily)
+        for host, window in windows.items()
+        for gpu in run.on(host).gpus
+        if gpu.uuid in used and (steadily := during(gpu.series, window)) is not None
+    ]
 
 
 def _loader(account: Account | None) -> LoaderCosts | None:
@@ -137,17 +149,13 @@ def _job(run: Run, verdict: Finding) -> Job:
 
 def _steps(account: Account | None) -> Steps:
     steady = account.steady if account else None
-    times = Times(mean=None, median=None, p95=None, p99=None)
-    if steady:
-        median, p95, p99 = map(float, np.percentile(steady.step_ms, (50, 95, 99)))
-        times = Times(mean=steady.mean_ms, median=median, p95=p95, p99=p99)
     return Steps(
         count=account.count if account else 0,
         warmup_count=account.warmup_count if account else 0,
         timed_count=len(steady.step_ms) if steady else 0,
         found_by=account.found_by if account else None,
         clock=None if account is None else "device" if account.on_device_clock else "host",
-        time_ms=times,
+        time_ms=times_of(steady.step_ms) if steady else no_steps()["time_ms"],
         phases_ms={name: steady.phases_ms.get(name) if steady else None for name in PHASES},
         validation_ms=(steady.validation_ms or None) if steady else None,
         spans_ms=steady.spans_ms if steady else {},

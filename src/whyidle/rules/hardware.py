@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from whyidle.model.report import Finding, Hardware
-from whyidle.rules.device import USUAL_IDLE_SHARE
+from whyidle.rules.device import idle_between_kernels
 from whyidle.rules.finding import Evidence
 from whyidle.rules.forecast import loader_floor_ms
 from whyidle.rules.healthy import MODEL_SHARE, supply_is_unclear
@@ -49,7 +49,7 @@ def _with_a_gpu_twice_as_fast(seen: Evidence) -> float | None:
     overlap, steady = seen.causes.overlap, seen.steady
     if overlap is None:
         return None
-    busy_ms = steady.model_ms - USUAL_IDLE_SHARE * overlap.starved_ms - overlap.unclear_ms / 2
+    busy_ms = steady.model_ms - idle_between_kernels(overlap.starved_ms, overlap.unclear_ms)
     host_ms = overlap.host_other_ms
     if 1 - seen.share(busy_ms) >= FULL_QUEUE_IDLE_SHARE:
         host_ms += overlap.host_model_ms

@@ -37,8 +37,12 @@ def compute_bound(seen: Evidence) -> Finding | None:
             "little behind the host."
         )
         fix = "Double the batch. If the step time barely grows, the job was launch-bound."
-    elif seen.causes.overlap is not None:
-        evidence += " The GPU had work queued throughout."
+    elif overlap := seen.causes.overlap:
+        # A phase that ends with a queue may have begun with none.
+        is_sure = overlap.model_idle_bound_ms <= DOUBTFUL_SHARE * steady.model_ms
+        is_sure |= (seen.gpu_util_pct or 0) >= BUSY_UTIL_PCT
+        supply = "had work queued throughout" if is_sure else "ended each phase with a queue"
+        evidence += f" The GPU {supply}."
     return finding(
         "COMPUTE_BOUND",
         "info",

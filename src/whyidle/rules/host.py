@@ -8,7 +8,7 @@ from whyidle.analysis.cores import Cores
 from whyidle.analysis.loading import Loading
 from whyidle.analysis.series import Window, during, max_of, mean_of
 from whyidle.model.report import Finding
-from whyidle.model.run import Run
+from whyidle.model.run import Mask, Run, Series
 from whyidle.rules.finding import Evidence, at, finding, place
 from whyidle.rules.forecast import Gain, bounded, loss
 from whyidle.units import count, size
@@ -155,24 +155,10 @@ def host_pressure(run: Run, window: Window, waits_for_data: bool) -> Iterator[Fi
     if run.host is None:
         return
     steadily = during(run.host, window)
-    swap_rate = mean_of(run.host, "swap_in_bytes_per_s", steadily) or 0
-    if steadily is not None and swap_rate >= SWAP_IN_BYTES_PER_S:
-        yield _pressure(
-            "swap",
-            "the machine is swapping.",
-            f"It reads {size(swap_rate)} a second back from swap.",
-            "Use fewer workers, a lower prefetch_factor or a smaller cache, or get more RAM.",
-        )
-    io_wait_pct = mean_of(run.host, "io_wait_pct", steadily) or 0
-    if waits_for_data and io_wait_pct >= IO_WAIT_PCT:
-        rate = mean_of(run.host, "disk_read_bytes_per_s", steadily)
-        yield _pressure(
-            "io_wait",
-            "the cores sit waiting for a disk.",
-            f"I/O wait is {io_wait_pct:.0f}% of CPU time"
-            + (f", at {size(rate)} read a second." if rate else "."),
-            "Copy the data to a local SSD, or pack it so that it is read in order.",
-        )
+    if steadily is not None:
+        yield from swapping(run.host, steadily)
+    if waits_for_data:
+        yield from waiting_for_a_disk(run.host, steadily)
     used, total = max_of(run.host, "shm_used_bytes"), max_of(run.host, "shm_total_bytes")
     has_workers = any(its.workers for p in run.processes for its in p.loaders.values())
     if has_workers and used is not None and total:
@@ -185,6 +171,34 @@ def host_pressure(run: Run, window: Window, waits_for_data: bool) -> Iterator[Fi
                 "was seen in use. When it is full they hang or die.",
                 "Enlarge it (docker run --shm-size=8g), or lower num_workers and prefetch_factor.",
             )
+
+
+def swapping(host: Series, judged: Mask | None) -> Iterator[Finding]:
+    swap_rate = mean_of(host, "swap_in_bytes_per_s", judged) or 0
+    if swap_rate >= SWAP_IN_BYTES_PER_S:
+        yield _pressure(
+            "swap",
+            "the machine is swapping.",
+            f"It reads {size(swap_rate)} a second back from swap.",
+            "Use fewer workers, a lower prefetch_factor or a smaller cache, or get more RAM.",
+        )
+
+
+def waiting_for_a_disk(
+    host: Series, judged: Mask | None, blocked: float | None = None
+) -> Iterator[Finding]:
+    """`blocked` is how many processes wait, if that is telling by itself."""
+    io_wait_pct = mean_of(host, "io_wait_pct", judged) or 0
+    if io_wait_pct >= IO_WAIT_PCT or blocked:
+        rate = mean_of(host, "disk_read_bytes_per_s", judged)
+        yield _pressure(
+            "io_wait",
+            "the cores sit waiting for a disk.",
+            f"I/O wait is {io_wait_pct:.0f}% of CPU time"
+            + (f", with {blocked:.1f} processes blocked" if blocked else "")
+            + (f", at {size(rate)} read a second." if rate else "."),
+            "Copy the data to a local SSD, or pack it so that it is read in order.",
+        )
 
 
 def _pressure(cause: str, headline: str, evidence: str, fix: str) -> Finding:

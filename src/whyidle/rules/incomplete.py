@@ -15,28 +15,28 @@ OTHER_THREADS_SHARE = 0.25
 def too_few_steps(run: Run, account: Account | None) -> Finding:
     if account is not None:
         timed = len(account.steady.step_ms) if account.steady else 0
-        return _incomplete(
+        return incomplete(
             "too few steps to judge.",
             f"The job took {count(account.count, 'step')}; {timed} could be timed after warm-up.",
             "Let it run for 10 steps or more. If it did, mark each with whyidle.step().",
         )
     if run.status == "running":
-        return _incomplete(
+        return incomplete(
             "no step yet.", "The job is still starting up.", "Ask again once it is training."
         )
     if run.status != "complete":
-        return _incomplete(
+        return incomplete(
             "the job ended before its first step.",
             "No weight update, batch or model call was seen to finish.",
             "See the job's own output for why it ended, then run it again.",
         )
     if run.processes:
-        return _incomplete(
+        return incomplete(
             "no step was found.",
             "The job imported torch, but no weight update, batch or model call was seen.",
             "Call whyidle.step() once in each turn of the loop.",
         )
-    return _incomplete(
+    return incomplete(
         "no process reported.",
         "The job may not have imported torch. Or its Python missed the probe: it is older than "
         "3.10, ran with -I, -E or -S, had PYTHONPATH replaced, or is in a container or on "
@@ -47,7 +47,7 @@ def too_few_steps(run: Run, account: Account | None) -> Finding:
 
 
 def model_unseen() -> Finding:
-    return _incomplete(
+    return incomplete(
         "the model's work was not seen.",
         "The steps hold no module call, backward pass or weight update.",
         'Wrap the model\'s work in whyidle.span("forward").',
@@ -57,12 +57,12 @@ def model_unseen() -> Finding:
 def split_over_threads(account: Account) -> Finding | None:
     if account.steps_on_other_threads < account.count * OTHER_THREADS_SHARE:
         return None
-    return _incomplete(
+    return incomplete(
         "several threads take steps.",
         "Only the busiest one is timed, so the others' work looks like its residual.",
         "Run the steps on one thread, or one process each, to get a verdict.",
     )
 
 
-def _incomplete(headline: str, evidence: str, fix: str) -> Finding:
+def incomplete(headline: str, evidence: str, fix: str) -> Finding:
     return finding("INCOMPLETE_DATA", "info", headline=headline, evidence=evidence, fix=fix)

@@ -21,6 +21,8 @@ RECOMPILE_SHARE = 0.10
 
 AUTOTUNE_SHARE = 0.15
 FEWEST_NEW_SHAPES = 5
+# A neighbour can slow a model on the CPU for a spell, its memory-bound phases most of all.
+SPELL_MS, NOISE_MARGIN = 60_000, 1.6
 
 
 def slowing_down(seen: Evidence) -> Iterator[Finding]:
@@ -28,10 +30,14 @@ def slowing_down(seen: Evidence) -> Iterator[Finding]:
     if slow is None or not seen.matters(slow.lost_ms, SLOWDOWN_SHARE):
         return
     early_ms, late_ms = slow.early_ms + slow.others_early_ms, slow.late_ms + slow.others_late_ms
+    in_the_model = slow.phase in ("forward", "backward", "optimizer")
+    may_be_noise = in_the_model and not seen.causes.overlap and seen.steady.step_ms.sum() < SPELL_MS
+    margin = NOISE_MARGIN if may_be_noise else 1
+    own, others = slow.late_ms * slow.others_early_ms, slow.early_ms * slow.others_late_ms
     stands_out = (
-        slow.late_ms * slow.others_early_ms >= OUTGROWS * slow.early_ms * slow.others_late_ms
+        own >= margin * OUTGROWS * others or late_ms >= margin * WHOLE_STEP_GROWS * early_ms
     )
-    if late_ms < 1.25 * early_ms or not (stands_out or late_ms >= WHOLE_STEP_GROWS * early_ms):
+    if late_ms < 1.25 * early_ms or not stands_out:
         return
     spot, loading = slow.spot, seen.causes.loading
     if slow.phase == "input" and loading and loading.loader.workers:

@@ -18,7 +18,7 @@ RESIDUAL_SHARE = 0.20
 PART_SHARE = 0.10
 
 # What the time goes to, and the fix.
-_WORDS = {
+WORDS = {
     "checkpoint": (
         "goes to saving checkpoints",
         "Save less often, or copy the state to the CPU and write it in the background.",
@@ -98,7 +98,7 @@ def _cause(part: Part) -> str:
 
 def words_for(seen: Evidence, part: Part) -> tuple[str, str, str, str]:
     """Its cause, what the time goes to, the evidence and the fix."""
-    what, fix = _WORDS[part.cause]
+    what, fix = WORDS[part.cause]
     if part.cause == "user_code" and part.in_a_module:
         what, fix = _IN_FORWARD
     spot, every = part.spot, part.every_steps
@@ -154,7 +154,7 @@ def _unnamed(seen: Evidence, lost_ms: float) -> Finding:
         seen,
         "RESIDUAL_HEAVY",
         lost_ms,
-        _WORDS["user_code"][0],
+        WORDS["user_code"][0],
         evidence=evidence + _span(seen, lost_ms),
         fix=fix,
     )

@@ -116,12 +116,18 @@ def full_precision(seen: Evidence) -> Iterator[Finding]:
         headline="the GPU does its matrix products in float32.",
         evidence="Its kernels set the pace, the weights are float32, and neither autocast nor "
         "TF32 was seen.",
-        fix='Run forward under torch.autocast("cuda", dtype=torch.bfloat16), or call '
-        'torch.set_float32_matmul_precision("high").'
-        if capability >= BF16_SINCE
-        else 'Run forward under torch.autocast("cuda"), with a GradScaler.',
+        fix=precision_fix(capability),
     )
     yield bounded(seen, found, MOST_PRECISION_GAIN * seen.steady.model_ms)
+
+
+def precision_fix(compute_capability: int) -> str:
+    if compute_capability < BF16_SINCE:
+        return 'Run forward under torch.autocast("cuda"), with a GradScaler.'
+    return (
+        'Run forward under torch.autocast("cuda", dtype=torch.bfloat16), or call '
+        'torch.set_float32_matmul_precision("high").'
+    )
 
 
 def cudnn_benchmark_off(seen: Evidence) -> Iterator[Finding]:

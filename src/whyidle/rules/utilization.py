@@ -34,11 +34,15 @@ def utilization(gpus: list[GpuReadings], cause_is_known: bool) -> Finding | None
         fix = (
             "Give the GPU more to do at once with a larger batch, and look for syncs in the model."
         )
+    return symptom(util_pct, evidence, fix)
+
+
+def symptom(util_pct: float, evidence: str, fix: str, subject: str = "the GPU was") -> Finding:
     low = util_pct < LOW_PCT
     return finding(
         "LOW_GPU_UTILIZATION" if low else "MODERATE_GPU_UTILIZATION",
         "warning" if low else "info",
-        headline=f"the GPU was busy {util_pct:.0f}% of the time.",
+        headline=f"{subject} busy {util_pct:.0f}% of the time.",
         evidence=evidence,
         fix=fix,
     )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from whyidle.analysis.health import Health
 from whyidle.model.report import Finding
 from whyidle.rules import device, healthy, host, incomplete, memory, over_time, settings
 from whyidle.rules.communication import communication_bound, unjudged
 from whyidle.rules.finding import Evidence
 from whyidle.rules.forecast import expected_speedup
+from whyidle.rules.health import health_findings
 from whyidle.rules.input import input_bound
 from whyidle.rules.residual import residual_heavy
 from whyidle.rules.stragglers import stragglers
@@ -43,11 +45,12 @@ RULES = (
 )
 
 
-def ranked_findings(seen: Evidence) -> list[Finding]:
+def ranked_findings(seen: Evidence, healths: list[Health]) -> list[Finding]:
     if split := incomplete.split_over_threads(seen.account):
         return [split]
     for rule in RULES:
         seen.found.extend(list(rule(seen)))
+    seen.found.extend(_beside_the_steps(seen, health_findings(healths)))
     ranked = _ranked(seen)
     causes = [found for found in ranked if found["severity"] != "info"]
     notes = [found for found in ranked if found["severity"] == "info"]
@@ -67,6 +70,19 @@ def ranked_findings(seen: Evidence) -> list[Finding]:
     if busy and not (symptom and symptom["severity"] == "warning"):
         return [busy, *symptoms, *notes]
     return [*symptoms, busy or healthy.balanced(seen), *notes]
+
+
+def _beside_the_steps(seen: Evidence, of_the_cards: list[Finding]) -> Iterator[Finding]:
+    """The steps show what the cards' readings only hint at, so most of those become notes."""
+    causes = {(found["kind"], found["cause"]) for found in seen.found}
+    for found in of_the_cards:
+        is_known = ("COMPUTE_STRAGGLER", found["cause"]) in causes and found["kind"] == "THROTTLED"
+        if is_known or (found["kind"], found["cause"]) in causes:
+            continue
+        slows_copies = found["kind"] == "PCIE_DEGRADED" and seen.earlier("H2D_BOUND")
+        if found["kind"] != "THROTTLED":
+            found["severity"] = "warning" if slows_copies else "info"
+        yield found
 
 
 def _ranked(seen: Evidence) -> list[Finding]:

@@ -19,6 +19,7 @@ _MEASURES = {
     "graphs": "CUDA graphs",
     "group": "waits between ranks",
     "supervisors": "which rank failed",
+    "profilers": "the profile",
 }
 
 

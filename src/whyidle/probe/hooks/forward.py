@@ -39,7 +39,7 @@ class ModelWork(Hook):
         lane.mark(self.activity, flags, key, lane.input_elements)
         lane.input_elements = 0
         lane.graph_nodes = _graph_nodes()
-        training.finished(lane, self.deed)
+        training.finished(lane, self.deed, key)
 
 
 class ModelCall(ModelWork):

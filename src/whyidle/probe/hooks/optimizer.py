@@ -42,7 +42,7 @@ class Update(Hook):
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
         lane.mark(self.activity, flags, key)
-        training.finished(lane, UPDATED_WEIGHTS)
+        training.finished(lane, UPDATED_WEIGHTS, key)
 
 
 class ScaledUpdate(Update):

@@ -1,0 +1,1 @@
+"""From a profiler trace to what each device did, and what it waited for."""

@@ -1,0 +1,242 @@
+"""The account of a trace. It is small, so that many ranks' traces need not be held at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle.analysis.traces import names
+from whyidle.analysis.traces.blame import Blame, blame_by_weight, blame_for
+from whyidle.analysis.traces.feed import Feed
+from whyidle.analysis.traces.idle import NOT_THE_JOBS, charge_idle, end_of_start_up_us
+from whyidle.analysis.traces.kernels import Work, measure_work
+from whyidle.analysis.traces.spans import NEVER, Spans
+from whyidle.analysis.traces.steps import Turns, find_turns, host_phases
+from whyidle.analysis.traces.waits import Waits, find_waits
+from whyidle.model.report import Gap
+from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.trace import KERNEL, Card, Trace
+
+MOST_DEVICES = 64
+# No line is looked for under this share of the time.
+BLAMED_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Steps:
+    count: int
+    found_by: str | None
+    numbers: Ints  # Of those after start-up, as are the rest.
+    step_us: Floats
+    own_us: Floats  # Less exposed communication.
+    phases_us: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Stalls:
+    count: int
+    idle_us: float
+    in_calls_us: float
+    blame: Blame
+
+
+@dataclass(frozen=True)
+class Loader:
+    has_workers: bool | None
+    cause: str | None
+
+
+@dataclass(frozen=True)
+class Device:
+    rank: int | None
+    index: int
+    card: Card
+    kernel_count: int
+    first_us: float
+    span_us: float
+    busy: Spans  # From the trace's origin.
+    startup_us: float
+    # The rest is of the time after start-up.
+    window_us: float
+    idle_us: dict[str, float]
+    blames: dict[str, Blame]
+    syncs: Stalls
+    blocking_copies: Stalls
+    compute_us: float
+    communication_us: float
+    exposed_communication_us: float
+    exposed_upload_us: float
+    awaited_download_us: float
+    free_us: float  # The part of the allocator's idle time that gives memory back.
+    work: Work
+    steps: Steps
+    loader: Loader
+
+    @property
+    def judged_us(self) -> float:
+        return self.window_us - sum(self.idle_us[cause] for cause in NOT_THE_JOBS)
+
+    @property
+    def busy_us(self) -> float:
+        return self.window_us - sum(self.idle_us.values())
+
+
+@dataclass(frozen=True)
+class HostAlone:
+    """Of a trace with no device's work in it."""
+
+    steps: Steps
+    loader: Loader
+    loader_blame: Blame
+    launch_count: int
+    traced_cuda: bool
+
+
+@dataclass(frozen=True)
+class TraceAccount:
+    origin_us: float
+    rank: int | None
+    world_size: int | None
+    cards: dict[int, Card]
+    counts_only: bool
+    is_cut_short: bool
+    has_stacks: bool
+    has_operators: bool
+    gaps: list[Gap]
+    devices: list[Device]
+    host_alone: HostAlone | None
+
+
+def account_for_trace(trace: Trace) -> TraceAccount:
+    indices = np.unique(trace.work.device)[:MOST_DEVICES].tolist()
+    return TraceAccount(
+        origin_us=trace.origin_us,
+        rank=trace.rank,
+        world_size=trace.world_size,
+        cards=trace.cards,
+        counts_only=trace.counts_only,
+        is_cut_short=trace.is_cut_short,
+        has_stacks=bool(len(trace.frames) or trace.ranges.key.any()),
+        has_operators=bool(len(trace.ranges)),
+        gaps=trace.gaps,
+        devices=[_device(Feed(trace, index), index) for index in indices],
+        host_alone=None if indices else _host_alone(Feed(trace, None)),
+    )
+
+
+def _device(feed: Feed, index: int) -> Device:
+    trace, work = feed.trace, feed.work
+    turns, waits = find_turns(feed), find_waits(feed)
+    edges_us, startup_us = _steady_edges_us(feed, turns)
+    window = Spans.between(edges_us[0], edges_us[-1])
+    idle = charge_idle(feed, window, waits, repeats=len(turns) > 1)
+    computing = Spans.of(work, feed.computes) & window
+    communicating = Spans.of(work, feed.communicates) & window
+    exposed = communicating - computing
+    no_kernel = window - computing - communicating
+    uploading = Spans.of(work, feed.uploads) & no_kernel
+    downloading = (Spans.of(work, feed.downloads) & no_kernel) - uploading
+    blamed = {**idle.causes, "upload": Spans.of(trace.calls, feed.calls_of(feed.uploads))}
+
+    def stalls(own: Mask) -> Stalls:
+        idle_us = idle.after_waits_us * own
+        inside = (waits.start_us >= edges_us[0]) & (waits.start_us < edges_us[-1])
+        blame = blame_by_weight(feed, waits.start_us, idle_us)
+        in_calls_us = float((waits.end_us - waits.start_us)[inside & own].sum())
+        return Stalls(int(np.count_nonzero(inside & own)), float(idle_us.sum()), in_calls_us, blame)
+
+    return Device(
+        rank=trace.rank,
+        index=index,
+        card=trace.cards.get(index, Card(None, None)),
+        kernel_count=int(np.count_nonzero(work.kind == KERNEL)),
+        first_us=float(work.start_us[0]),
+        span_us=float(work.end_us.max() - work.start_us[0]),
+        busy=feed.busy,
+        startup_us=startup_us,
+        window_us=window.total_us,
+        idle_us={cause: spans.total_us for cause, spans in idle.causes.items()},
+        blames={
+            cause: blame_for(feed, spans)
+            for cause, spans in blamed.items()
+            if spans.total_us >= BLAMED_SHARE * window.total_us or cause == "upload"
+        },
+        syncs=stalls(~waits.is_an_upload),
+        blocking_copies=stalls(waits.is_an_upload),
+        compute_us=computing.total_us,
+        communication_us=communicating.total_us,
+        exposed_communication_us=exposed.total_us,
+        exposed_upload_us=uploading.total_us,
+        awaited_download_us=(downloading & Spans.between(waits.start_us, waits.end_us)).total_us,
+        free_us=(idle.causes["allocator"] & feed.during(trace.calls, "Free")).total_us,
+        work=measure_work(feed, (work.start_us >= edges_us[0]) & (work.start_us <= edges_us[-1])),
+        steps=_steps(feed, turns, waits, edges_us, exposed | idle.causes["collective"]),
+        loader=_loader(feed, idle.causes["input"]),
+    )
+
+
+def _steady_edges_us(feed: Feed, turns: Turns) -> tuple[Floats, float]:
+    """Of the steps after start-up, or else of the time after it; and how long start-up took."""
+    work = feed.work
+    if len(turns):
+        edges_us = feed.reached_us(turns.edges_us)
+        launched = feed.launched_us < turns.edges_us[-1]
+        edges_us[-1] = work.end_us[launched].max(initial=edges_us[-1])
+        # What recurs in the later half of the steps is no one-off.
+        latest_us = edges_us[max(len(turns) // 2, 1)]
+    else:
+        first_us = feed.loading.start_us.min(initial=work.start_us[0])
+        edges_us, latest_us = np.array([first_us, work.end_us.max()]), np.inf
+    warm_us = end_of_start_up_us(feed, edges_us[0], latest_us)
+    steady_us = edges_us[edges_us >= warm_us]
+    if len(steady_us) < 2:
+        steady_us = np.array([warm_us, edges_us[-1]])
+    return steady_us, float(steady_us[0] - edges_us[0])
+
+
+def _steps(feed: Feed, turns: Turns, waits: Waits, edges_us: Floats, exposed: Spans) -> Steps:
+    if not len(turns):
+        return Steps(0, None, turns.numbers, np.zeros(0), np.zeros(0), {})
+    window, step_us = Spans.between(edges_us[0], edges_us[-1]), np.diff(edges_us)
+    phases_us = {"collective": exposed.total_us} if len(exposed) else {}
+    for phase, spans in host_phases(feed, turns, waits).items():
+        if len(spans):
+            reached = Spans.between(*map(feed.reached_us, (spans.start_us, spans.end_us)))
+            phases_us[phase] = ((reached & window) - exposed).total_us
+    phases_us["residual"] = max(window.total_us - sum(phases_us.values()), 0)
+    return Steps(
+        count=len(turns),
+        found_by=turns.found_by,
+        numbers=turns.numbers[-len(step_us) :],
+        step_us=step_us,
+        own_us=step_us - exposed.within(edges_us[:-1], edges_us[1:]),
+        phases_us=phases_us,
+    )
+
+
+def _loader(feed: Feed, waiting: Spans) -> Loader:
+    ranges, frames = feed.trace.ranges, feed.trace.frames
+    alone, with_workers = (
+        (waiting & Spans.of(ranges, feed.names.match(ranges, kind))).total_us
+        for kind in (names.ONE_PROCESS_LOADER, names.LOADER_WITH_WORKERS)
+    )
+    has_workers = with_workers > alone if alone or with_workers else None
+    cause = None
+    if len(frames) and not has_workers:
+        cause = "preprocessing"
+        for part, pattern in (("collate", names.COLLATE_FRAME), ("storage", names.READING_FRAME)):
+            if (waiting & feed.during(frames, pattern)).total_us > waiting.total_us / 2:
+                cause = part
+    return Loader(has_workers, cause)
+
+
+def _host_alone(feed: Feed) -> HostAlone:
+    turns, calls = find_turns(feed), feed.trace.calls
+    return HostAlone(
+        steps=_steps(feed, turns, find_waits(feed), turns.edges_us, NEVER),
+        loader=_loader(feed, feed.loading),
+        loader_blame=blame_for(feed, feed.loading),
+        launch_count=int(np.count_nonzero(feed.names.match(calls, f"{names.LAUNCH}|{names.COPY}"))),
+        traced_cuda=bool(len(calls)),
+    )

@@ -1,0 +1,87 @@
+"""Names what the trainer was in at given times: the user's line, or else an operator."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from whyidle.analysis.traces import names
+from whyidle.analysis.traces.feed import Feed
+from whyidle.analysis.traces.spans import Spans
+from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.trace import Events
+
+T = TypeVar("T")
+
+LOOKS = 500
+# A place that has less of the time is not the one to blame.
+LEADING_SHARE = 0.3
+
+
+class Blame(NamedTuple):
+    where: str | None = None
+    function: str | None = None
+    range: str | None = None
+
+
+def blame_for(feed: Feed, spans: Spans) -> Blame:
+    if not len(spans):
+        return Blame()
+    return blame_at(feed, spans.time_after(_evenly(spans.total_us)))
+
+
+def blame_by_weight(feed: Feed, times_us: Floats, weights: Floats) -> Blame:
+    if not weights.any():
+        return Blame()
+    return blame_at(feed, times_us[np.searchsorted(np.cumsum(weights), _evenly(weights.sum()))])
+
+
+def _evenly(total: float) -> Floats:
+    return (np.arange(LOOKS) + 0.5) * total / LOOKS
+
+
+def blame_at(feed: Feed, times_us: Floats) -> Blame:
+    """The times are in order."""
+    texts = feed.names.texts
+    frames, ranges = (_at(feed, its, times_us) for its in (feed.trace.frames, feed.trace.ranges))
+    if len(feed.trace.frames):
+        places = {number: names.users_frame(texts[number]) for number in set(frames.name.tolist())}
+        events, numbers = frames, frames.name
+    else:  # Older profilers give each operator its stack, innermost frame first.
+        places = {
+            number: next(filter(None, map(names.users_frame, texts[number].split(";"))), None)
+            for number in set(ranges.key.tolist())
+        }
+        events, numbers = ranges, ranges.key
+    is_the_users = np.isin(numbers, [number for number, place in places.items() if place])
+    place = _leader([places.get(n) for n in _innermost(events, is_the_users, numbers, times_us)])
+    is_telling = ~feed.names.match(ranges, f"{names.STEP}|{names.NAMED_STEP}")
+    inside = _leader(
+        [texts[n] or None for n in _innermost(ranges, is_telling, ranges.name, times_us)]
+    )
+    where, function = place or (None, None)
+    return Blame(where, function, inside and re.sub(r"\s+", " ", inside)[:60])
+
+
+def _at(feed: Feed, events: Events, times_us: Floats) -> Events:
+    first = np.searchsorted(times_us, events.start_us)
+    covers = np.append(times_us, np.inf)[first] < events.end_us
+    return events[covers & feed.is_the_trainers(events)]
+
+
+def _innermost(events: Events, chosen: Mask, labels: Ints, times_us: Floats) -> list[int]:
+    found = np.zeros(len(times_us), dtype=int)
+    first, last = (np.searchsorted(times_us, us) for us in (events.start_us, events.end_us))
+    for row in np.flatnonzero(chosen)[np.argsort(-events.duration_us[chosen], kind="stable")]:
+        found[first[row] : last[row]] = labels[row]
+    return found.tolist()
+
+
+def _leader(values: list[T | None]) -> T | None:
+    for value, count in Counter(filter(None, values)).most_common(1):
+        if count >= LEADING_SHARE * len(values):
+            return value
+    return None

@@ -1,0 +1,108 @@
+"""What the names in a trace stand for."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+import numpy as np
+
+from whyidle.model.run import Mask
+from whyidle.model.trace import Events
+
+# Kernels.
+COMMUNICATION = (
+    r"(?i)nccl|rccl|msccl|nvshmem|deep_ep|cross_device_reduce|(one|two)_?shot_?all_?reduce"
+)
+MATRIX_PRODUCT = r"(?i)gemm|conv(?!ert)|[dw]grad|fprop|scudnn|winograd|cutlass|^Cijk_|nvjet|fmha"
+# Each library names the instruction or its tile shape.
+TENSOR_CORES = (
+    r"(?i)[hsi](884|1688|16816|16832|8816)|[hiwg]mma|tensorop|tensor\d+x|warpgroup|tf32|nvjet"
+    r"|xmma(?!.*(ffma|simt))|flash|fmha|triton_tem|_MI\d+x\d+|xdl|mfma|igemm_\w+_gtcx"
+)
+
+# Copies.
+TO_THE_DEVICE, TO_THE_HOST, PAGEABLE = (
+    r"HtoD|Host ?(->|To) ?Dev",
+    r"DtoH|Device ?To ?Host",
+    "Pageable",
+)
+
+# Calls.
+LAUNCH = r"Launch(Cooperative)?Kernel|GraphLaunch"
+SYNC = r"(Device|Stream|Event|Ctx)Synchronize"
+COPY = r"Memcpy"
+BLOCKING_COPY = r"Memcpy(?!.*Async)"
+ALLOCATION = r"Malloc|MemAlloc|HostAlloc|Free|MemCreate|MemMap|MemUnmap|MemRelease|MemSetAccess"
+SET_UP = (
+    r"LibraryLoad|ModuleLoad|CtxCreate|PrimaryCtxRetain|cuInit|StreamCreate|StreamPriorityRange"
+    r"|GraphInstantiate|(Begin|End)Capture"
+)
+
+# Ranges.
+STEP = r"^ProfilerStep#\d+$"
+NAMED_STEP = r"(?i:^\W*(train(ing)?[ _]?)?(step|iter(ation)?|batch)[\W_]*\d*\W*$)"
+OPTIMIZER = r"^Optimizer\.step#|(?i:^\W*optimizer([ _.]step)?\W*$)"
+BACKWARD = r"^autograd::engine::|Backward\d*$|AccumulateGrad$|(?i:^\W*backward\W*$)"
+OPERATOR = r"^\w+::\w+$"
+LOADER = (
+    r"^enumerate\(Data(Loader|Pipe)\)#|dataloader_next$"
+    r"|(?i:^\W*(data[ _-]?(load(ing|er)?)?|(load|next|get|fetch)[ _](data|batch))\W*$)"
+)
+ONE_PROCESS_LOADER, LOADER_WITH_WORKERS = "_SingleProcessDataLoaderIter", "_MultiProcessingData"
+COMPILING = r"^_compile\.|dynamo_timed|^entire_frame_compile|^backend_compile"
+HOST_COLLECTIVE = r"^gloo:|^c10d::(monitored_)?barrier"
+PROFILER = r"^Activity Buffer Request|^Buffer Flush"
+
+# Python functions.
+LOADER_FRAME = r"dataloader\.py\(\d+\): __(next|iter)__$|: (get|next|load)_batch$"
+COLLATE_FRAME = r"(?i)collat\w*(\.py\(.*|$)"
+READING_FRAME = r"^<built-in (method (read|readinto|recv|recv_into) of|function (open|sleep)>)"
+COMPILING_FRAME = r"_dynamo/convert_frame\.py\(\d+\): _compile$"
+CHECKPOINT_FRAME = r"torch/serialization\.py|safetensors/|torch/distributed/checkpoint/"
+LOGGING_FRAME = (
+    r"(^|/)(logging|tensorboardX?|wandb|mlflow|tqdm)/.*\.py\(|^<built-in function print>"
+)
+GC_FRAME = r"^<built-in function collect>"
+PROFILER_FRAME = r"torch/(autograd|profiler)/profiler\.py\(\d+\): (step|start|stop|_?\w+_trace)$"
+
+_FRAME = re.compile(r"(.+)\((\d+)\): (.+)")
+# The profiler cuts each path down to what follows sys.path, so a library is known only by name.
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    *("torch", "torchvision", "torchaudio", "torchmetrics", "torchdata", "torchrec", "torchao"),
+    *("numpy", "scipy", "pandas", "sklearn", "PIL", "cv2", "albumentations", "h5py", "pyarrow"),
+    *("transformers", "diffusers", "accelerate", "peft", "trl", "tokenizers", "safetensors"),
+    *("datasets", "timm", "einops", "lightning", "pytorch_lightning", "lightning_fabric"),
+    *("deepspeed", "megatron", "apex", "triton", "flash_attn", "xformers", "vllm", "sglang"),
+    *("tqdm", "wandb", "mlflow", "tensorboard", "hydra", "ray", "IPython", "ipykernel", "whyidle"),
+} - {"code", "test"}
+_GENERATED = re.compile(r"-packages/|/lib/python\d|torchinductor_|^<")
+_HOME = re.compile(r"^(/home/[^/]+|/Users/[^/]+|/root)/")
+
+
+class Names:
+    def __init__(self, texts: list[str]) -> None:
+        self.texts = texts
+
+    def match(self, events: Events, pattern: str) -> Mask:
+        search, hits = re.compile(pattern).search, np.zeros(len(self.texts), dtype=bool)
+        hits[events.name] = True
+        used = np.flatnonzero(hits)
+        hits[used] = [bool(search(self.texts[number])) for number in used.tolist()]
+        return hits[events.name]
+
+
+def users_frame(text: str) -> tuple[str, str] | None:
+    """`file:line` and the function, unless the frame is a library's."""
+    found = _FRAME.fullmatch(text)
+    if found is None or _GENERATED.search(found[1]):
+        return None
+    if found[1].partition("/")[0].removesuffix(".py") in _LIBRARIES:
+        return None
+    return f"{_HOME.sub('~/', found[1])}:{found[2]}", found[3]
+
+
+def short_kernel_name(text: str, length: int = 120) -> str:
+    text = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", text)
+    return text if len(text) <= length else text[: length - 3] + "..."

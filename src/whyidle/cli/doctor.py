@@ -1,0 +1,38 @@
+"""whyidle doctor"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from whyidle.cli.messages import say, write
+from whyidle.launch.inventory import take_inventory
+from whyidle.render.checks import render_checks
+from whyidle.render.style import Style, printable
+from whyidle.rules.doctor import checks_of
+
+
+def main(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="whyidle doctor", description="Check this machine before a job is run on it."
+    )
+    parser.add_argument(
+        "--data",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="say whether this is on a network mount; may be repeated",
+    )
+    parser.add_argument("--json", action="store_true", help="print the checks as JSON")
+    options = parser.parse_args(words)
+    try:
+        checks = checks_of(take_inventory(options.data))
+    except OSError as error:
+        say(printable(f"{error.filename}: {error.strerror}"))
+        return 2
+    as_json = json.dumps({"checks": checks}, indent=2) + "\n"
+    write(as_json if options.json else render_checks(checks, Style.of(sys.stdout)))
+    return 0

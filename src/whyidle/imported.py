@@ -1,0 +1,82 @@
+"""Reads the files that other tools wrote about one job, and reports on them together."""
+
+from __future__ import annotations
+
+from functools import reduce
+from pathlib import Path
+
+from whyidle.analysis.traces.account import TraceAccount, account_for_trace
+from whyidle.model.log import Layout, Log
+from whyidle.model.report import Gap, Input, Report
+from whyidle.model.run import UnreadableError
+from whyidle.readers.files import Traces, read_file
+from whyidle.readers.source import Progress
+from whyidle.rules.combine import combine
+from whyidle.rules.logs import diagnose_logs
+from whyidle.rules.traces.diagnose import diagnose_traces
+from whyidle.units import count
+
+
+class Imported:
+    def __init__(self, layout: Layout, progress: Progress | None) -> None:
+        self._layout, self._progress = layout, progress
+        self._summary: Report | None = None
+        self._accounts: list[TraceAccount] = []
+        self._logs: list[Log] = []
+        self._inputs: list[Input] = []
+        self._gaps: list[Gap] = []
+        self._seen: set[Path] = set()
+
+    def add(self, path: Path, may_be_a_summary: bool) -> None:
+        if not path.is_dir():
+            self._add_file(path, may_be_a_summary)
+            return
+        files = [file for file in path.iterdir() if file.is_file() and file.name[0] != "."]
+        refusals = self._add_each(files)
+        if len(refusals) == len(files):
+            first = f" ({refusals[0]})" if refusals else ""
+            raise UnreadableError(f"{path}: not a run folder, and holds no trace or log{first}")
+
+    def add_profiles(self, folder: Path) -> None:
+        """A trace that cannot be read must not cost a run its report."""
+        self._add_each(list(folder.glob("*.json")))
+
+    def _add_each(self, files: list[Path]) -> list[str]:
+        refusals = []
+        for file in sorted(files):
+            try:
+                self._add_file(file, may_be_a_summary=False)
+            except UnreadableError as error:
+                refusals.append(file.name + str(error).removeprefix(str(file)))
+        if refusals:
+            why = "; ".join(refusals[:5])
+            self._gaps.append(Gap(what=count(len(refusals), "unread file"), why=f"{why}."))
+        return refusals
+
+    def _add_file(self, path: Path, may_be_a_summary: bool) -> None:
+        if path.resolve() in self._seen:
+            return
+        self._seen.add(path.resolve())
+        contents = read_file(path, self._layout, self._progress)
+        if isinstance(contents, Traces):
+            self._accounts += map(account_for_trace, contents.traces)
+        elif isinstance(contents, Log):
+            contents.name = path.name
+            self._logs.append(contents)
+        elif may_be_a_summary:
+            self._summary = contents
+            return
+        else:
+            raise UnreadableError(f"{path}: a summary cannot be merged; give its run folder")
+        self._inputs.append(Input(name=path.name, format=contents.format))
+
+    def report(self, run: Report | None) -> Report:
+        if self._summary:
+            return self._summary
+        parts = [run] if run else []
+        parts += [diagnose_traces(self._accounts)] if self._accounts else []
+        parts += [diagnose_logs(self._logs)] if self._logs else []
+        report = reduce(combine, parts)
+        report["inputs"] = self._inputs
+        report["not_measured"][:0] = self._gaps
+        return report

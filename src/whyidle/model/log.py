@@ -1,0 +1,28 @@
+"""What a monitoring tool's log holds, as readers hand it to the analysis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from whyidle.model.report import Gap, Topology
+from whyidle.model.run import Gpu, Series
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the user says of a log that does not describe itself."""
+
+    columns: tuple[str, ...] = ()
+    gpu_count: int | None = None
+
+
+@dataclass
+class Log:
+    """Columns are named as in a live run. Rows with no time have NaN for one."""
+
+    format: str
+    gpus: list[Gpu] = field(default_factory=list)
+    name: str | None = None
+    host: Series | None = None
+    topology: Topology | None = None
+    gaps: list[Gap] = field(default_factory=list)

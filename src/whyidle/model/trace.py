@@ -1,0 +1,66 @@
+"""One process's profiler trace, as readers hand it to the analysis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from whyidle.model.report import Gap
+from whyidle.model.run import Floats, Ints, Mask
+
+# What a device did. A graph is one that was recorded whole, without its kernels.
+KERNEL, COPY, MEMSET, GRAPH = range(4)
+
+E = TypeVar("E", bound="Events")
+
+
+@dataclass(frozen=True)
+class Events:
+    """Things that took time, in the order in which they started."""
+
+    start_us: Floats  # Since the trace's origin.
+    end_us: Floats
+    name: Ints  # Into the trace's names.
+    lane: Ints  # A thread, or a device's stream.
+    key: Ints
+
+    def __len__(self) -> int:
+        return len(self.start_us)
+
+    def __getitem__(self: E, rows: Mask | Ints) -> E:
+        return type(self)(**{name: column[rows] for name, column in vars(self).items()})
+
+    @property
+    def duration_us(self) -> Floats:
+        return self.end_us - self.start_us
+
+
+@dataclass(frozen=True)
+class DeviceEvents(Events):
+    kind: Ints
+    device: Ints
+    size_bytes: Floats
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str | None
+    compute_capability: int | None
+
+
+@dataclass
+class Trace:
+    """A key joins a device's work to the call that launched it. A range's names its stack."""
+
+    work: DeviceEvents
+    calls: Events  # To the CUDA or HIP runtime and driver.
+    ranges: Events  # Operators and annotations.
+    frames: Events  # Python functions.
+    names: list[str]  # The first is empty.
+    origin_us: float
+    rank: int | None = None
+    world_size: int | None = None
+    cards: dict[int, Card] = field(default_factory=dict)
+    counts_only: bool = False  # The profiler read hardware counters in place of timing kernels.
+    is_cut_short: bool = False
+    gaps: list[Gap] = field(default_factory=list)

@@ -1,0 +1,28 @@
+"""The job's own profilers, to which `--profile` gives way."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from whyidle.probe.profiling import guard, profiling
+
+
+def _yield_to(owner: Any, method: str) -> None:
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def after_stepping_aside(*args: Any, **kwargs: Any) -> Any:
+        guard.run(profiling.step_aside)
+        return original(*args, **kwargs)
+
+    setattr(owner, method, after_stepping_aside)
+
+
+def install() -> None:
+    if profiling.after_steps:
+        own = torch.autograd.profiler
+        for owner in (torch.profiler.profile, own.profile, own.emit_nvtx, own.emit_itt):
+            _yield_to(owner, "__init__")

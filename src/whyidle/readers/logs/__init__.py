@@ -1,0 +1,70 @@
+"""The logs of GPU and host monitors. A log's format is told by its content."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Callable
+
+from whyidle.model.log import Layout, Log
+from whyidle.model.report import Gap
+from whyidle.model.run import UnreadableError
+from whyidle.readers.logs import exporter, monitors, query_csv, snapshots, topology, vmstat
+from whyidle.readers.source import Source
+
+LARGEST_BYTES = 512 << 20
+LONGEST_LINE = 1 << 15
+# A log is known by so many of its first lines.
+TELLING_LINES = 2000
+
+Reader = Callable[[list[str], Layout], Log]
+
+_ESCAPE = re.compile(r"\x1b[\[(][0-9;?]*[A-Za-z]|[\ufeff\u200b\0]")
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_SIGNS: tuple[tuple[re.Pattern[str], Reader], ...] = (
+    (snapshots.XML_ROOT, snapshots.read_xml),
+    (exporter.METRIC, exporter.read_exporter),
+    (vmstat.HEADER, vmstat.read_vmstat),
+    (monitors.DMON_HEADER, monitors.read_dmon),
+    (snapshots.TABLE_TITLE, snapshots.read_table),
+    (topology.HEADER, topology.read_topology),
+    (monitors.DCGMI_HEADER, monitors.read_dcgmi),
+)
+
+
+def read_log(source: Source, layout: Layout) -> Log | None:
+    """None if this is no log."""
+    start = [line[:LONGEST_LINE] for line in _lines(source.head)[:TELLING_LINES]]
+    try:
+        reader = _reader_for(start, layout)
+        if reader is None:
+            return None
+        lines = _lines(b"".join(source.chunks("a log", LARGEST_BYTES)))
+        if max(map(len, lines)) > LONGEST_LINE:
+            raise UnreadableError(f"over the limit of {LONGEST_LINE:,} characters for a log's line")
+        log = reader(lines, layout)
+    except (UnreadableError, csv.Error) as error:
+        raise source.refusal(str(error).removeprefix(f"{source.path}: ")) from None
+    if source.is_cut_short:
+        why = "The file is cut short. What it holds was read."
+        log.gaps.append(Gap(what=f"the rest of {source.path.name}, which is truncated", why=why))
+    return log
+
+
+def _lines(data: bytes) -> list[str]:
+    text = data.decode(errors="replace").replace("\xa0", " ")
+    return _LINE_END.split(_ESCAPE.sub("", text))
+
+
+def _reader_for(lines: list[str], layout: Layout) -> Reader | None:
+    if query_csv.find_header(lines):  # First, since people put a table or the topology above it.
+        return query_csv.read_query_csv
+    for sign, reader in _SIGNS:
+        if any(map(sign.search, lines)):
+            return reader
+    if layout.columns:
+        is_dmon = {"sm", "pwr"} & set(layout.columns)
+        return monitors.read_dmon if is_dmon else query_csv.read_query_csv
+    if refusal := query_csv.lacks_a_header(lines):
+        raise refusal
+    return None

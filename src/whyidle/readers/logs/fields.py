@@ -1,0 +1,142 @@
+"""What each tool calls each reading."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from typing import NamedTuple
+
+from whyidle.readers.logs.cells import is_blank, quantity
+
+MIB = 1 << 20
+TIME, DATE, INDEX, NAME, UUID, BUS, COUNT, HOST = IDENTITIES = (
+    *("time", "date", "index", "name", "uuid", "bus", "count", "host"),
+)
+REASONS = "clock_reasons"
+
+
+class Field(NamedTuple):
+    column: str
+    scale: float = 1  # From the tool's usual unit to the column's.
+    bit: int = 0  # Of the clock-event reasons, if the field is one of them.
+
+
+def _named(*rows: tuple[Field, str]) -> dict[str, Field]:
+    return {name: field for field, names in rows for name in names.split()}
+
+
+def _reason(name: str, bit: int) -> tuple[Field, str]:
+    return Field(REASONS, bit=bit), f"clocks_event_reasons_{name} clocks_throttle_reasons_{name}"
+
+
+# nvidia-smi's names first, then those of headers that people write. Where a log has two names for
+# one column, the first with a value counts.
+QUERY = _named(
+    (Field(TIME), "timestamp time datetime date_time epoch ts"),
+    (Field(DATE), "date"),
+    (Field(INDEX), "index gpu_index gpu_id idx"),
+    (Field(NAME), "name gpu_name"),
+    (Field(UUID), "uuid gpu_uuid"),
+    (Field(BUS), "pci_bus_id gpu_bus_id serial gpu_serial"),
+    (Field(COUNT), "count"),
+    (Field(HOST), "hostname host node"),
+    (Field("util_pct"), "utilization_gpu gpu_util gpu_utilization util_gpu gpu_util_pct util_pct"),
+    (Field("memory_util_pct"), "utilization_memory"),
+    (Field("memory_used_bytes", MIB), "memory_used mem_used memory_used_mib mem_used_mib"),
+    (Field("memory_free_bytes", MIB), "memory_free mem_free"),
+    (Field("memory_total_bytes", MIB), "memory_total mem_total memory_total_mib mem_total_mib"),
+    (Field("power_w"), "power_draw power_draw_average power_draw_instant power_w power_draw_w"),
+    (Field("power_limit_w"), "enforced_power_limit power_limit power_limit_w"),
+    (Field("default_power_limit_w"), "power_default_limit"),
+    (Field("temperature_c"), "temperature_gpu gpu_temp temperature_c temp_c"),
+    (Field("sm_clock_mhz"), "clocks_current_sm clocks_sm clocks_current_graphics clocks_gr"),
+    (Field("max_sm_clock_mhz"), "clocks_max_sm clocks_max_graphics clocks_max_gr"),
+    (Field("memory_clock_mhz"), "clocks_current_memory clocks_mem"),
+    (Field("pcie_generation"), "pcie_link_gen_current pcie_link_gen_gpucurrent"),
+    (Field("max_pcie_generation"), "pcie_link_gen_max"),
+    (Field("pcie_lanes"), "pcie_link_width_current"),
+    (Field("max_pcie_lanes"), "pcie_link_width_max"),
+    (Field(REASONS), "clocks_event_reasons_active clocks_throttle_reasons_active"),
+    _reason("sw_power_cap", 0x4),
+    _reason("hw_slowdown", 0x8),
+    _reason("sw_thermal_slowdown", 0x20),
+    _reason("hw_thermal_slowdown", 0x40),
+    _reason("hw_power_brake_slowdown", 0x80),
+)
+
+DMON = _named(
+    (Field(TIME), "time"),
+    (Field(DATE), "date"),
+    (Field(INDEX), "gpu"),
+    (Field("util_pct"), "sm"),  # Despite its name, it is not SM activity.
+    (Field("memory_util_pct"), "mem"),
+    (Field("memory_used_bytes", MIB), "fb"),
+    (Field("power_w"), "pwr"),
+    (Field("temperature_c"), "gtemp temp"),
+    (Field("sm_clock_mhz"), "pclk"),
+    (Field("memory_clock_mhz"), "mclk"),
+    (Field(REASONS, bit=0x4), "pviol"),
+    (Field(REASONS, bit=0x20), "tviol"),
+    (Field("engine_active_pct"), "gract"),
+    (Field("sm_active_pct"), "smutil"),
+    (Field("tensor_active_pct"), "mmaact"),
+    (Field("dram_active_pct"), "dram"),
+)
+
+# dcgmi's short names, then the exporter's old and new ones, less their prefix.
+DCGM = _named(
+    (Field("util_pct"), "gputl gpu_util gpu_util_ratio"),
+    (Field("memory_util_pct"), "mcutl mem_copy_util"),
+    (Field("memory_used_bytes", MIB), "fbusd fb_used"),
+    (Field("memory_free_bytes", MIB), "fbfre fb_free"),
+    (Field("memory_total_bytes", MIB), "fbttl fb_total"),
+    (Field("power_w"), "power power_usage board_power_watts"),
+    (Field("power_limit_w"), "eplmt enforced_power_limit board_power_limit_enforced_watts"),
+    (Field("power_limit_w"), "pmlmt power_mgmt_limit board_power_limit_requested_watts"),
+    (Field("energy_j", 0.001), "totec total_energy_consumption"),
+    (Field("temperature_c"), "tmptr gpu_temp gpu_temp_celsius"),
+    (Field("sm_clock_mhz"), "smclk sm_clock"),
+    (Field("max_sm_clock_mhz"), "smmax max_sm_clock"),
+    (Field("memory_clock_mhz"), "mmclk mem_clock"),
+    (Field(REASONS), "dvcctr clock_throttle_reasons clocks_event_reasons"),
+    (Field("pcie_generation"), "pcilg pcie_link_gen"),
+    (Field("max_pcie_generation"), "pcimg pcie_max_link_gen"),
+    (Field("pcie_lanes"), "pcilw pcie_link_width"),
+    (Field("max_pcie_lanes"), "pcimw pcie_max_link_width"),
+    (Field("engine_active_pct", 100), "gract gr_engine_active gr_engine_util_ratio"),
+    (Field("sm_active_pct", 100), "smact sm_active sm_util_ratio"),
+    (Field("tensor_active_pct", 100), "tenso pipe_tensor_active tensor_util_ratio"),
+    (Field("dram_active_pct", 100), "drama dram_active dram_util_ratio"),
+)
+
+_UNITS = {"gib": 1024.0, "gb": 1024.0, "kib": 1 / 1024, "mw": 0.001, "ghz": 1000.0}
+_BRACKETED = re.compile(r"\[(.*?)\]|\((.*?)\)")
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def query_field(heading: str) -> Field | None:
+    """Such as "power.draw [W]" or "GPU util (%)"."""
+    field = QUERY.get(re.sub("[^a-z0-9]+", "_", _BRACKETED.sub("", heading.lower())).strip("_"))
+    unit = _BRACKETED.search(heading.lower())
+    if field and unit and unit[0][1:-1] in _UNITS:
+        return field._replace(scale=field.scale * _UNITS[unit[0][1:-1]])
+    return field
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def value_of(field: Field, cell: str) -> float | None:
+    """In the column's unit. It is NaN where the tool had none, and None if the cell is garbled."""
+    if field.bit and cell.lower() in ("active", "not active"):
+        return field.bit * (cell.lower() == "active")
+    if is_blank(cell):
+        return math.nan
+    found = quantity(cell, field.scale == MIB or field.column.endswith("_mhz"))
+    if found is None:
+        return None
+    value, unit = found
+    if field.bit:
+        return value if math.isnan(value) else field.bit * (value > 0)
+    usual = field.scale in (1, MIB)  # Or else the heading has named the unit already.
+    value *= field.scale * (_UNITS.get(unit.lower(), 1) if usual else 1)
+    return None if field.column.endswith("_pct") and value > 101 else value

@@ -1,0 +1,1 @@
+"""Profiler traces, a file for each format."""

@@ -1,0 +1,1 @@
+"""From the accounts of profiler traces to a report."""

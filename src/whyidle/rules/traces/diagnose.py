@@ -1,0 +1,165 @@
+"""Puts the report on one job's traces together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from whyidle.analysis.traces import account as traced
+from whyidle.analysis.traces.account import Device, TraceAccount
+from whyidle.analysis.traces.spans import Spans
+from whyidle.model.report import (
+    PHASES,
+    Distributed,
+    Gap,
+    Rank,
+    Report,
+    Steps,
+    TracedDevice,
+    TraceSummary,
+)
+from whyidle.rules.blank import blank_report, no_steps, plain, times_of
+from whyidle.rules.traces.ranks import FEWEST_STEPS, Compared, compare, pace_setter, working_devices
+from whyidle.rules.traces.verdict import findings_on, findings_without_a_device, gaps_of
+from whyidle.units import count, ranks
+
+
+def diagnose_traces(everything: list[TraceAccount]) -> Report:
+    accounts = _latest_of_each_rank(everything)
+    devices = [device for account in accounts for device in working_devices(account)]
+    compared = compare(devices)
+    world_size = max(account.world_size or 1 for account in accounts)
+    missing = sorted(set(range(world_size)) - {account.rank for account in accounts})
+    missing = missing if world_size > 1 else []
+    focus = pace_setter(devices, compared) if devices else None
+    if focus:
+        report = blank_report(findings_on(focus, compared, bool(compared) and not missing))
+        report["steps"] = _steps(focus.steps, "device")
+        report["stages_s"]["startup"] = focus.startup_us / 1e6 or None
+        report["stages_s"]["steady"] = focus.window_us / 1e6
+        report["stages_s"]["total"] = (focus.startup_us + focus.window_us) / 1e6
+        owner = next(its for its in accounts if any(each is focus for each in its.devices))
+        report["not_measured"] += gaps_of(focus, owner)
+    else:
+        report = blank_report(findings_without_a_device(accounts[0]))
+        report["steps"] = _steps_of(accounts[0])
+    report["trace"] = _summary(accounts, focus)
+    report["ranks"] = [_rank(number, its, compared) for number, its in enumerate(accounts)]
+    if world_size > 1:
+        report["distributed"] = Distributed(
+            world_size=world_size,
+            hosts=1,
+            missing_ranks=missing,
+            restarts=0,
+            compared_steps=compared.own_us.shape[1] if compared else 0,
+            collectives_per_step=None,
+            bytes_per_step=None,
+            link=None,
+            link_bytes_per_s=None,
+        )
+    report["not_measured"][:0] = (gap for account in accounts for gap in account.gaps)
+    report["not_measured"] += _between_ranks(accounts, len(everything), missing, compared)
+    return plain(report)
+
+
+def _latest_of_each_rank(accounts: list[TraceAccount]) -> list[TraceAccount]:
+    """A schedule that repeats writes a file for each cycle."""
+    ranked = {its.rank: its for its in sorted(accounts, key=lambda its: its.origin_us)}
+    kept = [its for its in accounts if its.rank is None or ranked[its.rank] is its]
+    return sorted(kept, key=lambda its: (its.rank is None, its.rank or 0))
+
+
+def _between_ranks(
+    accounts: list[TraceAccount], read: int, missing: list[int], compared: Compared | None
+) -> Iterator[Gap]:
+    if read > len(accounts):
+        why = "Of several traces of one rank, the latest is judged. Name another by itself."
+        yield Gap(what=count(read - len(accounts), "earlier trace"), why=why)
+    if missing:
+        yield Gap(what=ranks(missing), why="No trace of them was given.")
+    if len(accounts) > 1 and (compared is None or compared.own_us.shape[1] < FEWEST_STEPS):
+        why = f"That takes traces with ranks, collectives and {FEWEST_STEPS} steps in common."
+        yield Gap(what="which rank is waited for", why=why)
+
+
+def _steps_of(account: TraceAccount) -> Steps:
+    if account.host_alone:
+        return _steps(account.host_alone.steps, "host")
+    return _steps(pace_setter(working_devices(account), None).steps, "device")
+
+
+def _steps(steps: traced.Steps, clock: Literal["device", "host"]) -> Steps:
+    timed_count = len(steps.step_us)
+    if not timed_count:
+        return no_steps()
+    phases_ms = {name: time_us / 1000 / timed_count for name, time_us in steps.phases_us.items()}
+    return {
+        **no_steps(),
+        "count": steps.count,
+        "warmup_count": steps.count - timed_count,
+        "timed_count": timed_count,
+        "found_by": steps.found_by,
+        "clock": clock,
+        "time_ms": times_of(steps.step_us / 1000),
+        "phases_ms": {name: phases_ms.get(name) for name in PHASES},
+    }
+
+
+def _rank(position: int, account: TraceAccount, compared: Compared | None) -> Rank:
+    device = pace_setter(working_devices(account), None) if account.devices else None
+    rank = Rank(
+        rank=position if account.rank is None else account.rank,
+        host="unknown",  # A trace's header may have it, but reports get shared.
+        gpu=device.index if device else None,
+        steps=_steps_of(account),
+    )
+    for row, each in enumerate(compared.devices if compared else ()):
+        if compared and each is device:
+            own_us = compared.own_us
+            exposed_ms = rank["steps"]["phases_ms"]["collective"] or 0
+            rank["own_ms"] = float(own_us[row].mean() / 1000)
+            waiting_ms = min(float((own_us.max(axis=0) - own_us[row]).mean() / 1000), exposed_ms)
+            rank["waiting_ms"], rank["communication_ms"] = waiting_ms, exposed_ms - waiting_ms
+    return rank
+
+
+def _summary(accounts: list[TraceAccount], focus: Device | None) -> TraceSummary:
+    origin_us = min(account.origin_us for account in accounts)
+    placed = [(each, its.origin_us - origin_us) for its in accounts for each in its.devices]
+    busy = Spans.between(
+        np.concatenate([[], *(each.busy.start_us + shift_us for each, shift_us in placed)]),
+        np.concatenate([[], *(each.busy.end_us + shift_us for each, shift_us in placed)]),
+    )
+    starts_us = [each.first_us + shift_us for each, shift_us in placed]
+    ends_us = [each.first_us + each.span_us + shift_us for each, shift_us in placed]
+    return TraceSummary(
+        kernels=sum(each.kernel_count for each, _ in placed),
+        span_us=max(ends_us) - min(starts_us) if placed else None,
+        busy_us=busy.total_us,
+        judged_device=next((at for at, (each, _) in enumerate(placed) if each is focus), None),
+        devices=[_device(each) for each, _ in placed],
+    )
+
+
+def _device(device: Device) -> TracedDevice:
+    by_size = sorted(device.idle_us.items(), key=lambda item: -item[1])
+    return TracedDevice(
+        rank=device.rank,
+        index=device.index,
+        name=device.card.name,
+        kernels=device.kernel_count,
+        span_us=device.span_us,
+        busy_us=device.busy.total_us,
+        startup_us=device.startup_us,
+        steady_us=device.window_us,
+        steady_busy_us=device.busy_us,
+        idle_us={cause: time_us for cause, time_us in by_size if time_us},
+        communication_us=device.communication_us,
+        exposed_communication_us=device.exposed_communication_us,
+        short_kernel_share=device.work.short_share,
+        tensor_core_share=device.work.tensor_core_share,
+        top_kernels=device.work.top,
+        copies=device.work.copies,
+    )

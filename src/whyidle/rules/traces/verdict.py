@@ -1,0 +1,190 @@
+"""The findings on a trace, and what it cannot show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from whyidle.analysis.traces.account import Device, TraceAccount
+from whyidle.model.report import Finding, Gap
+from whyidle.rules.finding import finding
+from whyidle.rules.healthy import MODEL_SHARE
+from whyidle.rules.incomplete import incomplete
+from whyidle.rules.input import INPUT_SHARE
+from whyidle.rules.residual import RESIDUAL_SHARE
+from whyidle.rules.settings import TENSOR_CORES_SINCE, precision_fix
+from whyidle.rules.traces.losses import each_step, loader_fix, losses, mostly_in, priced
+from whyidle.rules.traces.ranks import Compared, straggler
+from whyidle.units import microseconds
+
+# With more of a trace missing, what is left may not be typical of the job.
+UNRECORDED_SHARE, NOTABLE_SHARE = 0.5, 0.05
+# What follows start-up must hold this many kernels, or outlast it, to be judged.
+FEWEST_KERNELS = 100
+PRODUCTS_SHARE = 0.3
+
+RECORD_AGAIN = (
+    "Record several steps after warm-up: `whyidle run --profile`, or "
+    "torch.profiler.schedule(wait=10, warmup=2, active=5)."
+)
+_UNRECORDED = (
+    "Work had been launched, or the host was waiting for the GPU, yet none is on record. Kernels "
+    "inside CUDA graphs, a full profiler buffer and another process on the GPU all look like this."
+)
+
+
+def findings_on(device: Device, compared: Compared | None, sees_all_ranks: bool) -> list[Finding]:
+    if device.idle_us["unrecorded"] >= UNRECORDED_SHARE * device.window_us > 0:
+        share = device.idle_us["unrecorded"] / device.window_us
+        headline = f"{share:.0%} of the trace is more likely missing data than idle time."
+        fix = (
+            "Record again without CUDA graphs, or for fewer steps. `whyidle run` times graphs too."
+        )
+        return [incomplete(headline, _UNRECORDED, fix)]
+    if device.startup_us > device.judged_us and device.work.kernel_count < FEWEST_KERNELS:
+        evidence = (
+            f"CUDA's set-up and the first use of kernels take {microseconds(device.startup_us)}. "
+            f"Only {microseconds(device.window_us)} follows."
+        )
+        return [incomplete("the trace is nearly all start-up.", evidence, RECORD_AGAIN)]
+    if device.judged_us < 1 or (len(device.busy) < 2 and device.work.kernel_count < 2):
+        evidence = "The GPU ran next to nothing while the profiler was on."
+        return [incomplete("too little work to judge.", evidence, RECORD_AGAIN)]
+    found = losses(device, sees_all_ranks)
+    late = list(straggler(device, compared))
+    for each in found if late else ():
+        each["rank"] = None if each["kind"] == "COMMUNICATION_BOUND" else device.rank
+    # It leads the loss that it stands for, unless all ranks lose more to something else.
+    position = sum(
+        (each["speedup"] or 1) > (one["speedup"] or 1) and not _explains(one, each)
+        for one in late
+        for each in found
+    )
+    found[position:position] = late
+    return [*(found or [_healthy(device)]), *_lead_in(device), *_full_precision(device)]
+
+
+def _explains(late: Finding, found: Finding) -> bool:
+    own = {"INPUT": "INPUT_BOUND", "H2D": "H2D_BOUND", "COMPUTE": "LAUNCH_BOUND"}
+    is_the_same = own.get(late["kind"].partition("_")[0], "RESIDUAL_HEAVY") == found["kind"]
+    return is_the_same and (late["lost_ms_per_step"] or 0) > (found["lost_ms_per_step"] or 0) / 2
+
+
+def _healthy(device: Device) -> Finding:
+    share = (device.compute_us + device.idle_us["between_kernels"]) / device.judged_us
+    evidence = f"Compute kernels run for {each_step(device, device.compute_us)}."
+    whole = "the time"
+    if (lead_us := device.idle_us["lead_in"]) >= NOTABLE_SHARE * device.window_us:
+        whole = "the time once the GPU has started"
+        evidence += f" Before that, the host works alone for {microseconds(lead_us)}."
+    if share >= MODEL_SHARE:
+        return finding(
+            "COMPUTE_BOUND",
+            "info",
+            headline=f"the model's own work fills {share:.0%} of {whole}.",
+            evidence=evidence,
+            fix="To go faster, speed up the top kernels: mixed precision, fusion or torch.compile.",
+        )
+    return finding(
+        "BALANCED",
+        "info",
+        headline="no one cost stands out.",
+        evidence=f"{evidence} The rest is spread over several causes.",
+        fix="Nothing here is worth much alone. A larger batch spreads the fixed costs of a step.",
+    )
+
+
+def _lead_in(device: Device) -> Iterator[Finding]:
+    lead_us = device.idle_us["lead_in"]
+    if lead_us >= RESIDUAL_SHARE * device.window_us:
+        blame = device.blames["lead_in"]
+        found = finding(
+            "RESIDUAL_HEAVY",
+            "info",
+            headline=f"the host works for {microseconds(lead_us)} before the GPU starts.",
+            evidence=f"That is {lead_us / device.window_us:.0%} of the trace{mostly_in(blame)}. "
+            "One step cannot show whether it recurs, or overlaps the step before.",
+            fix=RECORD_AGAIN,
+            cause="user_code",
+            where=blame.where,
+        )
+        found["speedup_range"] = [1.0, (lead_us + device.judged_us) / device.judged_us]
+        yield found
+
+
+def _full_precision(device: Device) -> Iterator[Finding]:
+    capability, products_us = device.card.compute_capability or 0, device.work.other_products_us
+    is_nvidia = "AMD" not in (device.card.name or "")
+    has_tensor_cores = is_nvidia and capability >= TENSOR_CORES_SINCE
+    if has_tensor_cores and products_us >= PRODUCTS_SHARE * device.judged_us:
+        yield finding(
+            "FULL_PRECISION",
+            "info",
+            headline="the GPU's matrix products use no tensor cores.",
+            evidence=f"Going by their names, such kernels take {each_step(device, products_us)}.",
+            fix=precision_fix(capability),
+        )
+
+
+def findings_without_a_device(account: TraceAccount) -> list[Finding]:
+    host, is_cut_short = account.host_alone, account.is_cut_short
+    assert host
+    if account.counts_only or host.launch_count:
+        evidence = f"It holds {host.launch_count:,} launches and none of their kernels. "
+        fix = "Record again, with no other profiler attached and with access to CUPTI."
+        if account.counts_only:
+            evidence += "The profiler was reading hardware counters, which replaces kernel timing."
+            fix = "Record again without profiler_metrics in the experimental config."
+        elif is_cut_short:
+            evidence, fix = f"{evidence}The file is cut short.", "Copy or record the whole trace."
+        return [incomplete("the GPU's work was not recorded.", evidence.strip(), fix)]
+    found = []
+    if host.traced_cuda and account.cards and not is_cut_short:
+        found.append(
+            finding(
+                "GPU_UNUSED",
+                "warning",
+                headline="the model runs on the CPU beside an idle GPU.",
+                evidence="The profiler was recording CUDA, and nothing was launched or copied.",
+                fix="Move the model and batches with .to(device).",
+                cause="model_on_cpu",
+            )
+        )
+    steps = host.steps
+    input_us, whole_us = steps.phases_us.get("input", 0), float(steps.step_us.sum())
+    if input_us >= INPUT_SHARE * whole_us > 0:
+        slow = finding(
+            "INPUT_BOUND",
+            "warning",
+            headline="waits for data",
+            evidence=f"Loading takes {microseconds(input_us / steps.count)} a step"
+            f"{mostly_in(host.loader_blame._replace(range=None))}. The trace holds no GPU "
+            "activity; if there was any, it may have hidden some of that.",
+            fix=loader_fix(host.loader),
+            cause=host.loader.cause,
+            where=host.loader_blame.where,
+        )
+        found.append(priced(slow, input_us, whole_us, steps.count))
+    if found:
+        return found
+    if is_cut_short:
+        evidence = "The file is cut short, and the GPU's events come after the host's."
+        return [
+            incomplete("the trace holds no GPU activity.", evidence, "Copy or record all of it.")
+        ]
+    evidence = "The job ran on the CPU, or the profiler recorded only the CPU."
+    fix = "If it has a GPU, add ProfilerActivity.CUDA. `whyidle run` diagnoses a CPU job too."
+    return [incomplete("the trace holds no GPU activity.", evidence, fix)]
+
+
+def gaps_of(device: Device, account: TraceAccount) -> Iterator[Gap]:
+    unrecorded_us = device.idle_us["unrecorded"]
+    if unrecorded_us >= NOTABLE_SHARE * device.window_us > 0:
+        what = f"{microseconds(unrecorded_us)} that is more likely missing data than idle time"
+        yield Gap(what=what, why=f"{_UNRECORDED} It is left out of every share.")
+    if not device.steps.count:
+        yield Gap(what="steps", why="The trace marks none. Call profiler.step() in each turn.")
+    if not account.has_operators:
+        why = "The trace holds no operators or NVTX ranges, so loading counts as other host work."
+        yield Gap(what="input wait", why=why)
+    if not account.has_stacks:
+        yield Gap(what="lines to blame", why="The trace has no stacks. Pass with_stack=True.")

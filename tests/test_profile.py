@@ -1,0 +1,84 @@
+"""`whyidle run --profile`, with the real profiler."""
+
+import pytest
+from support.jobs import PRELUDE
+from support.traces import Job
+
+import whyidle
+from whyidle.reports import report_on
+from whyidle.rules.combine import combine
+
+LOOP = """
+    optimizer = sgd()
+    for step, x in enumerate(batches({steps})):
+        model(x).sum().backward()
+        optimizer.step()
+        {then}
+    print(sum(weights.sum().item() for weights in model.parameters()))
+"""
+
+
+def gaps(summary):
+    return {gap["what"]: gap["why"] for gap in summary["not_measured"]}
+
+
+def test_a_few_steps_are_kept_and_later_ones_are_not_timed(project):
+    project.write(PRELUDE, LOOP.format(steps=40, then="time.sleep(0.05 * (step >= 20))"))
+    summary = project.record("--profile", "train.py")
+    assert project.result.stdout == project.whyidle("run", "train.py").stdout
+    steps = summary["steps"]
+    assert (steps["count"], steps["warmup_count"] + steps["timed_count"]) == (40, 19)
+    assert summary["trace"]["kernels"] == 0
+    assert "the profile" not in gaps(summary)
+    (trace,) = (project.path / "run/traces").iterdir()
+    profiled = whyidle.load(trace)["steps"]
+    assert profiled["count"] == 5
+    assert profiled["time_ms"]["median"] > 50
+
+
+@pytest.mark.parametrize("own_step", [2, 7])  # Before whyidle's profile, and during it.
+def test_the_jobs_own_profiler_goes_first(project, own_step):
+    then = f"""if step == {own_step}:
+            with torch.profiler.profile() as own:
+                model(x)
+            assert any("addmm" in event.name for event in own.events())"""
+    project.write(PRELUDE, LOOP.format(steps=16, then=then))
+    summary = project.record("--profile-after", "5", "train.py")
+    assert (summary["trace"] is None) == (own_step == 2)
+    if own_step == 2:
+        assert "of its own" in gaps(summary)["the profile"]
+
+
+def test_the_runs_own_steps_bound_what_the_trace_may_claim(tmp_path):
+    job = Job()
+    for _ in job.steps(4):
+        job.kernels(500, 8, every_us=20)  # 4 ms of work, which the profiler spreads over 10.
+    traced = report_on(job.save(tmp_path / "trace"))
+
+    def with_steps_of(step_ms):
+        verdict = {**traced["verdict"], "kind": "COMPUTE_BOUND", "severity": "info"}
+        steps = {**traced["steps"], "time_ms": {"mean": step_ms}}
+        run = {**traced, "trace": None, "verdict": verdict, "findings": [verdict], "steps": steps}
+        return combine(run, traced)["verdict"]
+
+    assert with_steps_of(4.2)["kind"] == "COMPUTE_BOUND"
+    assert with_steps_of(8)["kind"] == "LAUNCH_BOUND"
+    assert with_steps_of(8)["speedup"] == pytest.approx(2, rel=0.01)
+
+
+@pytest.mark.gpu
+def test_a_real_cards_kernels_are_folded_in(project):
+    project.write(
+        PRELUDE,
+        """
+        model, x = nn.Linear(4096, 4096).cuda(), torch.randn(4096, 4096, device="cuda")
+        optimizer = sgd(model)
+        for _ in range(40):
+            model(x).mean().backward()
+            optimizer.step()
+        """,
+    )
+    summary = project.record("--profile", "train.py")
+    (device,) = summary["trace"]["devices"]
+    assert device["steady_busy_us"] > 0.8 * device["steady_us"]
+    assert summary["verdict"]["kind"] == "COMPUTE_BOUND"
