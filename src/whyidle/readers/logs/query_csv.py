@@ -107,7 +107,7 @@ def read_query_csv(lines: list[str], layout: Layout) -> Log:
             count = len(readings)
             readings.add(number, zip(columns, cells, strict=False))
             before = cells if len(readings) > count else before
-        elif any(cells) and (header_rows or len(readings)):
+        elif re.search(r"\d", line) and (header_rows or len(readings)):
             readings.garbled_lines.append(number)
     if not len(readings) or all(identity.is_unique for identity in readings.identities):
         return readings.log()
