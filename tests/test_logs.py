@@ -71,6 +71,7 @@ FORMS = {
     "csv": CSV,
     "another order": columns(CSV, 4, 2, 1, 0, 3),
     "no units": BARE,
+    "shares": each_poll("index,Utilization,Power\n", "{gpu},{util}e-2,{watts}\n"),
     "utf-16": CSV.encode("utf-16"),
     "a BOM and CRLF": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons": BARE.replace(", ", ";").replace(".5", ",5").replace(";102", ";1.02"),
@@ -120,6 +121,17 @@ def test_every_form_gives_the_same_figures(read, form):
     assert said(summary)[0] == "MODERATE_GPU_UTILIZATION"
     assert ("unreadable line" in gaps(summary)) == ("torn" in form)
     assert ("read as 2 GPUs" in gaps(summary)) == ("no index" in form)
+
+
+def test_columns_override_a_header(read):
+    text = CSV.replace("utilization.gpu", "load")
+    assert "--columns" in read(text)["verdict"]["evidence"]
+    assert means(read(text, columns=("_", "index", "utilization.gpu", "_", "power.draw"))) == MEANS
+
+
+def test_a_desktops_blips_after_the_job_are_not_the_jobs(read):
+    summary = read(log(BUSY * 3, memory_used=9000) + log([3, 0, 6] * 50, memory_used=300))
+    assert summary["gpus"][0]["active_util_pct_mean"] == 99
 
 
 def test_thousands_are_not_taken_for_decimals(read):

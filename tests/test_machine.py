@@ -52,6 +52,7 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
             "memory_used_bytes_max": 20 << 30,
             "memory_total_bytes": 80 << 30,
             "power_w_mean": 550.5,
+            "active_power_w_mean": 550.5,
             "power_limit_w": 700,
             "temperature_c_max": 61,
             "sm_clock_mhz_mean": 1980,

@@ -49,6 +49,44 @@ def test_the_jobs_own_profiler_goes_first(project, own_step):
         assert "of its own" in gaps(summary)["the profile"]
 
 
+def test_workers_validation_and_an_early_evaluation_stay_out_of_it(project):
+    project.write(
+        PRELUDE,
+        """
+        def collate(rows):
+            assert not torch._C._autograd._profiler_enabled()
+            return torch.stack(rows)
+
+        optimizer = sgd()
+        for x in batches(12):
+            model(x)
+        for epoch in range(3):
+            for x in batches(6, num_workers=1, collate_fn=collate):
+                model(x).sum().backward()
+                optimizer.step()
+        for _ in range(200):
+            model(x)
+        assert not torch._C._autograd._profiler_enabled()
+        """,
+    )
+    # The first try meets a fork before it has a whole step, and the second meets the model calls.
+    assert project.record("--profile-after", "12", "train.py")["steps"]["timed_count"] >= 6
+    (trace,) = (project.path / "run/traces").iterdir()
+    assert "Optimizer.step" in trace.read_text()
+
+
+def test_steps_on_a_thread_are_not_profiled(project):
+    project.write(
+        PRELUDE,
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor() as pool:
+            pool.submit(lambda: [model(x) for x in batches(8)]).result()
+        """,
+    )
+    assert "main thread" in gaps(project.record("--profile-after", "5", "train.py"))["the profile"]
+
+
 def test_the_runs_own_steps_bound_what_the_trace_may_claim(tmp_path):
     job = Job()
     for _ in job.steps(4):

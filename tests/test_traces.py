@@ -92,6 +92,7 @@ def test_a_long_sync_is_free_and_many_short_ones_are_not(report):
         ("torch/serialization.py(9): save", "checkpoint"),
         ("logging/__init__.py(9): info", "logging"),
         ("<built-in function collect>", "gc"),
+        ("tqdm/std.py(9): __iter__", "user_code"),
         ("json/encoder.py(9): encode", "user_code"),
     ],
 )
@@ -146,6 +147,40 @@ def test_start_up_is_kept_apart_but_a_stall_that_recurs_is_not(report):
     summary = report(stalling)
     assert (said(summary), summary["steps"]["warmup_count"]) == ("RESIDUAL_HEAVY user_code", 0)
     assert "aten::sort" in summary["verdict"]["evidence"]
+
+
+def test_a_late_first_use_is_cut_out_and_does_not_undo_what_came_before(report):
+    job = Job()
+    job.kernels(500, 2)
+    job.call("cuLibraryLoadData", 900_000)
+    job.kernels(200, 25, name="topk")
+    summary = report(job)
+    assert (said(summary), summary["stages_s"]["startup"]) == ("LAUNCH_BOUND", None)
+    assert idle_ms(summary)["one_off"] == pytest.approx(900, rel=0.01)
+
+
+def test_one_steps_lead_in_is_only_a_note(report):
+    job = Job()
+    for _ in job.steps(1):
+        job.spend(60_000)
+        job.model()
+    found = [(each["kind"], each["severity"]) for each in report(job)["findings"]]
+    assert found == [("COMPUTE_BOUND", "info"), ("RESIDUAL_HEAVY", "info")]
+
+
+def test_of_ranks_that_never_talk_the_starved_one_is_judged(report):
+    busy = Job(rank=0)
+    for _ in busy.steps(4):
+        busy.model()
+    assert said(report(busy, input_bound(rank=1))) == "INPUT_BOUND"
+
+
+def test_gpus_that_take_turns(report):
+    job = Job()
+    for _ in job.steps(4):
+        for job.device in (0, 1):
+            job.model()
+    assert said(report(job)) == "GPU_UNUSED taking_turns"
 
 
 def test_kernels_that_were_launched_but_not_recorded_are_not_idle_time(report):

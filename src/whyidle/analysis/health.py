@@ -14,6 +14,8 @@ IDLE_PCT, BUSY_PCT = 20, 70
 STRAY_AFTER_SAMPLES = 30
 # and hold less than this share of all its utilization.
 STRAY_SHARE = 0.01
+# With less of its peak memory taken, a card holds no job, and low readings are a desktop's.
+NO_JOB_MEMORY_SHARE = 0.1
 
 # A GeForce runs at 0.88 of its highest clock with nothing holding it down.
 LOWERED_SHARE = 0.85
@@ -62,7 +64,9 @@ def busy_pct(series: Series) -> Floats:
 def active_stretch(series: Series) -> Mask:
     """All but the idle head and tail. It is everything if the GPU never worked."""
     util = busy_pct(series)
-    working, active = np.flatnonzero(util > 0), np.ones(len(util), dtype=bool)
+    peak_bytes = max_of(series, "memory_used_bytes") or 0
+    has_no_job = series.column("memory_used_bytes") < NO_JOB_MEMORY_SHARE * peak_bytes
+    working, active = np.flatnonzero(util > BUSY_PCT * has_no_job), np.ones(len(util), dtype=bool)
     if len(working):
         groups = np.split(working, np.flatnonzero(np.diff(working) > STRAY_AFTER_SAMPLES) + 1)
         least = STRAY_SHARE * util[working].sum()

@@ -26,8 +26,9 @@ class Ledger:
         edges = steps.edges
         self.timed = ~any_between(timeline.about(marks.BREAK), edges[:-1], edges[1:])
         self.timed[-1] &= steps.last_is_whole
-        if process.profiled_from_us is not None:  # CUPTI slows a job even after it is stopped.
-            self.timed &= timeline.host_us[edges[1:]] < process.profiled_from_us
+        # CUPTI slows a job even after it is stopped. If every step came later, they must do.
+        if (profiled_us := process.profiled_from_us) and profiled_us > timeline.host_us[edges[0]]:
+            self.timed &= timeline.host_us[edges[1:]] < profiled_us
         stamps = _usable_stamps(process, timeline, steps)
         self.device = None if stamps is None else device_times(timeline, stamps)
         self.clock_us = self.device.reached_us if self.device else timeline.host_us.astype(float)

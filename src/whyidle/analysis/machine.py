@@ -87,6 +87,7 @@ def readings_of(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
         memory_used_bytes_max=max_of(series, "memory_used_bytes"),
         memory_total_bytes=max_of(series, "memory_total_bytes"),
         power_w_mean=mean_of(series, "power_w"),
+        active_power_w_mean=mean_of(series, "power_w", active),
         power_limit_w=max_of(series, "power_limit_w"),
         temperature_c_max=max_of(series, "temperature_c"),
         sm_clock_mhz_mean=mean_of(series, "sm_clock_mhz", active),

@@ -102,6 +102,7 @@ class Distributed(TypedDict):
 
 class _Activity(TypedDict, total=False):
     host: str | None
+    active_power_w_mean: float | None
     energy_j: float | None
     engine_active_pct_mean: float | None
     sm_active_pct_mean: float | None
@@ -184,6 +185,7 @@ class TracedDevice(TypedDict):
     span_us: float
     busy_us: float
     startup_us: float
+    steady_kernels: int
     steady_us: float
     steady_busy_us: float
     idle_us: dict[str, float]

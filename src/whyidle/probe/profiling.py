@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from _thread import get_ident
+import time
 from collections import Counter
+from collections.abc import Callable
+from threading import current_thread, main_thread
 from typing import Any
 
 import torch
@@ -18,6 +20,9 @@ from whyidle.probe.recorder import recorder
 
 # The profiler's first step pays for starting CUPTI.
 SETTLING_STEPS, RECORDED_STEPS = 1, 5
+# A step with this many more model calls than the last holds validation, which may be very long.
+EXTRA_CALLS = 20
+TRAINER_PATIENCE_S = 30
 # CUPTI takes one subscriber, and Nsight's tools set these.
 _OTHER_PROFILERS = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH", "ROCP_TOOL_LIBRARIES")
 
@@ -25,71 +30,98 @@ guard = Guard("the profile")
 
 
 class Profiling:
+    """torch keeps a profiler's state with its thread, and crashes if that ends first."""
+
     def __init__(self) -> None:
         self.after_steps = int(os.environ.get(probe.PROFILE_VARIABLE) or 0)  # 0 once it is over.
+        self.has_an_optimizer = False
         self.reset()
 
     def reset(self) -> None:
         self._profiler: Any = None
-        self._thread = self._deed = self._steps = self._last_step = 0
+        self._deed = self._steps = self._last_step = self._calls = self._usual_calls = 0
         self._turns: Counter[int] = Counter()
         self._is_ours = False
 
-    def turn_ended(self, deed: int, key: int) -> None:
-        """Of several optimizers or models, the one that is called most counts the steps."""
+    def call_ended(self, deed: int, key: int, trains: bool) -> None:
         if self.after_steps or self._profiler:
-            guard.run(self._count, deed, key)
+            guard.run(self._count, deed, key, trains)
 
-    def _count(self, deed: int, key: int) -> None:
+    def _count(self, deed: int, key: int, trains: bool) -> None:
+        if captures:
+            return
         if deed > self._deed and not self._profiler:
             self._deed, self._steps, self._turns = deed, 0, Counter()
-        if deed < self._deed or captures:
-            return
-        self._turns[key] += 1
-        if self._turns[key] <= self._steps:
-            return
-        self._steps += 1
+        self._calls += 1
+        self._turns[key] += deed == self._deed
+        # Of several optimizers or models, the one that is called most counts the steps.
+        if self._turns[key] > self._steps:
+            self._steps, self._usual_calls, self._calls = self._steps + 1, self._calls, 0
+            self._step_ended(trains)
+        elif not self.after_steps or self._calls > 2 * self._usual_calls + EXTRA_CALLS:
+            self.stop()
+
+    def _step_ended(self, trains: bool) -> None:
         if self._profiler is None:
             if self._steps == 1:
                 why = f"The job ended before step {self.after_steps}. Give --profile-after less."
                 recorder.note("not_profiled", why=why)
-            if self._steps >= self.after_steps:
+            # An evaluation often comes before training.
+            if self._steps >= self.after_steps and (trains or not self.has_an_optimizer):
                 self._start()
         elif not self.after_steps or self._steps >= self._last_step:
             self.stop()
-        elif get_ident() == self._thread:
+        elif _is_on_the_main_thread():
             self._as_ourselves(self._profiler.step)
 
     def _start(self) -> None:
         if torch._C._autograd._profiler_enabled() or any(map(os.environ.get, _OTHER_PROFILERS)):
             self.step_aside()
-            return
-        recorder.note("profile_began", at_us=recorder.clock_ns() // 1000)
-        recorder.note("not_profiled", why="The job ended before the profile was saved.")
-        self._last_step = self._steps + SETTLING_STEPS + RECORDED_STEPS
-        self._thread = get_ident()
-        self._as_ourselves(self._begin)
-        atexit.register(guard.run, self.stop)
+        elif not _is_on_the_main_thread():
+            self._give_up("The steps do not run on the main thread.")
+        else:
+            if not self._last_step:
+                recorder.note("profile_began", at_us=recorder.clock_ns() // 1000)
+                atexit.register(guard.run, self.stop)
+            recorder.note("not_profiled", why="The job ended before a step had been recorded.")
+            self._last_step = self._steps + SETTLING_STEPS + RECORDED_STEPS
+            self._as_ourselves(self._begin)
 
     def _begin(self) -> None:
         kinds = torch.profiler.ProfilerActivity
-        activities = [kinds.CPU, *([kinds.CUDA] if torch.cuda.is_initialized() else [])]  # type: ignore[no-untyped-call]
+        uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         # No stacks: tracing Python slows the host several times over, and samples give the lines.
         profiler = torch.profiler.profile(
-            activities=activities,
+            activities=[kinds.CPU, kinds.CUDA] if uses_cuda else [kinds.CPU],
             schedule=torch.profiler.schedule(wait=0, warmup=SETTLING_STEPS, active=RECORDED_STEPS),
-            on_trace_ready=_save,
+            on_trace_ready=self._save,
         )
         profiler.start()
         self._profiler = profiler
 
     def stop(self) -> None:
-        """torch keeps a profiler's state with the thread that started it."""
-        if self._profiler is not None and get_ident() == self._thread:
-            profiler, self._profiler, self.after_steps = self._profiler, None, 0
-            self._as_ourselves(profiler.stop)
+        """If no whole step was recorded, it starts again after the next."""
+        if self._profiler is not None and _is_on_the_main_thread():
+            try:
+                self._as_ourselves(self._profiler.stop)
+            finally:
+                self._profiler = None
 
-    def _as_ourselves(self, action: Any) -> None:
+    def _save(self, profiler: Any) -> None:
+        if self._steps <= self._last_step - RECORDED_STEPS:
+            return
+        self.after_steps = 0
+        folder = os.path.join(probe.run_folder or "", journal.TRACES)
+        os.makedirs(folder, exist_ok=True)
+        ranks = sys.modules.get("torch.distributed")
+        is_a_rank = ranks and ranks.is_available() and ranks.is_initialized()
+        name = f"rank{ranks.get_rank()}" if ranks and is_a_rank else "process"
+        path = os.path.join(folder, f"{name}-{os.getpid()}.pt.trace")
+        profiler.export_chrome_trace(path)
+        os.replace(path, f"{path}.json")  # A report on the running job must not meet half of it.
+        recorder.note("not_profiled", why=None)
+
+    def _as_ourselves(self, action: Callable[[], None]) -> None:
         self._is_ours = True
         try:
             action()
@@ -97,24 +129,25 @@ class Profiling:
             self._is_ours = False
 
     def step_aside(self) -> None:
-        if self.after_steps and not self._is_ours:
-            recorder.note("not_profiled", why="The job runs a profiler of its own.")
-            self.after_steps = 0
-            self.stop()
+        if self._is_ours and _is_on_the_main_thread():
+            return
+        if self.after_steps:
+            self._give_up("The job runs a profiler of its own.")
+        self.stop()
+        deadline = time.monotonic() + TRAINER_PATIENCE_S
+        while (self._profiler or self._is_ours) and time.monotonic() < deadline:
+            time.sleep(0.005)  # The trainer stops it at its next model call.
+
+    def _give_up(self, why: str) -> None:
+        recorder.note("not_profiled", why=why)
+        self.after_steps = 0
 
 
-def _save(profiler: Any) -> None:
-    folder = os.path.join(probe.run_folder or "", journal.TRACES)
-    os.makedirs(folder, exist_ok=True)
-    distributed = sys.modules.get("torch.distributed")
-    is_a_rank = distributed and distributed.is_available() and distributed.is_initialized()
-    name = f"rank{distributed.get_rank()}" if distributed and is_a_rank else "process"
-    path = os.path.join(folder, f"{name}-{os.getpid()}.pt.trace")
-    profiler.export_chrome_trace(path)
-    os.replace(path, f"{path}.json")  # A report on the running job must not meet half of it.
-    recorder.note("not_profiled", why=None)
+def _is_on_the_main_thread() -> bool:
+    return current_thread() is main_thread()
 
 
 profiling = Profiling()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=profiling.reset)
+if profiling.after_steps and hasattr(os, "register_at_fork"):
+    # A forked worker would go on recording for as long as it lives.
+    os.register_at_fork(before=lambda: guard.run(profiling.stop), after_in_child=profiling.reset)

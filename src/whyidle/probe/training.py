@@ -49,7 +49,8 @@ class Training:
         lane.resolve_events()
         if deed == self._deed and lane is device_clock.lane:
             vitals.read_those_due(vitals.TRAINER)
-            profiling.turn_ended(deed, key)
+        if lane is device_clock.lane:
+            profiling.call_ended(deed, key, trains=deed >= RAN_BACKWARD)
 
     def look_for_device(self, values: Any) -> None:
         """Only a tensor that is already on a device proves that the job has a context there."""

@@ -14,6 +14,7 @@ _CAUSES = {
     "python": "other host work",
     "between_kernels": "between queued kernels",
     "other_gpu": "waiting for another GPU",
+    "one_off": "first use of kernels",
     "lead_in": "before its first work",
     "unrecorded": "likely missing data",
 }
@@ -52,7 +53,7 @@ def idle_lines(trace: TraceSummary, device: TracedDevice) -> list[str]:
 
 def kernel_line(device: TracedDevice) -> list[str]:
     short, tensor = device["short_kernel_share"], device["tensor_core_share"]
-    facts = [count(device["kernels"], "kernel")]
+    facts = [count(device["steady_kernels"], "kernel")]
     facts += [] if short is None else [f"{short:.0%} under 10 us"]
     facts += [] if tensor is None else [f"{tensor:.0%} of their time on tensor cores"]
     return paragraph("Work:  ", ", ".join(facts))

@@ -187,7 +187,7 @@ def _gpus(gpus: list[GpuReadings]) -> str:
     )
     used = _known(gpu["memory_used_bytes_max"] for gpu in gpus)
     total = _known(gpu["memory_total_bytes"] for gpu in gpus)
-    power = _known(gpu["power_w_mean"] for gpu in gpus)
+    power = _known(gpu.get("active_power_w_mean") or gpu["power_w_mean"] for gpu in gpus)
     heat = _known(gpu["temperature_c_max"] for gpu in gpus)
     clock = _known(gpu["sm_clock_mhz_mean"] for gpu in gpus)
     activity = _known(gpu.get("sm_active_pct_mean") for gpu in gpus)

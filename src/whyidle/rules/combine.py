@@ -18,9 +18,14 @@ def combine(main: Report, extra: Report) -> Report:
     added = [each for each in extra["findings"] if each["kind"] not in (*known, *_NO_LOSS)]
     if extra["trace"] and main["steps"]["time_ms"]["mean"]:
         added = [found for each in added for found in _against_the_baseline(each, main, extra)]
-    if own[0]["kind"] == "INCOMPLETE_DATA" and not main["steps"]["timed_count"]:
-        is_judged = extra["verdict"]["kind"] != "INCOMPLETE_DATA"
-        added, own = (extra["findings"], []) if is_judged and not main["trace"] else (added, own)
+    is_a_run = not main["trace"]
+    is_judged = extra["verdict"]["kind"] != "INCOMPLETE_DATA"
+    if (
+        own[0]["kind"] == "INCOMPLETE_DATA"
+        and is_judged
+        and not (is_a_run and main["steps"]["count"])
+    ):
+        added, own = extra["findings"], []
         report["steps"] = extra["steps"] if extra["steps"]["count"] else main["steps"]
     report["findings"] = sorted(
         [*own, *added], key=lambda each: _tier(each, each is main["verdict"])

@@ -25,7 +25,8 @@ def in_the_run(run: Run, found: Survey, gpus: list[GpuReadings]) -> Iterator[Gap
     for why in dict.fromkeys(p.why_not_profiled for p in run.processes if p.why_not_profiled):
         yield Gap(what="the profile", why=why)
     if any(process.profiled_from_us for process in run.processes):
-        why = "The profiler slows them, even after it has stopped, so they are not timed."
+        why = "The profiler slows them, even after it has stopped, so they are timed only if no "
+        why += "step came before."
         yield Gap(what="steps from the profile on", why=why)
     if not has_cards and not any(gap["what"] == "GPU readings" for gap in run.gaps):
         yield Gap(what="GPU readings", why="The driver gave none before the job ended.")

@@ -24,6 +24,7 @@ from whyidle.units import count
 
 # A card with a desktop on it reads this much, and holds this much memory, with no job.
 UNUSED_PCT, UNUSED_MEMORY_SHARE = 1, 0.05
+PAUSES_SHARE = 0.05
 
 SETTLE = "`whyidle run train.py` tells which, and names the line."
 LOG_LONGER = (
@@ -112,7 +113,6 @@ def _findings(
     measured = [health for health in used if health.util_pct is not None]
     found = health_findings(used)
     swings = [each for each in found if each["kind"] == "BURSTY_GPU"]
-    utils = [health.util_pct or 0 for health in measured]
     # One starved GPU among busy ones is not averaged away.
     low = [health for health in measured if (health.util_pct or 0) <= MODERATE_PCT]
     starves = bool(low or swings)
@@ -130,7 +130,7 @@ def _findings(
     if abstention := _too_little(healths, topology):
         return [*faults, *causes, abstention, *symptoms, *warnings, *notes]
     ranked = [*faults, *causes, *swings, *symptoms, *warnings]
-    return [*ranked, *([] if starves or not utils else [_busy(fmean(utils))]), *notes]
+    return [*ranked, *([] if starves or not measured else [_busy(measured)]), *notes]
 
 
 def _low_utilization(low: list[Health], gpu_count: int) -> Iterator[Finding]:
@@ -153,7 +153,7 @@ def _spare(unused: list[Health], others_work: bool) -> Iterator[Finding]:
         names = ", ".join(map(name_of, unused[:4])) + (" and more" if len(unused) > 4 else "")
         yield finding(
             "GPU_UNUSED",
-            "warning" if unused[0].samples >= FEWEST_SAMPLES else "info",
+            "warning" if len(unused[0].gpu.series.unix_s) >= FEWEST_SAMPLES else "info",
             headline=f"{count(len(unused), 'GPU')} did no work.",
             evidence=f"{names} stayed idle throughout the log.",
             fix="Train on all of them with torchrun and DistributedDataParallel, or rent fewer."
@@ -163,7 +163,8 @@ def _spare(unused: list[Health], others_work: bool) -> Iterator[Finding]:
             cause="spare_gpu" if others_work else None,
         )
         if not others_work:
-            yield symptom(fmean(each.util_pct or 0 for each in unused), "Nothing ran.", SETTLE)
+            utils = (mean_of(each.gpu.series, "util_pct") or 0 for each in unused)
+            yield symptom(fmean(utils), "Next to nothing ran.", LOG_LONGER)
 
 
 def _too_little(healths: list[Health], topology: Topology | None) -> Finding | None:
@@ -178,7 +179,8 @@ def _too_little(healths: list[Health], topology: Topology | None) -> Finding | N
     if all(health.util_pct is None for health in healths):
         return incomplete(
             "the log holds no utilization.",
-            "It was not among the fields, or the driver gives none, as under MIG.",
+            "It was not among the fields, or the driver gives none, as under MIG. If it has "
+            "another heading, name the columns with --columns.",
             f"{LOG_LONGER}. Under MIG, use: dcgmi dmon -e 1001,1002",
         )
     if most < FEWEST_SAMPLES:
@@ -187,12 +189,17 @@ def _too_little(healths: list[Health], topology: Topology | None) -> Finding | N
     return None
 
 
-def _busy(util_pct: float) -> Finding:
+def _busy(healths: list[Health]) -> Finding:
+    util_pct = fmean(health.util_pct or 0 for health in healths)
+    least = min(healths, key=lambda health: health.util_pct or 0)
+    evidence = f"That is over {least.samples:,} of {len(least.gpu.series.unix_s):,} readings"
+    if least.idle_share >= PAUSES_SHARE:
+        evidence += f", and {least.idle_share:.0%} of those are idle"
     return finding(
         "COMPUTE_BOUND" if util_pct >= FULL_UTIL_PCT else "BALANCED",
         "info",
         headline=f"the GPU was busy {util_pct:.0f}% of its active time.",
-        evidence="It was steadily supplied. That is necessary for good use, but not sufficient: "
+        evidence=f"{evidence}. Being busy is necessary for good use, but not sufficient: "
         "a small kernel, or a wait for another rank, counts as busy too.",
         fix="To see what the kernels are: `whyidle run --profile train.py`",
     )

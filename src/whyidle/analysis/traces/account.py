@@ -9,7 +9,12 @@ import numpy as np
 from whyidle.analysis.traces import names
 from whyidle.analysis.traces.blame import Blame, blame_by_weight, blame_for
 from whyidle.analysis.traces.feed import Feed
-from whyidle.analysis.traces.idle import NOT_THE_JOBS, charge_idle, end_of_start_up_us
+from whyidle.analysis.traces.idle import (
+    NOT_THE_JOBS,
+    charge_idle,
+    end_of_start_up_us,
+    find_one_offs,
+)
 from whyidle.analysis.traces.kernels import Work, measure_work
 from whyidle.analysis.traces.spans import NEVER, Spans
 from whyidle.analysis.traces.steps import Turns, find_turns, host_phases
@@ -57,6 +62,7 @@ class Device:
     span_us: float
     busy: Spans  # From the trace's origin.
     startup_us: float
+    tail_us: float  # From the last step to the last work.
     # The rest is of the time after start-up.
     window_us: float
     idle_us: dict[str, float]
@@ -96,6 +102,7 @@ class HostAlone:
 @dataclass(frozen=True)
 class TraceAccount:
     origin_us: float
+    end_us: float  # On the same clock.
     rank: int | None
     world_size: int | None
     cards: dict[int, Card]
@@ -109,9 +116,14 @@ class TraceAccount:
 
 
 def account_for_trace(trace: Trace) -> TraceAccount:
-    indices = np.unique(trace.work.device)[:MOST_DEVICES].tolist()
+    indices, gaps = np.unique(trace.work.device).tolist(), list(trace.gaps)
+    if len(indices) > MOST_DEVICES:
+        why = f"Only the first {MOST_DEVICES} of a process are read."
+        gaps.append(Gap(what=f"{len(indices) - MOST_DEVICES:,} more devices", why=why))
     return TraceAccount(
         origin_us=trace.origin_us,
+        end_us=trace.origin_us
+        + max(its.end_us.max(initial=0) for its in (trace.work, trace.ranges)),
         rank=trace.rank,
         world_size=trace.world_size,
         cards=trace.cards,
@@ -119,8 +131,8 @@ def account_for_trace(trace: Trace) -> TraceAccount:
         is_cut_short=trace.is_cut_short,
         has_stacks=bool(len(trace.frames) or trace.ranges.key.any()),
         has_operators=bool(len(trace.ranges)),
-        gaps=trace.gaps,
-        devices=[_device(Feed(trace, index), index) for index in indices],
+        gaps=gaps,
+        devices=[_device(Feed(trace, index), index) for index in indices[:MOST_DEVICES]],
         host_alone=None if indices else _host_alone(Feed(trace, None)),
     )
 
@@ -128,15 +140,16 @@ def account_for_trace(trace: Trace) -> TraceAccount:
 def _device(feed: Feed, index: int) -> Device:
     trace, work = feed.trace, feed.work
     turns, waits = find_turns(feed), find_waits(feed)
-    edges_us, startup_us = _steady_edges_us(feed, turns)
+    edges_us, startup_us, one_offs = _steady_edges_us(feed, turns)
     window = Spans.between(edges_us[0], edges_us[-1])
-    idle = charge_idle(feed, window, waits, repeats=len(turns) > 1)
+    idle = charge_idle(feed, window, waits, len(turns) > 1, one_offs)
     computing = Spans.of(work, feed.computes) & window
     communicating = Spans.of(work, feed.communicates) & window
     exposed = communicating - computing
     no_kernel = window - computing - communicating
     uploading = Spans.of(work, feed.uploads) & no_kernel
     downloading = (Spans.of(work, feed.downloads) & no_kernel) - uploading
+    judged_us = window.total_us - sum(idle.causes[cause].total_us for cause in NOT_THE_JOBS)
     blamed = {**idle.causes, "upload": Spans.of(trace.calls, feed.calls_of(feed.uploads))}
 
     def stalls(own: Mask) -> Stalls:
@@ -155,12 +168,13 @@ def _device(feed: Feed, index: int) -> Device:
         span_us=float(work.end_us.max() - work.start_us[0]),
         busy=feed.busy,
         startup_us=startup_us,
+        tail_us=max(float(work.end_us.max() - edges_us[-1]), 0),
         window_us=window.total_us,
         idle_us={cause: spans.total_us for cause, spans in idle.causes.items()},
         blames={
             cause: blame_for(feed, spans)
             for cause, spans in blamed.items()
-            if spans.total_us >= BLAMED_SHARE * window.total_us or cause == "upload"
+            if spans.total_us >= BLAMED_SHARE * judged_us or cause == "upload"
         },
         syncs=stalls(~waits.is_an_upload),
         blocking_copies=stalls(waits.is_an_upload),
@@ -176,7 +190,7 @@ def _device(feed: Feed, index: int) -> Device:
     )
 
 
-def _steady_edges_us(feed: Feed, turns: Turns) -> tuple[Floats, float]:
+def _steady_edges_us(feed: Feed, turns: Turns) -> tuple[Floats, float, Spans]:
     """Of the steps after start-up, or else of the time after it; and how long start-up took."""
     work = feed.work
     if len(turns):
@@ -188,11 +202,14 @@ def _steady_edges_us(feed: Feed, turns: Turns) -> tuple[Floats, float]:
     else:
         first_us = feed.loading.start_us.min(initial=work.start_us[0])
         edges_us, latest_us = np.array([first_us, work.end_us.max()]), np.inf
-    warm_us = end_of_start_up_us(feed, edges_us[0], latest_us)
+    one_offs = find_one_offs(feed, edges_us[0], latest_us)
+    warm_us = end_of_start_up_us(feed, one_offs, edges_us[0])
     steady_us = edges_us[edges_us >= warm_us]
     if len(steady_us) < 2:
         steady_us = np.array([warm_us, edges_us[-1]])
-    return steady_us, float(steady_us[0] - edges_us[0])
+    # Steps that are counted from update to update leave out all that leads to the first.
+    first_us = min(edges_us[0], work.start_us[0]) if turns.found_by == "optimizer" else edges_us[0]
+    return steady_us, float(steady_us[0] - first_us), one_offs
 
 
 def _steps(feed: Feed, turns: Turns, waits: Waits, edges_us: Floats, exposed: Spans) -> Steps:

@@ -10,18 +10,24 @@ from whyidle.analysis.traces import names
 from whyidle.analysis.traces.feed import Feed
 from whyidle.analysis.traces.spans import NEVER, Spans
 from whyidle.analysis.traces.waits import Waits, aftermath_us
-from whyidle.model.run import Floats
+from whyidle.model.run import Floats, Mask
 from whyidle.model.trace import COPY, Trace
 
 # The host launches more often than this while it runs a model, even with the profiler on.
 LONG_US = 1000
 # A gap must be this long to be a one-off of start-up.
 ONE_OFF_US = 5000
+# Once this many kernels have run that had run before, the job is under way.
+SETTLED_KERNELS = 200
+# Set-up that no new kernel follows is a habit if it comes more often.
+MOST_SET_UPS = 2
+# With fewer of the launches lost, what the host is seen to do still explains a gap.
+LOST_SHARE = 0.1
 # A pageable copy is staged by the host first, at no less than this.
 STAGING_BYTES_PER_US = 1000
 
 # These say nothing of the job, so their time is left out of every share.
-NOT_THE_JOBS = ("unrecorded", "profiler", "lead_in")
+NOT_THE_JOBS = ("unrecorded", "profiler", "lead_in", "one_off")
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,9 @@ class Idle:
     after_waits_us: Floats
 
 
-def end_of_start_up_us(feed: Feed, start_us: float, latest_us: float) -> float:
-    """The end of the last long gap in which CUDA was set up, or a kernel was got ready."""
-    calls, ranges, work = feed.trace.calls, feed.trace.ranges, feed.work
+def find_one_offs(feed: Feed, start_us: float, latest_us: float) -> Spans:
+    """Long gaps in which CUDA was set up, or a kernel was got ready for its first use."""
+    calls, ranges = feed.trace.calls, feed.trace.ranges
     gaps = Spans.between(start_us, feed.work.start_us.max()) - feed.busy
     gaps = (gaps - feed.loading).longer_than(ONE_OFF_US)
     recurring_us = gaps.duration_us[gaps.end_us > latest_us].max(initial=0)
@@ -42,25 +48,43 @@ def end_of_start_up_us(feed: Feed, start_us: float, latest_us: float) -> float:
     def share(spans: Spans) -> Floats:
         return spans.within(gaps.start_us, gaps.end_us) / gaps.duration_us
 
-    kernels = np.flatnonzero(feed.computes | feed.communicates)
-    is_new = np.zeros(len(kernels) + 1, dtype=bool)
-    is_new[np.unique(work.name[kernels], return_index=True)[1]] = True
     waiting = feed.during(calls, f"{names.SYNC}|{names.COPY}")
     in_a_library = feed.during(calls, "") | feed.during(ranges, names.OPERATOR)
     in_a_library |= _compiling(feed)
-    loads_a_kernel = is_new[np.searchsorted(work.start_us[kernels], gaps.end_us)]
-    loads_a_kernel &= share(in_a_library - waiting) >= 0.5
-    one_offs = gaps[loads_a_kernel | (share(feed.during(calls, names.SET_UP)) > 0)]
-    return float(one_offs.end_us.max(initial=start_us))
+    starts_us, is_new = _first_uses(feed)
+    is_before_one = np.append(is_new, False)[np.searchsorted(starts_us, gaps.end_us)]
+    sets_up = share(feed.during(calls, names.SET_UP)) > 0
+    if np.count_nonzero(sets_up & ~is_before_one) > MOST_SET_UPS:
+        sets_up &= is_before_one
+    return gaps[sets_up | (is_before_one & (share(in_a_library - waiting) >= 0.5))]
 
 
-def charge_idle(feed: Feed, window: Spans, waits: Waits, repeats: bool) -> Idle:
+def _first_uses(feed: Feed) -> tuple[Floats, Mask]:
+    """When each kernel started, and whether it is the first of its name."""
+    kernels = feed.computes | feed.communicates
+    is_new = np.zeros(np.count_nonzero(kernels), dtype=bool)
+    is_new[np.unique(feed.work.name[kernels], return_index=True)[1]] = True
+    return feed.work.start_us[kernels], is_new
+
+
+def end_of_start_up_us(feed: Feed, one_offs: Spans, start_us: float) -> float:
+    starts_us, is_new = _first_uses(feed)
+    repeats = np.diff(np.searchsorted(starts_us[~is_new], one_offs.start_us), prepend=0)
+    is_early = np.maximum.accumulate(repeats) < SETTLED_KERNELS
+    return float(one_offs.end_us[is_early].max(initial=start_us))
+
+
+def charge_idle(
+    feed: Feed, window: Spans, waits: Waits, repeats: bool, one_offs: Spans = NEVER
+) -> Idle:
     """Unless the trace `repeats`, what precedes the first work may be rare, or hidden by more."""
     trace, gaps = feed.trace, window - feed.busy
     ready_us = _next_work_was_ready_us(feed, gaps)
     starved = gaps[ready_us > gaps.start_us]
     held_up = Spans.between(np.maximum(ready_us, gaps.start_us), gaps.end_us)
-    held_up |= gaps & feed.during(trace.calls, names.SYNC) | _after_lost_launches(feed, gaps)
+    after_lost, lost_share = _after_lost_launches(feed, gaps)
+    held_up |= gaps & feed.during(trace.calls, names.SYNC)
+    held_up |= after_lost if lost_share >= LOST_SHARE else after_lost - feed.loading
     held_up = held_up.longer_than(LONG_US)
     pauses = (window - feed.during(trace.calls, "")).longer_than(LONG_US)
     if not feed.has_a_call.any():
@@ -68,6 +92,7 @@ def charge_idle(feed: Feed, window: Spans, waits: Waits, repeats: bool) -> Idle:
 
     causes, left = {}, gaps
     for cause, spans in (
+        ("one_off", one_offs),
         ("other_gpu", held_up & _other_devices_busy(trace, feed.device)),
         ("unrecorded", held_up),
         ("between_kernels", ~starved),
@@ -105,15 +130,17 @@ def _next_work_was_ready_us(feed: Feed, gaps: Spans) -> Floats:
     return earliest_us[np.searchsorted(work.start_us, gaps.end_us, "left")]
 
 
-def _after_lost_launches(feed: Feed, gaps: Spans) -> Spans:
+def _after_lost_launches(feed: Feed, gaps: Spans) -> tuple[Spans, float]:
     """A launch with no kernel on record: the profiler's buffer was full, or the file is cut."""
     calls = feed.trace.calls
-    is_lost = feed.named(calls, names.LAUNCH) & ~np.isin(calls.key, feed.trace.work.key)
+    launches = feed.named(calls, names.LAUNCH)
+    is_lost = launches & ~np.isin(calls.key, feed.trace.work.key)
     # A runtime call may hold the driver's call that has the kernel's number.
     launching = Spans.of(calls, np.isin(calls.key, feed.trace.work.key))
     is_lost[is_lost] = launching.within(calls.start_us[is_lost], calls.end_us[is_lost]) == 0
     lost_us = np.append(calls.start_us[is_lost], np.inf)
-    return Spans.between(lost_us[np.searchsorted(lost_us, gaps.start_us)], gaps.end_us)
+    after = Spans.between(lost_us[np.searchsorted(lost_us, gaps.start_us)], gaps.end_us)
+    return after, float(is_lost.sum() / max(launches.sum(), 1))
 
 
 def _other_devices_busy(trace: Trace, device: int | None) -> Spans:

@@ -12,13 +12,18 @@ from whyidle.model.trace import Events
 
 # Kernels.
 COMMUNICATION = (
-    r"(?i)nccl|rccl|msccl|nvshmem|deep_ep|cross_device_reduce|(one|two)_?shot_?all_?reduce"
+    r"(?i)nccl|rccl|msccl|nvshmem|deep_ep|cross_device_reduce"
+    r"|^(?!triton_).*(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)"
 )
-MATRIX_PRODUCT = r"(?i)gemm|conv(?!ert)|[dw]grad|fprop|scudnn|winograd|cutlass|^Cijk_|nvjet|fmha"
+MATRIX_PRODUCT = (
+    r"(?i)^(?!.*(triton_(poi|red|per)|depthwise|half|bfloat))"
+    r".*(gemm|conv(?!ert)|[dw]grad|fprop|scudnn|winograd|cutlass)"
+)
 # Each library names the instruction or its tile shape.
 TENSOR_CORES = (
     r"(?i)[hsi](884|1688|16816|16832|8816)|[hiwg]mma|tensorop|tensor\d+x|warpgroup|tf32|nvjet"
     r"|xmma(?!.*(ffma|simt))|flash|fmha|triton_tem|_MI\d+x\d+|xdl|mfma|igemm_\w+_gtcx"
+    r"|^bmm_.*sm\d{3}|matmul_ogs|marlin|machete|deep_gemm"
 )
 
 # Copies.
@@ -60,8 +65,10 @@ COLLATE_FRAME = r"(?i)collat\w*(\.py\(.*|$)"
 READING_FRAME = r"^<built-in (method (read|readinto|recv|recv_into) of|function (open|sleep)>)"
 COMPILING_FRAME = r"_dynamo/convert_frame\.py\(\d+\): _compile$"
 CHECKPOINT_FRAME = r"torch/serialization\.py|safetensors/|torch/distributed/checkpoint/"
+# Not all of these libraries: a progress bar's loop and a tracker's wrapper hold the user's work.
 LOGGING_FRAME = (
-    r"(^|/)(logging|tensorboardX?|wandb|mlflow|tqdm)/.*\.py\(|^<built-in function print>"
+    r"(^|/)(logging|tensorboardX?)/.*\.py\(|^<built-in function print>"
+    r"|(^|/)(wandb|mlflow|tqdm)/.*\): (log\w*|refresh|update|set_postfix|set_description)$"
 )
 GC_FRAME = r"^<built-in function collect>"
 PROFILER_FRAME = r"torch/(autograd|profiler)/profiler\.py\(\d+\): (step|start|stop|_?\w+_trace)$"
@@ -78,7 +85,7 @@ _LIBRARIES = {
     *("tqdm", "wandb", "mlflow", "tensorboard", "hydra", "ray", "IPython", "ipykernel", "whyidle"),
 } - {"code", "test"}
 _GENERATED = re.compile(r"-packages/|/lib/python\d|torchinductor_|^<")
-_HOME = re.compile(r"^(/home/[^/]+|/Users/[^/]+|/root)/")
+_HOME = re.compile(r"^(.*[/\\](home|users)[/\\][^/\\]+|/root)[/\\]", re.IGNORECASE)
 
 
 class Names:

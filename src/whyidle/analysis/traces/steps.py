@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,9 @@ class Turns:
         return len(self.numbers)
 
 
+NO_TURNS = Turns(np.zeros(0), np.zeros(0, dtype=int), None)
+
+
 def find_turns(feed: Feed) -> Turns:
     ranges = feed.trace.ranges
     steps = ranges[feed.names.match(ranges, names.STEP)]
@@ -36,23 +40,30 @@ def find_turns(feed: Feed) -> Turns:
         numbers = [int(feed.names.texts[name].partition("#")[2][:18]) for name in steps.name]
         edges_us = np.append(steps.start_us, steps.end_us[-1])
         return _whole(feed, Turns(edges_us, np.array(numbers), "profiler steps"))
-    named = feed.during(ranges, names.NAMED_STEP)
-    if len(named) > 1:
-        return _counted(feed, np.append(named.start_us, named.end_us[-1]), "annotations")
+    named = ranges[feed.named(ranges, names.NAMED_STEP)]
+    # A loop may mark both "batch" and "step". The longer holds the turn.
+    families = np.array([re.sub(r"\d", "", feed.names.texts[name]) for name in named.name])
+    kinds = (named[families == family] for family in np.unique(families))
+    longest = max(kinds, key=lambda its: its.duration_us.sum(), default=named)
+    if len(longest) > 1:
+        return _counted(feed, np.append(longest.start_us, longest.end_us.max()), "annotations")
     updates = feed.named(ranges, names.OPTIMIZER)
     if updates.any():
         # Of several optimizers, one is called most often, or else last.
-        kinds = ranges.name[updates][::-1]
-        chosen = kinds[np.bincount(kinds)[kinds].argmax()]
+        called = ranges.name[updates][::-1]
+        chosen = called[np.bincount(called)[called].argmax()]
         ends_us = Spans.of(ranges, updates & (ranges.name == chosen)).end_us
         if len(ends_us) > 1:
             return _counted(feed, ends_us, "optimizer")
     if len(feed.loading) > 2:
         return _counted(feed, feed.loading.start_us, "batches")
-    return Turns(np.zeros(0), np.zeros(0, dtype=int), None)
+    return NO_TURNS
 
 
 def _counted(feed: Feed, edges_us: Floats, found_by: str) -> Turns:
+    # Steps that are a small part of the trace would hide what the rest of it does.
+    if feed.launched_us.max(initial=0) - edges_us[-1] > 1.5 * (edges_us[-1] - edges_us[0]):
+        return NO_TURNS
     return _whole(feed, Turns(edges_us, np.arange(len(edges_us) - 1), found_by))
 
 
@@ -64,7 +75,7 @@ def _whole(feed: Feed, turns: Turns) -> Turns:
         edges_us = turns.edges_us[1:] if feed.trace.is_cut_short else turns.edges_us[:-1]
         count = min(count, int(np.count_nonzero(edges_us <= feed.launched_us.max())))
     if not count or turns.edges_us[count] <= turns.edges_us[0]:
-        return Turns(np.zeros(0), turns.numbers[:0], None)
+        return NO_TURNS
     return Turns(turns.edges_us[: count + 1], turns.numbers[:count], turns.found_by)
 
 

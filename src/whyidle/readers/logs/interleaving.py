@@ -31,7 +31,7 @@ def count_gpus(rows: Series, names: Ints, header_rows: list[int]) -> tuple[int, 
     if found == 1 and basis:
         return 1, None
     return found, Gap(
-        what=f"which GPU each row is of (read as {count(found, 'GPU')})",
+        what=f"which GPU each row is of (read as {count(found, 'GPU')}; see --gpus)",
         why="The log has no index column. "
         + (f"Going by {basis}, the rows take turns. " if basis else "")
         + "If that is wrong, give --gpus N.",

@@ -6,7 +6,10 @@ import csv
 import math
 import re
 
+import numpy as np
+
 from whyidle.model.log import Layout, Log
+from whyidle.model.report import Gap
 from whyidle.model.run import UnreadableError
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.cells import is_blank, quantity, time_s
@@ -41,6 +44,9 @@ def _split(line: str, delimiter: str) -> list[str]:
 def _header(cells: list[str]) -> Columns | None:
     columns = [query_field(cell) for cell in cells]
     has_readings = any(field and field.column not in fields.IDENTITIES for field in columns)
+    filled = list(filter(None, cells))
+    if len(filled) == 1 and not re.fullmatch(r"\w+[._]\w.*", filled[0]):  # A title, or an XML tag.
+        return None
     # The command that made the log names the same fields.
     return columns if has_readings and not any("--query-gpu" in cell for cell in cells) else None
 
@@ -88,14 +94,14 @@ def lacks_a_header(lines: list[str]) -> UnreadableError | None:
 
 
 def read_query_csv(lines: list[str], layout: Layout) -> Log:
-    found = find_header(lines)
+    found = None if layout.columns else find_header(lines)
     delimiter, columns = found or _as_told(lines, layout)
     readings, header_rows, before = Readings(FORMAT), [], None
     # With no final newline, the last line may have been cut within its last cell.
     for number, line in enumerate(lines, 1):
         cells = _split(line, delimiter)
         if not _is_data(cells) and (header := _header(cells)):
-            columns, before = header, None
+            columns, before = header if found else columns, None
             header_rows.append(len(readings))
             continue
         while len(cells) > len(columns) and not cells[-1]:
@@ -109,14 +115,26 @@ def read_query_csv(lines: list[str], layout: Layout) -> Log:
             before = cells if len(readings) > count else before
         elif re.search(r"\d", line) and (header_rows or len(readings)):
             readings.garbled_lines.append(number)
-    if not len(readings) or all(identity.is_unique for identity in readings.identities):
-        return readings.log()
-    if layout.gpu_count:
-        return readings.log(layout.gpu_count)
-    gpu_count, note = count_gpus(readings.series, readings.owners, header_rows)
+    gpu_count, note = None, None
+    if not all(identity.is_unique for identity in readings.identities):
+        gpu_count = layout.gpu_count
+        if gpu_count is None:
+            gpu_count, note = count_gpus(readings.series, readings.owners, header_rows)
     log = readings.log(gpu_count)
-    log.gaps += [note] if note else []
+    log.gaps += filter(None, (note, _from_shares(log)))
     return log
+
+
+def _from_shares(log: Log) -> Gap | None:
+    """nvidia-smi's percentages are whole, and a spreadsheet may save 95% as 0.95."""
+    columns = [gpu.series.column("util_pct") for gpu in log.gpus]
+    utils = np.nan_to_num(np.concatenate(columns))
+    if utils.max() > 1 or not (utils % 1).any():
+        return None
+    for column in columns:
+        column *= 100
+    why = "All of its values are fractions up to 1, so 0.95 is taken for 95%."
+    return Gap(what="utilization's unit (read as shares of 1)", why=why)
 
 
 def _lost_its_unit(cell: str, cell_above: str) -> bool:
@@ -132,5 +150,7 @@ def _as_told(lines: list[str], layout: Layout) -> tuple[str, Columns]:
         )
     delimiter, cells = _first_row(lines) or (",", [])
     if len(cells) != len(columns):
+        if own := find_header(lines):  # The names are meant for another of the files.
+            return own
         raise UnreadableError(f"--columns names {len(columns)}, but its rows have {len(cells)}")
     return delimiter, columns

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -60,7 +61,8 @@ class EventStream:
         chunks = self._source.chunks("a trace")
         pending = self._up_to_the_events(chunks)
         for chunk in chunks:
-            pending = self._within_limits(pending + chunk, "one event")
+            what = "what follows a trace's events" if self.is_closed else "one event"
+            pending = self._within_limits(pending + chunk, what)
             if not self.is_closed and (cut := _last_between(pending)):
                 events, pending = self._decode(pending, cut)
                 yield events
@@ -71,6 +73,8 @@ class EventStream:
             events, pending = self._one_by_one(pending, is_all=True)
             yield events
         self._after = pending
+        if b'"traceEvents"' in pending:
+            raise self._source.refusal("several traces in one file; give each a file of its own")
 
     def header(self, key: str) -> Any:
         for part in (self._before, self._after):
@@ -85,7 +89,11 @@ class EventStream:
     def _up_to_the_events(self, chunks: Iterator[bytes]) -> bytes:
         read = b""
         for chunk in chunks:
-            read = self._within_limits(read + chunk, "what comes before a trace's events")
+            read += chunk
+            if len(read) > LARGEST_EVENT_BYTES:
+                raise self._source.refusal(
+                    f"JSON with no traceEvents in its first {LARGEST_EVENT_BYTES >> 20} MiB"
+                )
             if found := _EVENTS_BEGIN.search(read):
                 self._before = read[: found.start()]
                 return read[found.end() :]
@@ -109,16 +117,16 @@ class EventStream:
         if _TOO_DEEP.search(data):
             raise self._source.refusal(f"JSON nested over the limit of {DEEPEST} levels")
         text = _NOT_A_NUMBER.sub("null", data.decode(errors="surrogateescape"))
-        events, at = [], 0
+        events, at, following = [], 0, _NEXT_OBJECT.search(text)
         while (at := _FILLER.match(text, at).end()) < len(text):  # type: ignore[union-attr]
             if text[at] == "]":
                 self.is_closed = True
                 break
-            following = _NEXT_OBJECT.search(text, at)
+            if following and following.start() < at:
+                following = _NEXT_OBJECT.search(text, at)
             if not following and not is_all:
                 break
             try:
-                # A slice, since an error counts the lines of all the text that it is given.
                 fields, length = _first_value(text, at, following)
             except (ValueError, RecursionError):
                 if not following or (not is_all and len(text) - at < NESTED_LENGTH):
@@ -136,12 +144,11 @@ class EventStream:
 
 def _first_value(text: str, at: int, following: re.Match[str] | None) -> tuple[Any, int]:
     """An event ends where the next object begins, unless its arguments hold a list of them."""
-    if following:
-        try:
-            return _LENIENT.raw_decode(text[at : following.end()])
-        except ValueError:
-            return _LENIENT.raw_decode(text[at : following.end() + NESTED_LENGTH])
-    return _LENIENT.raw_decode(text[at:])
+    # Slices, since an error counts the lines of all the text that it is given.
+    for end in (at + 4096, at + NESTED_LENGTH):
+        with contextlib.suppress(ValueError):
+            return _LENIENT.raw_decode(text[at:end])
+    return _LENIENT.raw_decode(text[at : following.end() if following else None])
 
 
 def _last_between(data: bytes) -> re.Match[bytes] | None:

@@ -35,12 +35,12 @@ def diagnose_traces(everything: list[TraceAccount]) -> Report:
     missing = missing if world_size > 1 else []
     focus = pace_setter(devices, compared) if devices else None
     if focus:
-        report = blank_report(findings_on(focus, compared, bool(compared) and not missing))
+        owner = next(its for its in accounts if any(each is focus for each in its.devices))
+        report = blank_report(findings_on(focus, owner, compared, bool(compared) and not missing))
         report["steps"] = _steps(focus.steps, "device")
         report["stages_s"]["startup"] = focus.startup_us / 1e6 or None
         report["stages_s"]["steady"] = focus.window_us / 1e6
         report["stages_s"]["total"] = (focus.startup_us + focus.window_us) / 1e6
-        owner = next(its for its in accounts if any(each is focus for each in its.devices))
         report["not_measured"] += gaps_of(focus, owner)
     else:
         report = blank_report(findings_without_a_device(accounts[0]))
@@ -66,8 +66,14 @@ def diagnose_traces(everything: list[TraceAccount]) -> Report:
 
 def _latest_of_each_rank(accounts: list[TraceAccount]) -> list[TraceAccount]:
     """A schedule that repeats writes a file for each cycle."""
-    ranked = {its.rank: its for its in sorted(accounts, key=lambda its: its.origin_us)}
-    kept = [its for its in accounts if its.rank is None or ranked[its.rank] is its]
+    latest: dict[object, TraceAccount] = {}
+    for position, its in enumerate(sorted(accounts, key=lambda its: its.origin_us)):
+        key: object = tuple(each.index for each in its.devices) if its.rank is None else its.rank
+        # With no rank, traces of one device that overlap in time are of different nodes.
+        if its.rank is None and key in latest and its.origin_us < latest[key].end_us:
+            key = (key, position)
+        latest[key] = its
+    kept = latest.values()
     return sorted(kept, key=lambda its: (its.rank is None, its.rank or 0))
 
 
@@ -153,6 +159,7 @@ def _device(device: Device) -> TracedDevice:
         span_us=device.span_us,
         busy_us=device.busy.total_us,
         startup_us=device.startup_us,
+        steady_kernels=device.work.kernel_count,
         steady_us=device.window_us,
         steady_busy_us=device.busy_us,
         idle_us={cause: time_us for cause, time_us in by_size if time_us},

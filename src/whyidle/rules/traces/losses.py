@@ -130,6 +130,10 @@ def h2d_bound(device: Device) -> Iterator[Finding]:
         rate = number(slowest["bytes"] / slowest["time_us"] / 1000)
         evidence += f", at {size(slowest['bytes'] / slowest['count'])} each and {rate} GB/s"
     evidence, where = f"{evidence}.", device.blames["upload"].where
+    if blocking.idle_us > 0.1 * copy_us:
+        evidence += (
+            f" Waiting for them idles it for {blocking.idle_us / device.judged_us:.0%} more."
+        )
     fewer_bytes = "send fewer bytes: copy uint8 and convert on the GPU"
     what = "goes to copying data to the GPU"
     if blocking.idle_us > copy_us:
@@ -207,6 +211,21 @@ def recompiling(device: Device) -> Iterator[Finding]:
         )
 
 
+def taking_turns(device: Device) -> Iterator[Finding]:
+    lost_us = device.idle_us["other_gpu"]
+    if lost_us >= STARVED_SHARE * device.judged_us:
+        yield loss(
+            device,
+            "GPU_UNUSED",
+            lost_us,
+            "waits for another GPU of the same process",
+            f"GPU {device.index} is held up for {each_step(device, lost_us)} while another works, "
+            "as when a model's layers are spread over them.",
+            "Keep several micro-batches in flight, or split each layer by tensor parallelism.",
+            "taking_turns",
+        )
+
+
 def communication_bound(device: Device, sees_all: bool) -> Iterator[Finding]:
     lost_us = device.exposed_communication_us + device.idle_us["collective"]
     if lost_us < COMMUNICATION_SHARE * device.judged_us:
@@ -223,7 +242,7 @@ def communication_bound(device: Device, sees_all: bool) -> Iterator[Finding]:
 
 def losses(device: Device, sees_all_ranks: bool) -> list[Finding]:
     """Costliest first."""
-    rules = input_bound, sync_bound, h2d_bound, launch_bound, host_work, recompiling
+    rules = input_bound, sync_bound, h2d_bound, launch_bound, host_work, recompiling, taking_turns
     found = [each for rule in rules for each in rule(device)]
     found += communication_bound(device, sees_all_ranks)
     # Of a sync and the code that it exposes, the sync is the easier to fix.

@@ -48,13 +48,12 @@ def compare(devices: list[Device]) -> Compared | None:
 
 
 def pace_setter(devices: list[Device], compared: Compared | None) -> Device:
-    """The others spend their wait for it in collectives."""
+    """The others spend their wait for it in collectives. With none, it is the least busy."""
     if compared and compared.own_us.shape[1] >= FEWEST_STEPS:
         return compared.devices[int(compared.own_us.sum(axis=1).argmax())]
-    return min(
-        devices,
-        key=lambda each: (each.exposed_communication_us / max(each.window_us, 1), -each.busy_us),
-    )
+    if any(each.communication_us for each in devices):
+        return min(devices, key=lambda each: each.exposed_communication_us / max(each.window_us, 1))
+    return min(devices, key=lambda each: each.busy_us / max(each.judged_us, 1))
 
 
 def straggler(late: Device, compared: Compared | None) -> Iterator[Finding]:

@@ -21,6 +21,7 @@ UNRECORDED_SHARE, NOTABLE_SHARE = 0.5, 0.05
 # What follows start-up must hold this many kernels, or outlast it, to be judged.
 FEWEST_KERNELS = 100
 PRODUCTS_SHARE = 0.3
+TAIL_SHARE = 0.5
 
 RECORD_AGAIN = (
     "Record several steps after warm-up: `whyidle run --profile`, or "
@@ -32,7 +33,16 @@ _UNRECORDED = (
 )
 
 
-def findings_on(device: Device, compared: Compared | None, sees_all_ranks: bool) -> list[Finding]:
+def findings_on(
+    device: Device, account: TraceAccount, compared: Compared | None, sees_all_ranks: bool
+) -> list[Finding]:
+    traced_us = account.end_us - account.origin_us
+    if account.is_cut_short and not device.steps.count and device.span_us < traced_us / 2:
+        evidence = (
+            f"It holds the GPU's work for {microseconds(device.span_us)} of "
+            f"{microseconds(traced_us)}, and no whole step."
+        )
+        return [incomplete("the trace is cut short.", evidence, "Copy or record all of it.")]
     if device.idle_us["unrecorded"] >= UNRECORDED_SHARE * device.window_us > 0:
         share = device.idle_us["unrecorded"] / device.window_us
         headline = f"{share:.0%} of the trace is more likely missing data than idle time."
@@ -42,7 +52,7 @@ def findings_on(device: Device, compared: Compared | None, sees_all_ranks: bool)
         return [incomplete(headline, _UNRECORDED, fix)]
     if device.startup_us > device.judged_us and device.work.kernel_count < FEWEST_KERNELS:
         evidence = (
-            f"CUDA's set-up and the first use of kernels take {microseconds(device.startup_us)}. "
+            f"Set-up and the first use of kernels take {microseconds(device.startup_us)}. "
             f"Only {microseconds(device.window_us)} follows."
         )
         return [incomplete("the trace is nearly all start-up.", evidence, RECORD_AGAIN)]
@@ -72,7 +82,12 @@ def _explains(late: Finding, found: Finding) -> bool:
 def _healthy(device: Device) -> Finding:
     share = (device.compute_us + device.idle_us["between_kernels"]) / device.judged_us
     evidence = f"Compute kernels run for {each_step(device, device.compute_us)}."
+    if (between_us := device.idle_us["between_kernels"]) >= 0.02 * device.judged_us:
+        evidence += f" Going from one to the next takes {between_us / device.judged_us:.0%} more."
     whole = "the time"
+    if device.idle_us["unrecorded"] >= NOTABLE_SHARE * device.window_us:
+        whole = "the recorded time"
+        evidence += f" Another {microseconds(device.idle_us['unrecorded'])} seems to be missing."
     if (lead_us := device.idle_us["lead_in"]) >= NOTABLE_SHARE * device.window_us:
         whole = "the time once the GPU has started"
         evidence += f" Before that, the host works alone for {microseconds(lead_us)}."
@@ -82,7 +97,7 @@ def _healthy(device: Device) -> Finding:
             "info",
             headline=f"the model's own work fills {share:.0%} of {whole}.",
             evidence=evidence,
-            fix="To go faster, speed up the top kernels: mixed precision, fusion or torch.compile.",
+            fix="To go faster, speed up the top kernels: lower precision, fusion or torch.compile.",
         )
     return finding(
         "BALANCED",
@@ -171,7 +186,7 @@ def findings_without_a_device(account: TraceAccount) -> list[Finding]:
         return [
             incomplete("the trace holds no GPU activity.", evidence, "Copy or record all of it.")
         ]
-    evidence = "The job ran on the CPU, or the profiler recorded only the CPU."
+    evidence = "The job ran on the CPU or another kind of device, or only the CPU was recorded."
     fix = "If it has a GPU, add ProfilerActivity.CUDA. `whyidle run` diagnoses a CPU job too."
     return [incomplete("the trace holds no GPU activity.", evidence, fix)]
 
@@ -181,6 +196,9 @@ def gaps_of(device: Device, account: TraceAccount) -> Iterator[Gap]:
     if unrecorded_us >= NOTABLE_SHARE * device.window_us > 0:
         what = f"{microseconds(unrecorded_us)} that is more likely missing data than idle time"
         yield Gap(what=what, why=f"{_UNRECORDED} It is left out of every share.")
+    if device.tail_us >= TAIL_SHARE * device.window_us > 0:
+        why = "The GPU's work goes on after the last whole step. The verdict is about the steps."
+        yield Gap(what=f"{microseconds(device.tail_us)} after the steps", why=why)
     if not device.steps.count:
         yield Gap(what="steps", why="The trace marks none. Call profiler.step() in each turn.")
     if not account.has_operators:
