@@ -23,6 +23,7 @@ benchmarks: .venv/dev
 	$(BIN)/python benchmarks/stopwatch_agreement.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/gate.py
 
 traces: .venv/dev .venv/hta/installed
 	$(BIN)/python benchmarks/live_agreement.py

@@ -5,13 +5,15 @@ from __future__ import annotations
 from functools import reduce
 from pathlib import Path
 
-from whyidle.analysis.traces.account import TraceAccount, account_for_trace
-from whyidle.model.log import Layout, Log
+from whyidle.analysis.traces.account import account_for_trace
+from whyidle.analysis.traces.records import TraceAccount
+from whyidle.model.log import Foreign, Layout, Log
 from whyidle.model.report import Gap, Input, Report
 from whyidle.model.run import UnreadableError
 from whyidle.readers.files import Traces, read_file
 from whyidle.readers.source import Progress
 from whyidle.rules.combine import combine
+from whyidle.rules.foreign import pass_on
 from whyidle.rules.logs import diagnose_logs
 from whyidle.rules.traces.diagnose import diagnose_traces
 from whyidle.units import count
@@ -64,7 +66,9 @@ class Imported:
             contents.name = path.name
             self._logs.append(contents)
         elif may_be_a_summary:
-            self._summary = contents
+            self._summary = pass_on(contents) if isinstance(contents, Foreign) else contents
+            if isinstance(contents, Foreign):
+                self._summary["inputs"] = [Input(name=path.name, format=contents.format)]
             return
         else:
             raise UnreadableError(f"{path}: a summary cannot be merged; give its run folder")

@@ -48,7 +48,7 @@ def start_recording(out: Path | None) -> None:
         warn(f"cannot write to {error.filename} ({error.strerror}); the job goes on unrecorded")
         return
     recording.folder = recording.folder.absolute()  # The job may change directory.
-    recording.sample(os.getpid())
+    recording.sample(os.getpid(), ["python", *sys.argv])
     # Before the probe's own exit handler is registered, so that this one runs after it.
     atexit.register(_finish, recording, os.getpid())
     probe.activate(str(recording.folder))

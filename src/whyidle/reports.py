@@ -16,6 +16,7 @@ from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 from whyidle.rules.diagnose import diagnose, find_hang
+from whyidle.rules.money import with_costs
 
 SUMMARY_JSON = "final_summary.json"
 SUMMARY_TEXT = "final_summary.txt"
@@ -58,6 +59,23 @@ def _or_its_summary(path: Path) -> Path:
         newest = max(runs, key=lambda run: run.stat().st_mtime)
         raise UnreadableError(f"{path}: a folder of runs; name one, such as {newest}")
     return path
+
+
+def runs_in(paths: list[Path]) -> list[Path]:
+    """A folder of runs stands for all of them. A run that is named twice counts once."""
+    found = []
+    for path in paths:
+        is_one = _is_a_run(path) or not path.is_dir()
+        found += [path] if is_one else sorted(filter(_is_a_run, path.glob("*"))) or [path]
+    return list({path.resolve(): path for path in found}.values())
+
+
+def _is_a_run(path: Path) -> bool:
+    return bool(journals_in(path)) or os.path.exists(path / SUMMARY_JSON)
+
+
+def priced(report: Report, price_per_hour: float | None) -> Report:
+    return report if price_per_hour is None else with_costs(report, price_per_hour)
 
 
 def hang_in(folder: Path) -> Finding | None:

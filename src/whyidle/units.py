@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from collections.abc import Iterable
 
@@ -31,6 +32,12 @@ def duration(time_s: float) -> str:
 def size(size_bytes: float) -> str:
     mib = size_bytes / (1 << 20)
     return f"{number(mib)} MiB" if mib < 1000 else f"{number(mib / 1024)} GiB"
+
+
+def money(amount: float) -> str:
+    """Cents, or two significant digits of less."""
+    decimals = 1 - math.floor(math.log10(amount)) if 1e-9 < amount < 0.1 else 2
+    return f"{amount:,.{decimals}f}"
 
 
 def count(how_many: int, noun: str) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from whyidle import marks
 from whyidle.analysis import phases, throughput
 from whyidle.analysis.ledger import Ledger
+from whyidle.analysis.turns import main_model_calls
 from whyidle.model.report import PHASES
 from whyidle.model.run import Floats, Loader, Mask, Process, Timeline
 
@@ -30,6 +31,8 @@ class Steady:
     loader: Loader | None
     samples_per_s: float | None
     tokens_per_s: float | None
+    batch_size: int | None  # The samples in a typical step.
+    elements_per_sample: float | None  # Of the model's first input.
 
     @property
     def mean_ms(self) -> float:
@@ -50,6 +53,11 @@ def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> S
     phases_ms = ledger.phases_us[ledger.timed] / 1000
     means_ms = phases_ms.mean(axis=0)
     background_loader = next(iter(process.loaders.values()), None) if fed_by_a_thread else None
+    samples = throughput.samples_per_step(timeline, steps, validation)
+    calls = main_model_calls(timeline) & ledger.in_steady & ~validation
+    rows, elements = (
+        timeline.size[calls & (timeline.has(marks.END) == end)].sum() for end in (False, True)
+    )
     return Steady(
         step_ms=phases_ms.sum(axis=1),
         phases_ms={PHASES[i]: float(means_ms[i]) for i in np.flatnonzero(seen)},
@@ -62,7 +70,9 @@ def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> S
         compile_ms=float(ledger.compile_us[ledger.timed].mean() / 1000),
         spans_ms=_spans_ms(ledger, process.span_names),
         loader=_slowest_loader(ledger, process.loaders) or background_loader,
-        samples_per_s=_per_s(ledger, throughput.samples_per_step(timeline, steps, validation)),
+        samples_per_s=_per_s(ledger, samples),
+        batch_size=int(np.median(samples[ledger.timed])) or None,
+        elements_per_sample=float(elements / rows) if rows and elements else None,
         tokens_per_s=_per_s(ledger, throughput.declared(timeline, steps, timeline.key)),
     )
 

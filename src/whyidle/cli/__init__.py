@@ -11,6 +11,7 @@ import whyidle
 COMMANDS = {
     "run": "run a job unedited, and say why it is slow",
     "report": "diagnose a recorded run, profiler traces or GPU logs",
+    "compare": "say whether a change helped",
     "doctor": "check this machine before a job is run on it",
     "demo": "see whyidle tell a fast input path from a slow one",
 }
@@ -21,7 +22,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="whyidle",
         description=whyidle.__doc__,
-        epilog="commands:\n" + "\n".join(f"  {name:<8}{job}" for name, job in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:<9}{job}" for name, job in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"whyidle {whyidle.__version__}")

@@ -6,14 +6,14 @@ import argparse
 import sys
 from pathlib import Path
 
-from whyidle.cli.arguments import positive
+from whyidle.cli.arguments import add_price, positive
 from whyidle.cli.messages import say, showing_progress, write
 from whyidle.model.log import Layout
 from whyidle.model.run import UnreadableError
 from whyidle.render.data import render_json
 from whyidle.render.style import Style, printable
 from whyidle.render.text import render_text
-from whyidle.reports import report_on
+from whyidle.reports import priced, report_on
 
 
 def main(words: list[str]) -> int:
@@ -30,6 +30,7 @@ def main(words: list[str]) -> int:
         "output of nvidia-smi, DCGM or vmstat",
     )
     parser.add_argument("--json", action="store_true", help="print the whole summary as JSON")
+    add_price(parser)
     group = parser.add_argument_group("for a log that does not describe itself")
     group.add_argument(
         "--columns",
@@ -52,6 +53,7 @@ def main(words: list[str]) -> int:
     except UnreadableError as error:
         say(printable(str(error)))
         return 2
+    report = priced(report, options.price_per_hour)
     for gap in report["not_measured"]:
         if gap["what"].endswith("truncated"):
             say(printable(f"warning: could not read {gap['what']}"))

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from whyidle import journal, marks
-from whyidle.cli.arguments import positive
+from whyidle.cli.arguments import add_price, positive
 from whyidle.cli.hangs import announcing_hangs
 from whyidle.cli.messages import say, show
 from whyidle.launch.command import job_command, job_name, torchrun_command
@@ -45,7 +45,7 @@ def main(words: list[str]) -> int:
             return error.exit_code
         if recording:
             try:
-                _report(recording)
+                _report(recording, options.price_per_hour)
             except Exception as error:  # noqa: BLE001  (The exit status must stay the job's.)
                 say(f"no report ({type(error).__name__}: {error}); recordings: {recording.folder}")
     return exit_as(returncode)
@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="STEPS",
         help=f"the same, after so many steps (default: {PROFILE_AFTER_STEPS})",
     )
+    add_price(parser)
     group = parser.add_argument_group("to start the job with torchrun")
     for name, (value, meaning) in TORCHRUN_OPTIONS.items():
         spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
@@ -129,7 +130,7 @@ def _start_recording(options: argparse.Namespace, command: list[str]) -> Recordi
     return recording
 
 
-def _report(recording: Recording) -> None:
+def _report(recording: Recording, price_per_hour: float | None) -> None:
     folder = recording.folder
     if not (folder / journal.FOLDER).is_dir():
         say(f"no report: {folder} was emptied while the job ran; give --out a folder of its own")
@@ -142,7 +143,7 @@ def _report(recording: Recording) -> None:
     from whyidle.render.style import Style, printable
     from whyidle.render.text import render_text
 
-    report = reports.report_on(folder)
+    report = reports.priced(reports.report_on(folder), price_per_hour)
     if recording.is_superseded(report["status"]):
         return
     try:

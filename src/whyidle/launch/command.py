@@ -47,7 +47,7 @@ def job_python() -> str:
 
 
 def job_name(command: list[str]) -> str:
-    """The script or module. Other arguments may hold secrets, so they are not recorded."""
+    """The script or module."""
     for before, word in itertools.pairwise(command):
         is_a_module = before == "-m" and word not in _LAUNCHERS
         if is_a_module or (word.endswith((".py", ".sh")) and len(word.split()) == 1):

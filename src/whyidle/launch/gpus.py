@@ -124,6 +124,8 @@ def sample_gpus() -> Iterator[Notes]:
             cards.append(Card(index))
         except pynvml.NVMLError as error:
             notes.append(_gap(f"GPU {index}", f"The driver refused it: {error}."))
+    with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
+        notes.append(("conditions", {"found": {"driver": pynvml.nvmlSystemGetDriverVersion()}}))
     notes += [("gpu_card", card.describe()) for card in cards]
     while True:
         yield notes + [("gpu", card.read()) for card in cards]

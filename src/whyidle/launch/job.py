@@ -33,7 +33,7 @@ def run_job(
     with relay.passing_to(job, command):
         if recording:
             with signals_blocked():
-                recording.sample(job.pid)
+                recording.sample(job.pid, command)
         returncode = job.wait()
     if recording:
         recording.finish(returncode)

@@ -55,12 +55,16 @@ class Recording:
     def _beside(self, name: str) -> Path:
         return self.folder / journal.FOLDER / name
 
-    def sample(self, pid: int) -> None:
+    def sample(self, pid: int, command: list[str]) -> None:
         if not wins(self._beside(journal.of_this_host(journal.SAMPLER))):
             return
         tasks = self._beside(journal.of_this_host(journal.TASKS))
         # A thread each: a driver call can hang, and must take nothing else with it.
-        for what, source in (("GPU readings", _gpus), ("host readings", lambda: _host(pid, tasks))):
+        for what, source in (
+            ("GPU readings", _gpus),
+            ("host readings", lambda: _host(pid, tasks)),
+            ("the run's conditions", lambda: _conditions(command)),
+        ):
             sampler = threading.Thread(target=self._guard, args=(what, source), daemon=True)
             sampler.start()
             self._samplers.append(sampler)
@@ -131,6 +135,12 @@ def _gpus() -> Iterator[Notes]:
     from whyidle.launch.gpus import sample_gpus
 
     return sample_gpus()
+
+
+def _conditions(command: list[str]) -> Iterator[Notes]:
+    from whyidle.launch.conditions import conditions_of, revision
+
+    yield [("conditions", {"found": {**conditions_of(command), **revision()}})]
 
 
 def _host(pid: int, tasks: Path) -> Iterator[Notes]:

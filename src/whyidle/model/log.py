@@ -26,3 +26,19 @@ class Log:
     host: Series | None = None
     topology: Topology | None = None
     gaps: list[Gap] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Another tool's summary of a run."""
+
+    format: str
+    has_failed: bool
+    kind: str
+    evidence: str
+    fix: str
+    step_count: int
+    step_ms: float | None
+    phases_ms: dict[str, float | None]
+    total_s: float | None
+    world_size: int

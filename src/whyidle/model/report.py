@@ -14,6 +14,7 @@ PHASES = ("input", "h2d", "forward", "backward", "optimizer", "collective", "res
 class _Forecast(TypedDict, total=False):
     speedup_range: list[float] | None
     saved_s: float | None
+    saved_cost: float | None
     ranks: list[int] | None
 
 
@@ -210,12 +211,34 @@ class Topology(TypedDict):
     cpu_affinity: dict[str, str | None]
 
 
+class Bill(TypedDict):
+    price_per_hour: float
+    gpu_count: int
+    hours: float | None
+    total: float | None
+    idle: float | None
+    hours_at_90_pct: float | None
+    per_million_samples: float | None
+    per_million_tokens: float | None
+    energy_kwh: float | None
+
+
+class Progress(TypedDict):
+    stretches_ms: list[float]
+    tokens_per_sample: float | None
+    loss_passes: list[int]
+    losses: list[float | None]
+    is_scaled: bool
+
+
 class Input(TypedDict):
     name: str
     format: str
 
 
 class _Causes(TypedDict, total=False):
+    conditions: dict[str, str]
+    progress: Progress | None
     inputs: list[Input]
     topology: Topology | None
     costs: list[Cost]
@@ -236,6 +259,6 @@ class Report(_Causes):
     gpus: list[GpuReadings]
     host: HostReadings | None
     trace: TraceSummary | None
-    cost: None
+    cost: Bill | None
     serving: None
     not_measured: list[Gap]

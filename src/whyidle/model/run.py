@@ -110,6 +110,8 @@ class Loader:
     built_at: str | None = None
     pins: bool = False
     iterable: bool = False
+    prefetch: int | None = None
+    file_system: str | None = None
 
     @property
     def line(self) -> str | None:
@@ -137,6 +139,7 @@ class Settings:
     """A switch counts as on if it ever was. None of this is known of a job with no model call."""
 
     autocast: bool = False
+    autocast_dtype: str | None = None
     tf32: bool = False
     cudnn_benchmark: bool = False
     launch_blocking: bool = False
@@ -195,6 +198,10 @@ class Process:
     last_seen_unix_s: float | None = None  # None if it made no mark.
     collectives: dict[int, Collective] = field(default_factory=dict)
     failure: Failure | None = None
+    conditions: dict[str, str] = field(default_factory=dict)
+    takes_tokens: bool = False  # The model's input is of whole numbers.
+    losses: dict[int, float | None] = field(default_factory=dict)  # By backward pass. None is NaN.
+    losses_are_scaled: bool = False
     profiled_from_us: int | None = None
     why_not_profiled: str | None = None
     # In a large run, timelines and all that explains them stay packed until they are asked for.
@@ -261,6 +268,7 @@ class Run:
     gpus: list[Gpu] = field(default_factory=list)
     host: Series | None = None
     gaps: list[Gap] = field(default_factory=list)
+    conditions: dict[str, str] = field(default_factory=dict)
     hang_after_s: float = marks.HANG_AFTER_S
     nodes: dict[str, Node] = field(default_factory=dict)  # By host name, if there are several.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from whyidle.probe import frames
+from whyidle.probe import conditions, frames
 from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
@@ -36,6 +36,8 @@ class Settings:
             if shape not in self._shapes and len(self._shapes) < MOST_SHAPES:
                 self._shapes.add(shape)
                 recorder.note("new_shape", at_us=now_ns // 1000)
+        if not self._due_ns[learning] and (learning or not self._due_ns[True]):
+            _note_the_input(inputs)
         if now_ns >= self._due_ns[learning]:
             self._due_ns[learning] = now_ns + LOOK_EVERY_NS
             self._note_once("settings", **_switches())
@@ -72,10 +74,21 @@ class Settings:
         )
 
 
+def _note_the_input(inputs: torch.Tensor | None) -> None:
+    """Of the first call, and again of the first that learns. The batch size is counted apart."""
+    found = conditions.versions()
+    if inputs is not None and not inputs.is_nested:
+        sizes = " x ".join(["N", *map(str, inputs.shape[1:])])
+        found["input"] = f"{sizes} of {str(inputs.dtype).removeprefix('torch.')}"
+    is_whole = inputs is not None and inputs.dtype in (torch.int32, torch.int64)
+    recorder.note("first_input", conditions=found, is_whole=is_whole)
+
+
 def _switches() -> dict[str, Any]:
     device = device_clock.device
     return {
         "autocast": torch._C._is_any_autocast_enabled(),
+        "dtype": conditions.precision(device),
         "tf32": device is not None and _allows_tf32(),
         "cudnn_benchmark": torch._C._get_cudnn_benchmark(),
         "launch_blocking": os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from whyidle.model.log import Layout, Log
+from whyidle.model.log import Foreign, Layout, Log
 from whyidle.model.report import Report
 from whyidle.model.trace import Trace
 from whyidle.readers.logs import read_log
@@ -31,7 +31,9 @@ class Traces(NamedTuple):
     traces: list[Trace]
 
 
-def read_file(path: Path, layout: Layout, progress: Progress | None) -> Report | Traces | Log:
+def read_file(
+    path: Path, layout: Layout, progress: Progress | None
+) -> Report | Foreign | Traces | Log:
     with path.open("rb") as file:
         source = Source(path, file, progress)
         if not source.head.strip():

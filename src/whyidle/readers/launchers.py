@@ -17,6 +17,7 @@ class Launcher:
     gaps: list[tuple[str, str]]
     gpus: list[Gpu]
     host: Series | None
+    conditions: dict[str, str]
     damaged: bool
     written_unix_s: float
 
@@ -29,6 +30,9 @@ def read_launcher(path: Path) -> Launcher:
         gaps=[(note["what"], note["why"]) for note in contents.all("gap")],
         gpus=_gpus(contents),
         host=series_of(contents.all("host")),
+        conditions=dict(
+            sorted(pair for n in contents.all("conditions") for pair in n["found"].items())
+        ),
         damaged=contents.damaged,
         written_unix_s=path.stat().st_mtime,
     )

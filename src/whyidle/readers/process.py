@@ -56,6 +56,11 @@ class ProcessReader:
             process.model_calls = [self._frame(note) for note in self.all("model_call")]
             process.new_shapes_us = [note["at_us"] for note in self.all("new_shape")]
             process.vitals = self._vitals()
+            process.losses = {note["index"]: note["value"] for note in self.all("loss")}
+            process.losses_are_scaled = bool(self.all("losses_are_scaled"))
+            first = self._last("first_input")
+            process.conditions = first.get("conditions", {})
+            process.takes_tokens = first.get("is_whole", False)
         return process
 
     def _timeline(self, lane: Lane, timeline: Timeline) -> Timeline:
@@ -145,6 +150,8 @@ class ProcessReader:
             built_at=self._short(note.get("built_at")),
             pins=note.get("pins", False),
             iterable=note.get("iterable", False),
+            prefetch=note.get("prefetch"),
+            file_system=note.get("file_system"),
         )
 
     def _vitals(self) -> Series | None:
@@ -157,6 +164,7 @@ class ProcessReader:
         weights = float32 + sum(model["other_weights"] for model in models)
         return Settings(
             **{name: any(note[name] for note in seen) for name in _SWITCHES if seen},
+            autocast_dtype=next(filter(None, (note.get("dtype") for note in seen)), None),
             float32_share=float32 / weights if weights else None,
             largest_model_weights=max(
                 (model["float32_weights"] + model["other_weights"] for model in models), default=0

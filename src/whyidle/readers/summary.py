@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 from typing import cast
 
+from whyidle.model.log import Foreign
 from whyidle.model.report import SCHEMA_VERSION, Report
 from whyidle.readers.source import Source
+from whyidle.readers.traceml import is_tracemls, read_traceml
 
 LARGEST_BYTES = 64 << 20
 
 
-def read_summary(source: Source) -> Report:
+def read_summary(source: Source) -> Report | Foreign:
     import msgspec  # Here, so that running a job does not pay for the import.
 
     data = b"".join(source.chunks("a summary", LARGEST_BYTES))
@@ -19,6 +21,8 @@ def read_summary(source: Source) -> Report:
         fields = json.loads(data, parse_constant=lambda _: None)
     except (ValueError, RecursionError) as error:
         raise source.refusal(f"the summary is damaged (not JSON: {error})") from None
+    if is_tracemls(fields):
+        return read_traceml(fields)
     version = fields.get("schema_version") if isinstance(fields, dict) else None
     if version is None or "verdict" not in fields:
         raise source.refusal("JSON, but neither a profiler trace nor a whyidle summary")

@@ -8,6 +8,7 @@ from typing import cast
 
 from whyidle.model.report import (
     PHASES,
+    Bill,
     Finding,
     GpuReadings,
     HostReadings,
@@ -18,7 +19,7 @@ from whyidle.model.report import (
 )
 from whyidle.render import files
 from whyidle.render.style import Style, paragraph, title
-from whyidle.units import count, duration, milliseconds, number, ranks
+from whyidle.units import count, duration, milliseconds, money, number, ranks
 
 SCREEN_LINES = 23  # One is left for the prompt or the run folder's path.
 BAR_WIDTH = 44
@@ -37,7 +38,17 @@ def render_text(report: Report, style: Style) -> str:
     if report["trace"] and (device := files.judged(report["trace"])):
         idle = files.idle_lines(report["trace"], device)
         work = [files.kernel_line(device), *files.top_kernels(device), files.copy_lines(device)]
-    context = [paragraph("Ranks: ", _ranks(report)), idle, *work, stages, gpus, host, _gaps(report)]
+    cost = paragraph("Cost: ", _cost(report["cost"]))
+    context = [
+        paragraph("Ranks: ", _ranks(report)),
+        cost,
+        idle,
+        *work,
+        stages,
+        gpus,
+        host,
+        _gaps(report),
+    ]
     # They stay in the JSON. A trace's own report keeps its kernels, and may scroll.
     for least_needed in (stages, host, *reversed(work), gpus) if is_a_run else ():
         if sum(map(len, lead + context)) > SCREEN_LINES:
@@ -100,7 +111,25 @@ def _gain(found: Finding) -> str:
         return f"up to {bounds[-1]:.1f}x" if bounds else ""
     text = f"about {found['speedup']:.1f}x"
     text += f" ({bounds[0]:.1f}x to {bounds[-1]:.1f}x)" if bounds else ""
-    return text + (f", saving {duration(saved_s)} of this run" if saved_s else "")
+    text += f", saving {duration(saved_s)} of this run" if saved_s else ""
+    return text + (f", worth {money(saved)}" if (saved := found.get("saved_cost")) else "")
+
+
+def _cost(bill: Bill | None) -> str:
+    if bill is None:
+        return ""
+    if bill["total"] is None or bill["hours"] is None:
+        return "unknown, since nothing tells how long this took"
+    gpus = count(bill["gpu_count"], "GPU")
+    facts = [f"{money(bill['total'])} for {duration(bill['hours'] * 3600)} on {gpus}"]
+    facts += [] if bill["idle"] is None else [f"{money(bill['idle'])} of it idle"]
+    if (hours := bill["hours_at_90_pct"]) and hours < bill["hours"]:
+        facts.append(f"at 90% busy it takes {duration(hours * 3600)}")
+    if each := bill["per_million_tokens"] or bill["per_million_samples"]:
+        facts.append(
+            f"{money(each)} a million {'tokens' if bill['per_million_tokens'] else 'samples'}"
+        )
+    return "; ".join(facts + ([f"{money(bill['energy_kwh'])} kWh"] if bill["energy_kwh"] else []))
 
 
 def _in_brief(found: Finding) -> str:
@@ -145,12 +174,13 @@ def _steps(steps: Steps, whose: str | None, style: Style) -> list[str]:
     facts = [f"{count(steps['count'], 'step')} ({steps['warmup_count']:,} warm-up)"]
     facts += [f"{number(rate)} {unit}/s" for unit, rate in _rates(steps) if rate is not None]
     facts += [whose] if whose else []
-    lines = paragraph("", ", ".join([*facts, f"{steps['clock']} clock"]))
+    facts += [f"{steps['clock']} clock"] if steps["clock"] else []
+    lines = paragraph("", ", ".join(facts))
     mean_ms = steps["time_ms"]["mean"]
     if not mean_ms:
         return lines
     times_ms = cast(dict[str, float | None], steps["time_ms"])
-    times = (f"{name} {number(times_ms[name] or 0)}" for name in Times.__annotations__)
+    times = (f"{name} {number(ms)}" for name in Times.__annotations__ if (ms := times_ms[name]))
     lines.append(f"Step time in ms: {', '.join(times)}")
     for name in PHASES:
         if (time_ms := steps["phases_ms"].get(name)) is not None:

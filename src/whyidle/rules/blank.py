@@ -37,6 +37,8 @@ def blank_report(findings: list[Finding]) -> Report:
         schema_version=SCHEMA_VERSION,
         status="complete",
         job=Job(name=None, exit_code=None, signal=None, error=None, where=None),
+        conditions={},
+        progress=None,
         inputs=[],
         verdict=findings[0],
         findings=findings,

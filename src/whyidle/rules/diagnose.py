@@ -23,6 +23,7 @@ from whyidle.model.report import (
 from whyidle.model.run import Run
 from whyidle.rules import gaps, incomplete
 from whyidle.rules.blank import no_steps, plain, times_of
+from whyidle.rules.conditions import conditions, progress
 from whyidle.rules.endings import endings
 from whyidle.rules.evidence import gather
 from whyidle.rules.hardware import hardware
@@ -61,10 +62,14 @@ def diagnose(run: Run) -> Report:
     limits = hardware(judged, findings) if judged and not was_stopped else None
     findings = _with(stops, findings)
 
+    job = summarize_job(run, found)
+    ranks = job["world_size"] if job else 1
     report = Report(
         schema_version=SCHEMA_VERSION,
         status=run.status,
         job=_job(run, findings[0]),
+        conditions=conditions(run, account, gpus, ranks, host["usable_cores"] if host else None),
+        progress=progress(account),
         inputs=[],
         verdict=findings[0],
         findings=findings,
@@ -73,7 +78,7 @@ def diagnose(run: Run) -> Report:
         ranks=summarize_ranks(
             run, found, [_steps(account if a is focus else a) for a in found.accounts]
         ),
-        distributed=summarize_job(run, found),
+        distributed=job,
         costs=costs(judged) if judged else [],
         loader=_loader(account),
         hardware=limits,

@@ -53,6 +53,7 @@ def diagnose_logs(logs: list[Log]) -> Report:
     report["gpus"] = [machine.readings_of(gpu, None, None) for gpu in gpus]
     report["host"] = machine.host_readings(host, window) if host else None
     report["topology"] = topology
+    report["stages_s"]["total"] = max(filter(None, map(_duration_s, gpus)), default=None)
     gaps = report["not_measured"] = [gap for log in logs for gap in log.gaps]
     if gpus and all(health.util_pct is None for health in healths):
         gaps.append(Gap(what="GPU utilization", why="The log has none. Under MIG it is N/A."))
@@ -84,6 +85,12 @@ def _end_to_end(parts: list[Gpu]) -> Series:
         np.concatenate([gpu.series.unix_s for gpu in parts]),
         {name: np.concatenate([gpu.series.column(name) for gpu in parts]) for name in names},
     )
+
+
+def _duration_s(gpu: Gpu) -> float | None:
+    """Each reading stands for the time up to the next."""
+    times_s = gpu.series.unix_s[~np.isnan(gpu.series.unix_s)]
+    return float(np.ptp(times_s) * len(times_s) / (len(times_s) - 1)) if len(times_s) > 1 else None
 
 
 def _is_unused(health: Health) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from whyidle import marks
+from whyidle.probe import losses
 from whyidle.probe.device import captures
 from whyidle.probe.hooks import collectives, gradients
 from whyidle.probe.hooks.forward import ModelWork
@@ -29,6 +30,8 @@ class Backward(ModelWork):
         flags |= marks.ANOMALY_MODE if torch.is_anomaly_enabled() else 0
         if not kwargs.get("accumulate_grad"):
             return flags, 0, 0
+        if type(root) is torch.Tensor:
+            losses.guard.run(losses.losses.look, root)
         if gradients.armed:
             collectives.guard.run(gradients.watch, lane, root)
         return flags | marks.GRAD, 0, 0

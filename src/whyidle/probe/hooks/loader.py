@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import dataloader
 
 from whyidle import marks
-from whyidle.probe import frames
+from whyidle.probe import conditions, frames
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import fetch, waits
 from whyidle.probe.hooks.timing import RAISED, Args, Hook, Kwargs, follow, timed
@@ -42,6 +42,7 @@ class _Pass:
 
 _passes: Tags[_Pass] = Tags()
 _built_at: Tags[str | None] = Tags()
+_file_systems: Tags[str | None] = Tags()
 
 
 class _Input(Hook):
@@ -64,6 +65,8 @@ class Opening(_Input):
             iterable=loader._dataset_kind == dataloader._DatasetKind.Iterable,
             workers=int(loader.num_workers),
             persistent=bool(loader.persistent_workers),
+            prefetch=loader.prefetch_factor and int(loader.prefetch_factor),
+            file_system=_file_systems.get(loader),
         )
         return marks.OPENING, key, 0
 
@@ -96,9 +99,14 @@ def _note_its_line(loader: object) -> None:
     _built_at.put(loader, frames.user_line(frames.callers()))
 
 
+def _note_its_storage(loader: Any) -> None:
+    _file_systems.put(loader, conditions.file_system_of(loader.dataset))
+
+
 def install() -> None:
     loader: Any = dataloader.DataLoader
     iterator: Any = dataloader._BaseDataLoaderIter
     follow(loader, "__init__", Guard("the line that builds the loader"), _note_its_line)
+    follow(loader, "__init__", Guard("the data's file system"), _note_its_storage)
     loader.__iter__ = timed(loader.__iter__, Opening())
     iterator.__next__ = timed(iterator.__next__, Fetch())

@@ -10,6 +10,7 @@ import torch
 from whyidle import marks
 from whyidle.probe.device import captures
 from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
+from whyidle.probe.losses import losses
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.tags import Tags
 from whyidle.probe.training import UPDATED_WEIGHTS, training
@@ -49,6 +50,8 @@ class ScaledUpdate(Update):
     """A step that GradScaler skips is still a turn of the loop."""
 
     def optimizer(self, args: Args, kwargs: Kwargs) -> Any:
+        if args[0].is_enabled():
+            losses.note_scaling()
         return args[1] if len(args) > 1 else kwargs["optimizer"]
 
 

@@ -7,13 +7,15 @@ from typing import Literal
 
 import numpy as np
 
-from whyidle.analysis.traces import account as traced
-from whyidle.analysis.traces.account import Device, TraceAccount
+from whyidle.analysis.traces import records as traced
+from whyidle.analysis.traces.records import Device, TraceAccount
 from whyidle.analysis.traces.spans import Spans
+from whyidle.analysis.uncertainty import stretch_means
 from whyidle.model.report import (
     PHASES,
     Distributed,
     Gap,
+    Progress,
     Rank,
     Report,
     Steps,
@@ -38,6 +40,15 @@ def diagnose_traces(everything: list[TraceAccount]) -> Report:
         owner = next(its for its in accounts if any(each is focus for each in its.devices))
         report = blank_report(findings_on(focus, owner, compared, bool(compared) and not missing))
         report["steps"] = _steps(focus.steps, "device")
+        report["conditions"] = {"gpu": focus.card.name} if focus.card.name else {}
+        if len(focus.steps.step_us):
+            report["progress"] = Progress(
+                stretches_ms=stretch_means(focus.steps.step_us / 1000),
+                tokens_per_sample=None,
+                loss_passes=[],
+                losses=[],
+                is_scaled=False,
+            )
         report["stages_s"]["startup"] = focus.startup_us / 1e6 or None
         report["stages_s"]["steady"] = focus.window_us / 1e6
         report["stages_s"]["total"] = (focus.startup_us + focus.window_us) / 1e6

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.traces.account import Device, Loader, Stalls
 from whyidle.analysis.traces.blame import Blame
+from whyidle.analysis.traces.records import Device, Loader, Stalls
 from whyidle.model.report import Finding
 from whyidle.rules.communication import COMMUNICATION_SHARE
 from whyidle.rules.device import H2D_SHARE, HIDES_THE_CODE, STARVED_SHARE, SYNC_SHARE

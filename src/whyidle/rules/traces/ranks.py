@@ -8,8 +8,8 @@ from functools import reduce
 
 import numpy as np
 
-from whyidle.analysis.traces.account import Device, TraceAccount
 from whyidle.analysis.traces.blame import Blame
+from whyidle.analysis.traces.records import Device, TraceAccount
 from whyidle.model.report import Finding
 from whyidle.model.run import Floats
 from whyidle.rules.traces.losses import HOST_WORK, each_step, loader_fix, loss, mostly_in

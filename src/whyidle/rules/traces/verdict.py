@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.traces.account import Device, TraceAccount
+from whyidle.analysis.traces.records import Device, TraceAccount
 from whyidle.model.report import Finding, Gap
 from whyidle.rules.finding import finding
 from whyidle.rules.healthy import MODEL_SHARE

@@ -1,0 +1,73 @@
+"""whyidle compare"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from whyidle.cli.arguments import add_price, amount
+from whyidle.cli.messages import say, showing_progress, write
+from whyidle.model.run import UnreadableError
+from whyidle.render.comparison import render_comparison, render_comparison_as_markdown
+from whyidle.render.style import Style, printable
+from whyidle.reports import priced, report_on, runs_in
+from whyidle.rules.compare.verdict import compare
+
+USAGE = """whyidle compare [OPTIONS] BEFORE AFTER
+       whyidle compare [OPTIONS] BEFORE... --vs AFTER..."""
+
+EXIT_CODES = {"passed": 0, "inconclusive": 3, "failed": 4}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="whyidle compare", usage=USAGE, description="Say whether a change helped."
+    )
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="anything that `report` reads, or a folder of runs",
+    )
+    parser.add_argument(
+        "--vs", nargs="+", type=Path, metavar="AFTER", help="with this, each side has several runs"
+    )
+    parser.add_argument(
+        "--max-step-time-regression-pct",
+        type=amount,
+        metavar="N",
+        help="exit with 4 if equal work takes over N%% longer, and with 3 if that is unclear",
+    )
+    add_price(parser)
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print the comparison as JSON")
+    output.add_argument("--markdown", action="store_true", help="print it for a pull request")
+    return parser
+
+
+def main(words: list[str]) -> int:
+    parser = _parser()
+    options = parser.parse_intermixed_args(words)
+    if not options.vs and len(options.paths) != 2:
+        parser.error("give BEFORE and AFTER, or put --vs between the two sides' runs")
+    sides = (options.paths, options.vs) if options.vs else ([path] for path in options.paths)
+    try:
+        with showing_progress() as progress:
+            before, after = (
+                [priced(report_on(run, progress=progress), options.price_per_hour) for run in runs]
+                for runs in map(runs_in, sides)
+            )
+    except UnreadableError as error:
+        say(printable(str(error)))
+        return 2
+    found = compare(before, after, options.max_step_time_regression_pct)
+    if options.json:
+        write(json.dumps(found, indent=2, allow_nan=False) + "\n")
+    elif options.markdown:
+        write(render_comparison_as_markdown(found))
+    else:
+        write(render_comparison(found, Style.of(sys.stdout)))
+    return EXIT_CODES[found["gate"]["result"]] if found["gate"] else 0

@@ -1,0 +1,38 @@
+"""A comparison, exactly as `whyidle compare --json` prints it."""
+
+from typing import Literal, TypedDict
+
+Verdict = Literal["IMPROVEMENT", "REGRESSION", "EQUIVALENT", "INCONCLUSIVE"]
+Unit = Literal["step", "sample", "token"]
+
+
+class Side(TypedDict):
+    runs: int
+    verdict: str
+    figures: dict[str, float | None]  # Means over its runs.
+
+
+class Change(TypedDict):
+    name: str
+    before: str | None
+    after: str | None
+
+
+class Gate(TypedDict):
+    limit_pct: float
+    result: Literal["passed", "failed", "inconclusive"]
+    why: str
+
+
+class Comparison(TypedDict):
+    verdict: Verdict
+    speedup: float | None
+    speedup_interval: list[float] | None
+    per: Unit
+    scaling_efficiency: float | None
+    losses_agree: bool | None
+    before: Side
+    after: Side
+    changes: list[Change]
+    gate: Gate | None
+    warnings: list[str]

@@ -1,0 +1,88 @@
+"""A comparison, for a terminal and for a pull request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from whyidle.model.comparison import Comparison
+from whyidle.model.report import PHASES
+from whyidle.render.style import Style, paragraph, printable, title
+from whyidle.units import count, milliseconds, money, number, size
+
+_SEVERITIES = {"REGRESSION": "critical", "INCONCLUSIVE": "warning"}
+_ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "step_mean_ms": ("step, mean", milliseconds),
+    "step_median_ms": ("step, median", milliseconds),
+    "step_p99_ms": ("step, p99", milliseconds),
+    **{f"{phase}_ms": (f"  {phase}", milliseconds) for phase in PHASES},
+    "samples_per_s": ("samples/s", number),
+    "tokens_per_s": ("tokens/s", number),
+    "gpu_util_pct": ("GPU busy", lambda pct: f"{pct:.0f}%"),
+    "gpu_memory_bytes": ("GPU memory", size),
+    "ram_bytes": ("machine's RAM", size),
+    "cost": ("cost", money),
+    "cost_per_million_samples": ("  1M samples", money),
+    "cost_per_million_tokens": ("  1M tokens", money),
+}
+
+
+def _headline(found: Comparison) -> str:
+    speedup, interval = found["speedup"], found["speedup_interval"]
+    if speedup is None:
+        return "the speeds cannot be compared."
+    text = f"{speedup:.2f}x the speed for each {found['per']}"
+    text += f" (95%: {interval[0]:.2f}x to {interval[1]:.2f}x)." if interval else "."
+    if found["scaling_efficiency"]:
+        text += f" Scaling efficiency is {found['scaling_efficiency']:.0%}."
+    return text + (" The loss curves agree." if found["losses_agree"] else "")
+
+
+def _table(found: Comparison) -> list[tuple[str, str, str]]:
+    before, after = found["before"], found["after"]
+    rows = [
+        ("", f"before, {count(before['runs'], 'run')}", f"after, {count(after['runs'], 'run')}"),
+        ("verdict", title(before["verdict"]), title(after["verdict"])),
+    ]
+    for name, (label, show) in _ROWS.items():
+        first, second = before["figures"][name], after["figures"][name]
+        if first is not None or second is not None:
+            rows.append((label, *("-" if x is None else show(x) for x in (first, second))))  # type: ignore[arg-type]
+    return rows
+
+
+def _notes(found: Comparison) -> list[tuple[str, str]]:
+    notes = [
+        ("Changed", f"{each['name']}: {each['before'] or 'unset'} -> {each['after'] or 'unset'}")
+        for each in found["changes"]
+    ]
+    notes += [("Warning", warning) for warning in found["warnings"]]
+    if gate := found["gate"]:
+        notes.append(
+            ("Gate", f"{gate['result']}, at a limit of {gate['limit_pct']:g}%. {gate['why']}")
+        )
+    return notes
+
+
+def render_comparison(found: Comparison, style: Style) -> str:
+    verdict = found["verdict"]
+    first, *rest = paragraph("", f"{verdict}: {_headline(found)}")
+    lines = [first.replace(verdict, style.paint(verdict, _SEVERITIES.get(verdict, "info")), 1)]
+    lines += [*rest, "", *(f"{a:<16}{b:>22}{c:>22}" for a, b, c in _table(found)), ""]
+    lines += [line for label, text in _notes(found) for line in paragraph(f"{label}: ", text)]
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def _escaped(text: str) -> str:
+    """As character references, which also keeps @name and #12 from becoming links."""
+    return re.sub(
+        r"[\\`*_\[\]<>&|~@#$!]|(?<=\w):(?=[\w/])", lambda c: f"&#{ord(c[0])};", printable(text)
+    )
+
+
+def render_comparison_as_markdown(found: Comparison) -> str:
+    head, *rows = (" | ".join(map(_escaped, map(str.strip, row))) for row in _table(found))
+    lines = [f"**{found['verdict']}**: {_headline(found)}", "", f"| {head} |", "|---|--:|--:|"]
+    lines += [*(f"| {row} |" for row in rows), ""]
+    lines += [f"- **{label}:** {_escaped(text)}" for label, text in _notes(found)]
+    return "\n".join(lines).rstrip() + "\n"

@@ -1,0 +1,1 @@
+"""From the reports on two sets of runs to whether a change helped."""

@@ -1,0 +1,31 @@
+"""The report on another tool's summary. Its verdict is passed on, and not checked."""
+
+from __future__ import annotations
+
+from whyidle.model.log import Foreign
+from whyidle.model.report import Gap, Report
+from whyidle.rules.blank import blank_report
+from whyidle.rules.finding import finding
+
+BETWEEN_STEPS = "time between steps"
+
+
+def pass_on(foreign: Foreign) -> Report:
+    verdict = finding(
+        foreign.kind,
+        "info",
+        headline="this is TraceML's verdict.",
+        evidence=foreign.evidence,
+        fix=foreign.fix,
+    )
+    report = blank_report([verdict])
+    report["status"] = "failed" if foreign.has_failed else "complete"
+    report["stages_s"]["total"] = foreign.total_s
+    report["conditions"] = {"ranks": str(foreign.world_size)}
+    steps = report["steps"]
+    steps["count"] = steps["timed_count"] = foreign.step_count
+    steps["time_ms"]["mean"] = foreign.step_ms
+    steps["phases_ms"].update(foreign.phases_ms)
+    why = "TraceML's step time leaves out time between steps, such as logging and checkpoints."
+    report["not_measured"] = [Gap(what=BETWEEN_STEPS, why=why)]
+    return report
