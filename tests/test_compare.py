@@ -119,6 +119,25 @@ JOB = """
 """
 
 
+@pytest.mark.gpu
+def test_a_real_cards_losses_are_read_without_a_sync(project):
+    summary = project.train("""
+        x, optimizer = torch.ones(4, 8, device="cuda"), sgd(model.cuda())
+        seen = []
+        for step in range(20):
+            torch.cuda.set_sync_debug_mode("error" if step else "default")
+            seen.append(model(x).square().mean())
+            seen[-1].backward()
+            optimizer.step()
+            time.sleep(0.01)
+        torch.cuda.set_sync_debug_mode("default")
+        print(json.dumps([loss.item() for loss in seen]))
+    """)
+    assert summary["progress"]["losses"][:15] == pytest.approx(
+        json.loads(project.result.stdout)[:15]
+    )
+
+
 def test_real_runs_keep_their_conditions_and_losses(project):
     project.write(PRELUDE, JOB)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]

@@ -106,6 +106,7 @@ def test_the_runs_own_steps_bound_what_the_trace_may_claim(tmp_path):
 
 @pytest.mark.gpu
 def test_a_real_cards_kernels_are_folded_in(project):
+    pytest.importorskip("msgspec")
     project.write(
         PRELUDE,
         """
