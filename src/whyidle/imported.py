@@ -66,9 +66,9 @@ class Imported:
             contents.name = path.name
             self._logs.append(contents)
         elif may_be_a_summary:
-            self._summary = pass_on(contents) if isinstance(contents, Foreign) else contents
-            if isinstance(contents, Foreign):
-                self._summary["inputs"] = [Input(name=path.name, format=contents.format)]
+            self._summary = (
+                pass_on(contents, path.name) if isinstance(contents, Foreign) else contents
+            )
             return
         else:
             raise UnreadableError(f"{path}: a summary cannot be merged; give its run folder")

@@ -81,11 +81,6 @@ def measure_health(gpu: Gpu, judged: Mask) -> Health:
     known = util[judged & ~np.isnan(util)]
     extremes = known[(known <= IDLE_PCT) | (known >= BUSY_PCT)] >= BUSY_PCT
     busy = judged & (util >= BUSY_PCT)
-
-    def best(column: str) -> float | None:
-        values = series.column(column)[busy]
-        return None if np.isnan(values).all() else float(np.nanmax(values))
-
     return Health(
         gpu=gpu,
         samples=len(known),
@@ -96,7 +91,7 @@ def measure_health(gpu: Gpu, judged: Mask) -> Health:
         throttle=_throttle(series, busy),
         power_w=mean_of(series, "power_w", busy),
         sm_active_pct=mean_of(series, "sm_active_pct", busy),
-        link=(best("pcie_generation"), best("pcie_lanes")),
+        link=(max_of(series, "pcie_generation", busy), max_of(series, "pcie_lanes", busy)),
     )
 
 

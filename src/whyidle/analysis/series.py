@@ -33,8 +33,8 @@ def _periods_s(series: Series) -> Floats:
     return np.where(np.isnan(periods_s), 1.0, periods_s)
 
 
-def max_of(series: Series, name: str) -> float | None:
-    values = series.column(name)
+def max_of(series: Series, name: str, where: Mask | None = None) -> float | None:
+    values = series.column(name) if where is None else series.column(name)[where]
     return None if np.isnan(values).all() else float(np.nanmax(values))
 
 

@@ -14,6 +14,13 @@ from whyidle.launch.activity import Activity
 _PERMANENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
+def or_none(read: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return read(*arguments)
+    except (pynvml.NVMLError, UnicodeDecodeError):
+        return None
+
+
 def _memory(handle: Any) -> Any:
     try:  # The first version counts what the driver reserves as used.
         return pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
@@ -82,18 +89,12 @@ class Card:
     def describe(self) -> dict[str, Any]:
         return {
             "index": self.index,
-            "uuid": self._fact(pynvml.nvmlDeviceGetUUID),
-            "title": self._fact(pynvml.nvmlDeviceGetName),
-            "nvlinks": self._fact(_nvlinks),
-            "pcie_generation": self._fact(pynvml.nvmlDeviceGetMaxPcieLinkGeneration),
-            "pcie_lanes": self._fact(pynvml.nvmlDeviceGetMaxPcieLinkWidth),
+            "uuid": or_none(pynvml.nvmlDeviceGetUUID, self.handle),
+            "title": or_none(pynvml.nvmlDeviceGetName, self.handle),
+            "nvlinks": or_none(_nvlinks, self.handle),
+            "pcie_generation": or_none(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, self.handle),
+            "pcie_lanes": or_none(pynvml.nvmlDeviceGetMaxPcieLinkWidth, self.handle),
         }
-
-    def _fact(self, read: Callable[[Any], Any]) -> Any:
-        try:
-            return read(self.handle)
-        except (pynvml.NVMLError, UnicodeDecodeError):
-            return None
 
     def read(self) -> dict[str, Any]:
         values: dict[str, Any] = {"index": self.index}
@@ -124,8 +125,8 @@ def sample_gpus() -> Iterator[Notes]:
             cards.append(Card(index))
         except pynvml.NVMLError as error:
             notes.append(_gap(f"GPU {index}", f"The driver refused it: {error}."))
-    with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
-        notes.append(("conditions", {"found": {"driver": pynvml.nvmlSystemGetDriverVersion()}}))
+    if (driver := or_none(pynvml.nvmlSystemGetDriverVersion)) is not None:
+        notes.append(("conditions", {"found": {"driver": driver}}))
     notes += [("gpu_card", card.describe()) for card in cards]
     while True:
         yield notes + [("gpu", card.read()) for card in cards]

@@ -17,7 +17,7 @@ import psutil
 import pynvml
 
 from whyidle.launch.command import job_python
-from whyidle.launch.gpus import Card
+from whyidle.launch.gpus import Card, or_none
 from whyidle.model.machine import Driver, Machine, Mount, SeenGpu, Torch
 from whyidle.probe.procfs import Cgroup, allowed_cores
 
@@ -85,9 +85,9 @@ def _ask_the_driver() -> Driver:
     for _ in range(BASELINE_SAMPLES if cards else 0):
         readings.append([card.read() for card in cards])
         time.sleep(BASELINE_PERIOD_S)
-    cuda = _or_none(pynvml.nvmlSystemGetCudaDriverVersion)
+    cuda = or_none(pynvml.nvmlSystemGetCudaDriverVersion)
     return Driver(
-        version=_or_none(pynvml.nvmlSystemGetDriverVersion),
+        version=or_none(pynvml.nvmlSystemGetDriverVersion),
         cuda=(cuda // 1000, cuda % 1000 // 10) if cuda else None,
         gpus=list(map(_seen, cards, zip(*readings, strict=True))),
         links={
@@ -98,14 +98,8 @@ def _ask_the_driver() -> Driver:
     )
 
 
-def _or_none(read: Any, *arguments: Any) -> Any:
-    with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
-        return read(*arguments)
-    return None
-
-
 def _seen(card: Card, readings: tuple[dict[str, Any], ...]) -> SeenGpu:
-    processes = _or_none(pynvml.nvmlDeviceGetComputeRunningProcesses, card.handle)
+    processes = or_none(pynvml.nvmlDeviceGetComputeRunningProcesses, card.handle)
     utils = [each["util_pct"] for each in readings if "util_pct" in each]
     return SeenGpu(
         index=card.index,
@@ -117,9 +111,9 @@ def _seen(card: Card, readings: tuple[dict[str, Any], ...]) -> SeenGpu:
 
 
 def _link(a: Card, b: Card) -> str | None:
-    if _or_none(pynvml.nvmlDeviceGetP2PStatus, a.handle, b.handle, _P2P_OVER_NVLINK) == 0:
+    if or_none(pynvml.nvmlDeviceGetP2PStatus, a.handle, b.handle, _P2P_OVER_NVLINK) == 0:
         return "NVLink"
-    return _ROUTES.get(_or_none(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle))
+    return _ROUTES.get(or_none(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle))
 
 
 def _ask_torch() -> Torch:

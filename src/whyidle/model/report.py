@@ -129,6 +129,12 @@ class GpuReadings(_Activity):
     memory_clock_mhz_mean: float | None
 
 
+def working_util_pct(gpu: GpuReadings) -> float | None:
+    """Over the steady state or, where that is unknown, the active stretch."""
+    steady = gpu["steady_util_pct_mean"]
+    return gpu["active_util_pct_mean"] if steady is None else steady
+
+
 class HostReadings(TypedDict):
     samples: int
     usable_cores: float | None

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from whyidle.model.report import Gap
 from whyidle.model.run import UnreadableError
 
 Progress = Callable[[Path, float], None]  # Is told the share of a file that has been read.
@@ -40,6 +41,10 @@ class Source:
 
     def refusal(self, cause: str) -> UnreadableError:
         return UnreadableError(f"{self.path}: {cause}")
+
+    def truncation(self) -> Gap:
+        why = "The file is cut short. What it holds was read."
+        return Gap(what=f"the rest of {self.path.name}, which is truncated", why=why)
 
     def chunks(self, what: str, largest_bytes: int = LARGEST_BYTES) -> Iterator[bytes]:
         read_bytes = 0

@@ -16,6 +16,7 @@ from whyidle.model.report import (
     Stages,
     Steps,
     Times,
+    working_util_pct,
 )
 from whyidle.render import files
 from whyidle.render.style import Style, paragraph, title
@@ -210,11 +211,7 @@ def _stages(stages: Stages) -> str:
 def _gpus(gpus: list[GpuReadings]) -> str:
     if not gpus:
         return "no readings"
-    utils = _known(
-        gpu["active_util_pct_mean"] if steady is None else steady
-        for gpu in gpus
-        for steady in [gpu["steady_util_pct_mean"]]
-    )
+    utils = _known(map(working_util_pct, gpus))
     used = _known(gpu["memory_used_bytes_max"] for gpu in gpus)
     total = _known(gpu["memory_total_bytes"] for gpu in gpus)
     power = _known(gpu.get("active_power_w_mean") or gpu["power_w_mean"] for gpu in gpus)

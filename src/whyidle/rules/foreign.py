@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from whyidle.model.log import Foreign
-from whyidle.model.report import Gap, Report
+from whyidle.model.report import Gap, Input, Report
 from whyidle.rules.blank import blank_report
 from whyidle.rules.finding import finding
 
 BETWEEN_STEPS = "time between steps"
 
 
-def pass_on(foreign: Foreign) -> Report:
+def pass_on(foreign: Foreign, name: str) -> Report:
     verdict = finding(
         foreign.kind,
         "info",
@@ -19,6 +19,7 @@ def pass_on(foreign: Foreign) -> Report:
         fix=foreign.fix,
     )
     report = blank_report([verdict])
+    report["inputs"] = [Input(name=name, format=foreign.format)]
     report["status"] = "failed" if foreign.has_failed else "complete"
     report["stages_s"]["total"] = foreign.total_s
     report["conditions"] = {"ranks": str(foreign.world_size)}

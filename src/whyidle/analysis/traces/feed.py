@@ -77,6 +77,14 @@ class Feed:
         )
 
     @cached_property
+    def first_uses(self) -> tuple[Floats, Mask]:
+        """When each kernel started, and whether it is the first of its name."""
+        kernels = self.computes | self.communicates
+        is_new = np.zeros(np.count_nonzero(kernels), dtype=bool)
+        is_new[np.unique(self.work.name[kernels], return_index=True)[1]] = True
+        return self.work.start_us[kernels], is_new
+
+    @cached_property
     def main_stream(self) -> Mask:
         if not self.computes.any():
             return np.ones(len(self.work), dtype=bool)

@@ -10,7 +10,7 @@ from whyidle.analysis.traces import names
 from whyidle.analysis.traces.feed import Feed
 from whyidle.analysis.traces.spans import NEVER, Spans
 from whyidle.analysis.traces.waits import Waits, aftermath_us
-from whyidle.model.run import Floats, Mask
+from whyidle.model.run import Floats
 from whyidle.model.trace import COPY, Trace
 
 # The host launches more often than this while it runs a model, even with the profiler on.
@@ -51,7 +51,7 @@ def find_one_offs(feed: Feed, start_us: float, latest_us: float) -> Spans:
     waiting = feed.during(calls, f"{names.SYNC}|{names.COPY}")
     in_a_library = feed.during(calls, "") | feed.during(ranges, names.OPERATOR)
     in_a_library |= _compiling(feed)
-    starts_us, is_new = _first_uses(feed)
+    starts_us, is_new = feed.first_uses
     is_before_one = np.append(is_new, False)[np.searchsorted(starts_us, gaps.end_us)]
     sets_up = share(feed.during(calls, names.SET_UP)) > 0
     if np.count_nonzero(sets_up & ~is_before_one) > MOST_SET_UPS:
@@ -59,16 +59,8 @@ def find_one_offs(feed: Feed, start_us: float, latest_us: float) -> Spans:
     return gaps[sets_up | (is_before_one & (share(in_a_library - waiting) >= 0.5))]
 
 
-def _first_uses(feed: Feed) -> tuple[Floats, Mask]:
-    """When each kernel started, and whether it is the first of its name."""
-    kernels = feed.computes | feed.communicates
-    is_new = np.zeros(np.count_nonzero(kernels), dtype=bool)
-    is_new[np.unique(feed.work.name[kernels], return_index=True)[1]] = True
-    return feed.work.start_us[kernels], is_new
-
-
 def end_of_start_up_us(feed: Feed, one_offs: Spans, start_us: float) -> float:
-    starts_us, is_new = _first_uses(feed)
+    starts_us, is_new = feed.first_uses
     repeats = np.diff(np.searchsorted(starts_us[~is_new], one_offs.start_us), prepend=0)
     is_early = np.maximum.accumulate(repeats) < SETTLED_KERNELS
     return float(one_offs.end_us[is_early].max(initial=start_us))
@@ -134,9 +126,10 @@ def _after_lost_launches(feed: Feed, gaps: Spans) -> tuple[Spans, float]:
     """A launch with no kernel on record: the profiler's buffer was full, or the file is cut."""
     calls = feed.trace.calls
     launches = feed.named(calls, names.LAUNCH)
-    is_lost = launches & ~np.isin(calls.key, feed.trace.work.key)
+    has_work = np.isin(calls.key, feed.trace.work.key)
+    is_lost = launches & ~has_work
     # A runtime call may hold the driver's call that has the kernel's number.
-    launching = Spans.of(calls, np.isin(calls.key, feed.trace.work.key))
+    launching = Spans.of(calls, has_work)
     is_lost[is_lost] = launching.within(calls.start_us[is_lost], calls.end_us[is_lost]) == 0
     lost_us = np.append(calls.start_us[is_lost], np.inf)
     after = Spans.between(lost_us[np.searchsorted(lost_us, gaps.start_us)], gaps.end_us)

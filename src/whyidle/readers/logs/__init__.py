@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable
 
 from whyidle.model.log import Layout, Log
-from whyidle.model.report import Gap
 from whyidle.model.run import UnreadableError
 from whyidle.readers.logs import exporter, monitors, query_csv, snapshots, topology, vmstat
 from whyidle.readers.source import Source
@@ -46,8 +45,7 @@ def read_log(source: Source, layout: Layout) -> Log | None:
     except (UnreadableError, csv.Error) as error:
         raise source.refusal(str(error).removeprefix(f"{source.path}: ")) from None
     if source.is_cut_short:
-        why = "The file is cut short. What it holds was read."
-        log.gaps.append(Gap(what=f"the rest of {source.path.name}, which is truncated", why=why))
+        log.gaps.append(source.truncation())
     return log
 
 

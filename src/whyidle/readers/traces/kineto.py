@@ -119,8 +119,7 @@ def read_kineto(source: Source) -> Trace:
     )
     name = source.path.name
     if is_cut_short:
-        why = "The file is cut short. What it holds was read."
-        trace.gaps.append(Gap(what=f"the rest of {name}, which is truncated", why=why))
+        trace.gaps.append(source.truncation())
     if lost := stream.damaged_count + sum(table.dropped for table in each):
         why = f"In {name}, they are not valid JSON or have impossible times. The rest was read."
         trace.gaps.append(Gap(what=count(lost, "damaged event"), why=why))

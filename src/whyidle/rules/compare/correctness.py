@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from whyidle.model.report import Report
+from whyidle.rules.compare.work import rank_count
 
 FEWEST_POINTS, PARTS = 6, 3
 # Curves part if their means differ by this share of the loss, and by so many standard errors.
@@ -33,8 +34,7 @@ def _has_stopped(report: Report) -> bool:
 
 def _batch(report: Report) -> float:
     steps = report["steps"]
-    ranks = job["world_size"] if (job := report.get("distributed")) else 1
-    return (steps["samples_per_s"] or 0) * (steps["time_ms"]["mean"] or 0) * ranks
+    return (steps["samples_per_s"] or 0) * (steps["time_ms"]["mean"] or 0) * rank_count(report)
 
 
 def losses_agree(before: list[Report], after: list[Report]) -> tuple[bool | None, str | None]:

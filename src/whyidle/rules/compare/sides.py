@@ -6,7 +6,7 @@ from collections import Counter
 from statistics import fmean
 
 from whyidle.model.comparison import Change, Side
-from whyidle.model.report import PHASES, Report
+from whyidle.model.report import PHASES, Report, working_util_pct
 from whyidle.rules.compare.work import rate_per_s
 
 # A change is made through these, so they are no change of their own beside another.
@@ -16,11 +16,7 @@ _MEANS = ("command", "revision")
 def _figures(report: Report) -> dict[str, float | None]:
     steps, cost, gpus = report["steps"], report["cost"], report["gpus"]
     times_ms = steps["time_ms"]
-    utils = [
-        gpu["active_util_pct_mean"] if steady is None else steady
-        for gpu in gpus
-        for steady in [gpu["steady_util_pct_mean"]]
-    ]
+    utils = list(map(working_util_pct, gpus))
     if not gpus and (trace := report["trace"]):
         utils = [
             100 * d["steady_busy_us"] / d["steady_us"] for d in trace["devices"] if d["steady_us"]
