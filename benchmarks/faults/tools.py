@@ -36,12 +36,12 @@ TRAIN_DOCTOR_TIPS = {"no_mixed_precision", "no_torch_compile"}
 
 
 @contextmanager
-def _folder() -> Iterator[Path]:
+def empty_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as name:
         yield Path(name)
 
 
-def _call(folder: Path, *command: object) -> subprocess.CompletedProcess[str]:
+def call(folder: Path, *command: object) -> subprocess.CompletedProcess[str]:
     paths = os.pathsep.join(map(str, (ROOT / "tests", JOBS)))
     environment = {**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}
     return subprocess.run(
@@ -55,21 +55,21 @@ def _call(folder: Path, *command: object) -> subprocess.CompletedProcess[str]:
 
 
 def fixed_step_ms(case: Case) -> float:
-    with _folder() as folder:
-        return _stopwatch_ms(case, _call(folder, sys.executable, case.path, "--fixed"))
+    with empty_folder() as folder:
+        return stopwatch_ms(case, call(folder, sys.executable, case.path, "--fixed"))
 
 
-def _stopwatch_ms(case: Case, result: subprocess.CompletedProcess[str]) -> float:
+def stopwatch_ms(case: Case, result: subprocess.CompletedProcess[str]) -> float:
     if result.returncode:
         sys.exit(f"{case.name} failed:\n{result.stderr}")
     return float(re.findall(r"^step_ms (\S+)", result.stdout, re.MULTILINE)[-1])
 
 
 def ask_whyidle(case: Case, keep: Path | None) -> Answer:
-    with _folder() as folder:
+    with empty_folder() as folder:
         run = keep.absolute() / case.name if keep else folder / "run"
-        result = _call(folder, sys.executable, "-m", "whyidle", "run", "--out", run, case.path)
-        step_ms = _stopwatch_ms(case, result)
+        result = call(folder, sys.executable, "-m", "whyidle", "run", "--out", run, case.path)
+        step_ms = stopwatch_ms(case, result)
         summary = json.loads((run / "final_summary.json").read_text())
     verdict = summary["verdict"]
     return Answer(
@@ -89,9 +89,9 @@ def _in_our_words(case: Case, said: str, meaning: list[str | None], warns: bool)
 
 
 def ask_traceml(case: Case, peers: Path) -> Answer:
-    with _folder() as folder:
+    with empty_folder() as folder:
         (folder / case.path.name).write_text(edited_for_traceml(case))
-        _call(folder, peers / "traceml", "run", f"--nproc-per-node={case.ranks}", case.path.name)
+        call(folder, peers / "traceml", "run", f"--nproc-per-node={case.ranks}", case.path.name)
         files = list(folder.rglob("final_summary.json"))
         if not files:
             return Answer("no report")
@@ -101,9 +101,9 @@ def ask_traceml(case: Case, peers: Path) -> Answer:
 
 
 def ask_train_doctor(case: Case, peers: Path) -> Answer:
-    with _folder() as folder:
+    with empty_folder() as folder:
         command = "profile", "--json", "--", peers / "python", case.path
-        output = _call(folder, peers / "train-doctor", *command).stdout
+        output = call(folder, peers / "train-doctor", *command).stdout
     if not output.lstrip().startswith("{"):
         return Answer("no report")
     findings = [found["id"] for found in json.loads(output).get("findings", [])]

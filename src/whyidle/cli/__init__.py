@@ -12,6 +12,7 @@ COMMANDS = {
     "run": "run a job unedited, and say why it is slow",
     "report": "diagnose a recorded run, profiler traces or GPU logs",
     "compare": "say whether a change helped",
+    "tune": "try fixes in short trials, and prove those that work",
     "doctor": "check this machine before a job is run on it",
     "demo": "see whyidle tell a fast input path from a slow one",
 }

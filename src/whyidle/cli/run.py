@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from whyidle import journal, marks
-from whyidle.cli.arguments import add_price, positive
+from whyidle.cli.arguments import add_price, own_and_the_jobs, positive
 from whyidle.cli.hangs import announcing_hangs
 from whyidle.cli.messages import say, show
 from whyidle.launch.command import job_command, job_name, torchrun_command
@@ -102,14 +102,7 @@ def _seconds(text: str) -> float:
 
 
 def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = _parser()
-    # Long options are ours. The job's words start at the first that is not one.
-    own = 0
-    while own < len(words) and words[own] != "--" and words[own].startswith(("--", "-h")):
-        own += 1 if "=" in words[own] or words[own] == "--profile" else 2
-    options, rest = parser.parse_args(words[:own]), words[own:]
-    if rest in ([], ["--"]):
-        parser.error("name a script, a module or a command to run")
+    options, rest = own_and_the_jobs(_parser(), words)
     ranks = {name: value for name in TORCHRUN_OPTIONS if (value := getattr(options, name))}
     return options, torchrun_command(ranks, rest) if ranks else job_command(rest)
 

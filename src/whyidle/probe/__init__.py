@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from whyidle.probe.imports import when_imported
@@ -9,6 +10,7 @@ from whyidle.probe.imports import when_imported
 FOLDER_VARIABLE = "WHYIDLE_RUN"
 HANG_VARIABLE = "WHYIDLE_HANG_AFTER_S"
 PROFILE_VARIABLE = "WHYIDLE_PROFILE_AFTER"
+TRIAL_VARIABLE = "WHYIDLE_TRIAL"
 
 run_folder: str | None = None
 
@@ -34,3 +36,7 @@ def activate(folder: str) -> None:
         hooks.install()
 
     when_imported("torch", install)
+    if TRIAL_VARIABLE in os.environ:
+        from whyidle.probe import trial
+
+        trial.begin()

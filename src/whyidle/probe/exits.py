@@ -18,7 +18,7 @@ from whyidle.probe.recorder import recorder
 _guard = Guard("how the process ends")
 
 
-def _write_ending(others_have_stopped: bool) -> None:
+def write_ending(others_have_stopped: bool) -> None:
     if not recorder.lanes and parent_process() is not None:
         return  # A worker. Any other process leaves a journal to show that it imported torch.
     for thread, lane in list(recorder.lanes.items()):
@@ -40,7 +40,7 @@ def _write_ending(others_have_stopped: bool) -> None:
 
 @functools.cache  # Once, whether torch or whyidle.step() asks first.
 def install() -> None:
-    atexit.register(_guard.run, _write_ending, True)
+    atexit.register(_guard.run, write_ending, True)
     exit_now = os._exit
 
     # Forked children of multiprocessing leave through here, and skip atexit.
@@ -48,7 +48,7 @@ def install() -> None:
     def write_and_exit(status: int) -> None:
         try:
             if recorder.lanes:
-                _guard.run(_write_ending, False)
+                _guard.run(write_ending, False)
         finally:
             exit_now(status)
 

@@ -6,7 +6,6 @@ import atexit
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from threading import current_thread, main_thread
 from typing import Any
@@ -17,6 +16,7 @@ from whyidle import journal, probe
 from whyidle.probe.device import captures
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
+from whyidle.probe.step_count import StepCount
 
 # The profiler's first step pays for starting CUPTI.
 SETTLING_STEPS, RECORDED_STEPS = 1, 5
@@ -34,40 +34,41 @@ class Profiling:
 
     def __init__(self) -> None:
         self.after_steps = int(os.environ.get(probe.PROFILE_VARIABLE) or 0)  # 0 once it is over.
-        self.has_an_optimizer = False
         self.reset()
 
     def reset(self) -> None:
         self._profiler: Any = None
-        self._deed = self._steps = self._last_step = self._calls = self._usual_calls = 0
-        self._turns: Counter[int] = Counter()
+        self._last_step = self._calls = self._usual_calls = 0
+        self._count = StepCount()
         self._is_ours = False
+
+    @property
+    def _steps(self) -> int:
+        return self._count.steps
+
+    def saw_model(self, module: object) -> None:
+        pass
 
     def call_ended(self, deed: int, key: int, trains: bool) -> None:
         if self.after_steps or self._profiler:
-            guard.run(self._count, deed, key, trains)
+            guard.run(self._after_a_call, deed, key, trains)
 
-    def _count(self, deed: int, key: int, trains: bool) -> None:
+    def _after_a_call(self, deed: int, key: int, trains: bool) -> None:
         if captures:
             return
-        if deed > self._deed and not self._profiler:
-            self._deed, self._steps, self._turns = deed, 0, Counter()
         self._calls += 1
-        self._turns[key] += deed == self._deed
-        # Of several optimizers or models, the one that is called most counts the steps.
-        if self._turns[key] > self._steps:
-            self._steps, self._usual_calls, self._calls = self._steps + 1, self._calls, 0
-            self._step_ended(trains)
+        if self._count.ends_a_step(deed, key, trains, may_restart=not self._profiler):
+            self._usual_calls, self._calls = self._calls, 0
+            self._step_ended()
         elif not self.after_steps or self._calls > 2 * self._usual_calls + EXTRA_CALLS:
             self.stop()
 
-    def _step_ended(self, trains: bool) -> None:
+    def _step_ended(self) -> None:
         if self._profiler is None:
             if self._steps == 1:
                 why = f"The job ended before step {self.after_steps}. Give --profile-after less."
                 recorder.note("not_profiled", why=why)
-            # An evaluation often comes before training.
-            if self._steps >= self.after_steps and (trains or not self.has_an_optimizer):
+            if self._steps >= self.after_steps:
                 self._start()
         elif not self.after_steps or self._steps >= self._last_step:
             self.stop()

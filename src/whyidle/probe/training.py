@@ -13,9 +13,9 @@ from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import methods
 from whyidle.probe.identity import declare_backend, note_identity
-from whyidle.probe.profiling import profiling
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.sampler import sampler
+from whyidle.probe.step_count import listeners
 from whyidle.probe.tensors import first_tensor
 
 # What a thread has been seen to do. The thread that has done the most is the trainer.
@@ -49,8 +49,8 @@ class Training:
         lane.resolve_events()
         if deed == self._deed and lane is device_clock.lane:
             vitals.read_those_due(vitals.TRAINER)
-        if lane is device_clock.lane:
-            profiling.call_ended(deed, key, trains=deed >= RAN_BACKWARD)
+        for listener in listeners if lane is device_clock.lane else ():
+            listener.call_ended(deed, key, trains=deed >= RAN_BACKWARD)
 
     def look_for_device(self, values: Any) -> None:
         """Only a tensor that is already on a device proves that the job has a context there."""

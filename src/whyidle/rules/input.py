@@ -11,7 +11,14 @@ from whyidle.analysis.residual import Part
 from whyidle.model.report import Finding
 from whyidle.rules.finding import Evidence, at, place
 from whyidle.rules.forecast import Gain, cold_start_ms, loss, most_gain_ms
-from whyidle.rules.workers import USUAL_HANDOFF_MS, Plan, fed_step, keep_up_on_average, plan_workers
+from whyidle.rules.workers import (
+    USUAL_HANDOFF_MS,
+    Plan,
+    fed_step,
+    keep_up_on_average,
+    plan_workers,
+    threads_to_leave_room,
+)
 from whyidle.units import count, milliseconds, number
 
 # Below this share of the step, the cure rarely repays the change.
@@ -199,7 +206,7 @@ def _fix(seen: Evidence, loading: Loading, cause: str, plan: Plan, line: str | N
         fix = f"DataLoader(num_workers={plan.workers}, persistent_workers=True){at(line)}"
         if loader.iterable and plan.workers > 1 >= loader.workers:
             fix += ", with the data set split by get_worker_info()"
-        if threads := _threads_to_leave_room(seen, loading, plan.workers):
+        if threads := threads_to_leave_room(seen, loading, plan.workers):
             fix += f", and OMP_NUM_THREADS={threads}"
         if plan.keeps_up:
             return fix
@@ -213,15 +220,6 @@ def _fix(seen: Evidence, loading: Loading, cause: str, plan: Plan, line: str | N
     if cause == "storage":
         return _sentence(less_work)
     return f"The cores are full, so {less_work}."
-
-
-def _threads_to_leave_room(seen: Evidence, loading: Loading, workers: int) -> int | None:
-    """A model on the CPU crawls when workers take cores from its pool."""
-    cores = seen.cores
-    if cores is None or seen.account.process.device or not loading.cost.is_mostly_cpu:
-        return None
-    room = max(int(cores.per_rank) - workers, 1)
-    return room if room < (cores.threads or 1) else None
 
 
 def _sentence(text: str) -> str:

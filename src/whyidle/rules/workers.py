@@ -81,3 +81,12 @@ def limiting_hardware(seen: Evidence) -> str | None:
     if plan_workers(seen, loading).workers:
         return None
     return "cores" if loading.cost.is_mostly_cpu else "storage"
+
+
+def threads_to_leave_room(seen: Evidence, loading: Loading, workers: int) -> int | None:
+    """A model on the CPU crawls when workers take cores from its pool."""
+    cores = seen.cores
+    if cores is None or seen.account.process.device or not loading.cost.is_mostly_cpu:
+        return None
+    room = max(int(cores.per_rank) - workers, 1)
+    return room if room < (cores.threads or 1) else None

@@ -42,5 +42,8 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 try:
     if os.environ.get("WHYIDLE_RUN") and sys.hexversion >= 0x030A0000:
         _start_probe()
+    elif os.environ.get("WHYIDLE_TRIAL"):
+        os.write(2, b"whyidle: a trial cannot guard the files of a Python older than 3.10\n")
+        os._exit(1)
 finally:
     _run_the_users_own()

@@ -14,6 +14,7 @@ from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.settings import guard as settings_guard
 from whyidle.probe.settings import settings
+from whyidle.probe.step_count import listeners
 from whyidle.probe.tags import Tags
 from whyidle.probe.tensors import element_count, first_tensor, leading_size
 from whyidle.probe.training import CALLED_MODULE, RAN_MODEL, training
@@ -95,6 +96,8 @@ def _identify(module: torch.nn.Module) -> tuple[int, int]:
         # Losses and activations are often made anew for each call.
         return recorder.key_of("module", type(module).__name__), 0
     settings_guard.run(settings.note_model, module)
+    for listener in listeners:
+        listener.saw_model(module)
     return recorder.new_key(), marks.WEIGHTS
 
 

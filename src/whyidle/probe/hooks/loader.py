@@ -15,6 +15,10 @@ from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.tags import Tags
 from whyidle.probe.tensors import first_tensor, leading_size
 
+MOST_DATASETS = 64
+# Lightning wraps a DataLoader's __init__, as the probe does.
+_WRAPPERS = ("whyidle", "lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
+
 
 class _Pass:
     def __init__(self, key: int, batch_size: object) -> None:
@@ -41,8 +45,9 @@ class _Pass:
 
 
 _passes: Tags[_Pass] = Tags()
-_built_at: Tags[str | None] = Tags()
+built_at: Tags[str | None] = Tags()
 _file_systems: Tags[str | None] = Tags()
+_lines_by_dataset: dict[int, str | None] = {}  # By id: a list takes no weak reference.
 
 
 class _Input(Hook):
@@ -60,7 +65,7 @@ class Opening(_Input):
             "loader",
             key=key,
             where=where,
-            built_at=_built_at.get(loader),
+            built_at=built_at.get(loader),
             pins=bool(loader.pin_memory),
             iterable=loader._dataset_kind == dataloader._DatasetKind.Iterable,
             workers=int(loader.num_workers),
@@ -95,8 +100,15 @@ def _pass_of(iterator: object) -> _Pass:
     return _passes.get(iterator) or _passes.put(iterator, _Pass(recorder.new_key(), None))
 
 
-def _note_its_line(loader: object) -> None:
-    _built_at.put(loader, frames.user_line(frames.callers()))
+def _note_its_line(loader: Any) -> None:
+    """Accelerate and Lightning build the user's loader anew, and a fix belongs at the first."""
+    line = frames.user_line(frames.callers())
+    modules = (frames.library_of(frame.f_code.co_filename) for frame, _ in frames.callers())
+    if next((name for name in modules if not (name or "").startswith(_WRAPPERS)), None) is None:
+        _lines_by_dataset[id(loader.dataset)] = line
+        if len(_lines_by_dataset) > MOST_DATASETS:
+            del _lines_by_dataset[next(iter(_lines_by_dataset))]
+    built_at.put(loader, _lines_by_dataset.get(id(loader.dataset), line))
 
 
 def _note_its_storage(loader: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -19,6 +20,11 @@ _COPIES = {
 }
 
 
+def around_copies(copy: Callable[..., Any], hook: copies.Copy) -> Callable[..., Any]:
+    """A trial replaces this."""
+    return copy
+
+
 class _Method:
     """Acts when a method is looked up on a plain tensor.
 
@@ -34,7 +40,7 @@ class _Method:
 class _Copying(_Method):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._timed = timed(self._original, _COPIES[name])
+        self._timed = around_copies(timed(self._original, _COPIES[name]), _COPIES[name])
         self._on_host = name != "copy_"
 
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:

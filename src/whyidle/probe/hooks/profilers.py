@@ -9,6 +9,7 @@ import torch
 
 from whyidle.probe.hooks.timing import follow
 from whyidle.probe.profiling import guard, profiling
+from whyidle.probe.step_count import expect_training, listeners
 
 
 def _yield_to(owner: Any, method: str) -> None:
@@ -22,13 +23,10 @@ def _yield_to(owner: Any, method: str) -> None:
     setattr(owner, method, after_stepping_aside)
 
 
-def _expect_training(optimizer: object) -> None:
-    profiling.has_an_optimizer = True
-
-
 def install() -> None:
     if profiling.after_steps:
         own = torch.autograd.profiler
         for owner in (torch.profiler.profile, own.profile, own.emit_nvtx, own.emit_itt):
             _yield_to(owner, "__init__")
-        follow(torch.optim.Optimizer, "__init__", guard, _expect_training)
+        follow(torch.optim.Optimizer, "__init__", guard, expect_training)
+        listeners.append(profiling)

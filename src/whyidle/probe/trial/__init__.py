@@ -1,0 +1,24 @@
+"""Turns a job into one of `tune`'s trials: short, changed in one way, and unable to do harm."""
+
+from __future__ import annotations
+
+import importlib
+import os
+
+from whyidle.probe.imports import when_imported
+from whyidle.probe.output import warn
+
+
+def begin() -> None:
+    """Unlike the rest of the probe, a trial ends the job if it fails: nothing may run unguarded."""
+    _install("files", "trackers")
+    when_imported("torch", lambda _: _install("pace", "loaders", "calls"))
+
+
+def _install(*modules: str) -> None:
+    try:
+        for module in modules:
+            importlib.import_module(f"{__name__}.{module}").install()
+    except Exception as error:  # noqa: BLE001
+        warn(f"this process cannot be made a trial ({type(error).__name__}: {error})")
+        os._exit(1)

@@ -1,0 +1,51 @@
+"""Keeps experiment trackers off, even where the job's own code turns them on."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+from whyidle.probe.imports import when_imported
+from whyidle.probe.trial.plan import plan
+
+VARIABLES = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "debug",
+    "COMET_START_ONLINE": "0",
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "CLEARML_OFFLINE_MODE": "1",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+
+
+def _disable_wandb(_import_s: object) -> None:
+    wandb: Any = sys.modules["wandb"]
+    init = wandb.init
+
+    @functools.wraps(init)
+    def disabled(*args: Any, **kwargs: Any) -> Any:
+        return init(*args, **{**kwargs, "mode": "disabled"})
+
+    wandb.init = disabled
+    wandb.login = lambda *args, **kwargs: True
+
+
+def _keep_mlflow_local(_import_s: object) -> None:
+    """Every client finds its store through this function, whatever address it was given."""
+    module: Any = sys.modules["mlflow.tracking._tracking_service.utils"]
+    module._resolve_tracking_uri = module.get_tracking_uri = lambda *args, **kwargs: (
+        f"file://{plan['tracker_store']}"
+    )
+
+
+def install() -> None:
+    os.environ.update(VARIABLES)
+    # They name runs in the real store.
+    for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):
+        os.environ.pop(name, None)
+    when_imported("wandb", _disable_wandb)
+    when_imported("mlflow.tracking._tracking_service.utils", _keep_mlflow_local)

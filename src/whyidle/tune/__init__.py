@@ -1,0 +1,1 @@
+"""`whyidle tune`: tries changes in short trials, and proves those that work."""

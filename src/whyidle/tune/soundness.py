@@ -1,0 +1,63 @@
+"""Whether a faster trial still does the job's work, and what to know before keeping it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from whyidle.changes import ALTER_NUMERICS, EMPTY_CACHE, GC_COLLECT, NON_BLOCKING
+from whyidle.model.report import Report
+from whyidle.rules.compare.correctness import faults, losses_agree
+from whyidle.tune.measure import Measured
+
+_CAVEATS = {
+    "persistent_workers": "Persistent workers keep their copy of the data set, and do not see "
+    "what the trainer changes in it between epochs.",
+    NON_BLOCKING: "A pinned tensor must not be changed until its copy is done.",
+    **dict.fromkeys(
+        (GC_COLLECT, "gc_threshold"),
+        "Objects in reference cycles are freed later, tensors included. Watch the memory.",
+    ),
+    EMPTY_CACHE: "Other processes on the GPU no longer get the cached memory back.",
+    **dict.fromkeys(
+        ALTER_NUMERICS, "The numerics change, and a short trial checks only the early losses."
+    ),
+}
+
+
+def _reports(trials: list[Measured]) -> list[Report]:
+    reports = [trial.report for trial in trials]
+    for report in reports:
+        if progress := report.get("progress"):
+            progress["is_scaled"] = False  # Trials start from one scale, so they scale alike.
+    return reports
+
+
+def agreement(before: list[Measured], after: list[Measured]) -> bool | None:
+    return losses_agree(_reports(before), _reports(after))[0]
+
+
+def flaw(before: list[Measured], after: list[Measured]) -> str | None:
+    if new := set(faults(_reports(after))) - set(faults(_reports(before))):
+        return f"it {min(new)}"
+    if _repeats(after[0]) and not _repeats(before[0]):
+        return "its workers repeat one another's batches"
+    agree = agreement(before, after)
+    if agree is False:
+        return "its loss curve differs"
+    if agree is None and any(name in ALTER_NUMERICS for name in after[0].changes):
+        return "it changes numerics, and has too few losses to check"
+    return None
+
+
+def _repeats(trial: Measured) -> bool:
+    return len(set(trial.fingerprints)) < len(trial.fingerprints)
+
+
+def caveats(before: Measured, after: Measured) -> Iterator[str]:
+    yield from dict.fromkeys(_CAVEATS[name] for name in after.changes if name in _CAVEATS)
+    pairs = zip(before.fingerprints, after.fingerprints, strict=False)
+    if "num_workers" in after.changes and any(first != second for first, second in pairs):
+        yield (
+            "The batches differ from the baseline's. Random augmentation or sharding does that; "
+            "so does a file or connection that the workers share, which each must open for itself."
+        )
