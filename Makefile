@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test launchers lint benchmarks traces faults gpu
+.PHONY: demo test launchers lint benchmarks traces faults tuning servers gpu
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
@@ -21,6 +21,7 @@ lint: .venv/dev
 
 benchmarks: .venv/dev
 	$(BIN)/python benchmarks/stopwatch_agreement.py
+	$(BIN)/python benchmarks/generation_agreement.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/gate.py
@@ -31,6 +32,12 @@ traces: .venv/dev .venv/hta/installed
 
 faults: .venv/dev .venv/peers/installed
 	$(BIN)/python benchmarks/faults/run.py --peers .venv/peers/bin
+
+tuning: .venv/dev .venv/peers/installed
+	$(BIN)/python benchmarks/faults/tuning.py --peers .venv/peers/bin
+
+servers: .venv/dev .venv/llama/bin/llama-server
+	$(BIN)/pytest tests/test_llama_server.py
 
 # Every check that needs a GPU. It installs nothing and uses no network.
 gpu: export PYTHONPATH := $(CURDIR)/src
@@ -51,6 +58,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv/peers
 	.venv/peers/bin/pip install torch==2.13.0 pillow traceml-ai==0.5.0 train-doctor==0.2.0
 	touch $@
+
+.venv/llama/bin/llama-server: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/llama -c conda-forge 'llama.cpp=*=cpu*'
 
 .venv/hta/installed: | $(BIN)/python
 	$(PYTHON) -m venv .venv/hta

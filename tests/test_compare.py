@@ -236,3 +236,15 @@ def test_a_samples_cost_includes_start_up_and_every_gpu():
     report = priced(report, 3)
     assert report["cost"]["per_million_samples"] == pytest.approx(6)
     assert report["verdict"]["saved_cost"] == pytest.approx(1.5)
+
+
+def test_a_run_with_no_steps_cannot_pass_a_gate():
+    after = [made_up(7, batch=16), made_up(7.1, batch=16), blank_report([model_unseen()])]
+    found = compare([made_up(10), made_up(10.1)], after, limit_pct=5)
+    assert (found["verdict"], found["gate"]["result"]) == ("INCONCLUSIVE", "inconclusive")
+
+
+def test_an_absurd_number_in_a_summary_gets_one_line(project):
+    (project.path / "s.json").write_text(json.dumps(made_up(12.5)).replace("12.5", "1e999"))
+    result = project.whyidle("compare", "s.json", "s.json", "--json")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)

@@ -6,7 +6,8 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.jobs import VIRTUAL_TIME, Project
+from markdown_it import MarkdownIt
+from support.jobs import ROOT, VIRTUAL_TIME, Project
 
 import whyidle
 from whyidle import journal
@@ -147,3 +148,13 @@ def test_marks_survive_the_journal(tmp_path_factory, batches):
         rows += batch
     (read,) = (lane.timeline for lane in read_journal(path).lanes())
     assert list(zip(read.host_us, read.code, read.key, read.size, strict=True)) == rows
+
+
+def test_markdown_keeps_the_users_text_as_text(project):
+    summary = json.loads((ROOT / "tests/recorded/format-1/final_summary.json").read_text())
+    summary["job"]["name"] = "```.py"
+    summary["findings"][0]["evidence"] = "<img src=x> @team [a](b)\n# heading"
+    (project.path / "summary.json").write_text(json.dumps(summary))
+    html = MarkdownIt().render(project.whyidle("report", "summary.json", "--markdown").stdout)
+    assert "&lt;img src=x&gt; @team [a](b)" in html and "<h1" not in html
+    assert html.count("<pre>") == 1 and "Step time in ms" in html.partition("<pre>")[2]

@@ -57,6 +57,8 @@ with tempfile.TemporaryDirectory() as name:
     open(os.path.join(name, "t"), "w").close()
 with sqlite3.connect(here / "s.db") as database:
     database.execute("create table t (x)")
+with sqlite3.connect("file:s2.db?mode=rwc", uri=True) as database:
+    database.execute("create table t (x)")
 os.chdir("deep")
 open("after_chdir.txt", "w").write("inside")
 os.chdir(here)
@@ -83,6 +85,7 @@ def lay_out(folder):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f"was {name}")
     (folder / "s.db").touch()
+    (folder / "s2.db").touch()
     (folder / "linked").symlink_to("target")
     (folder / "link.txt").symlink_to("target/pointed.txt")
     return folder
@@ -146,6 +149,8 @@ def test_checkpoints_survive_every_way_of_saving_and_the_trial_is_stopped(projec
         numpy.save(at("a.npy"), [1])
         torch.jit.save(torch.jit.script(model), at("jit.pt"))
         torch.jit.trace(model, torch.ones(1, 8), check_trace=False).save(at("traced.pt"))
+        import tokenizers
+        tokenizers.Tokenizer(tokenizers.models.BPE()).save(at("term.pt"))
         assert "0.weight" in torch.load(at("plain.pt"), mmap=True)
         assert "0.weight" in safetensors.torch.load_file(at("w.safetensors"))
         optimizer = sgd()
@@ -211,7 +216,6 @@ def test_a_daemon_does_not_outlive_its_trial(project, tried):
 
 @pytest.mark.parametrize("signal_number", [2, 9, 15])
 def test_nothing_outlives_tune_however_it_ends(project, signal_number):
-    (project.path / "out").mkdir()
     tune = project.start("tune", "--writable", "out", "--", sys.executable, "-c", DAEMON, "600")
     file = project.path / "out/pid"
     pid, scratch = wait_until(lambda: file.exists() and file.read_text()).split("\n")

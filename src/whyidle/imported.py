@@ -10,11 +10,13 @@ from whyidle.analysis.traces.records import TraceAccount
 from whyidle.model.log import Foreign, Layout, Log
 from whyidle.model.report import Gap, Input, Report
 from whyidle.model.run import UnreadableError
+from whyidle.model.serving import Served
 from whyidle.readers.files import Traces, read_file
 from whyidle.readers.source import Progress
 from whyidle.rules.combine import combine
 from whyidle.rules.foreign import pass_on
 from whyidle.rules.logs import diagnose_logs
+from whyidle.rules.serving.reports import diagnose_served
 from whyidle.rules.traces.diagnose import diagnose_traces
 from whyidle.units import count
 
@@ -25,6 +27,7 @@ class Imported:
         self._summary: Report | None = None
         self._accounts: list[TraceAccount] = []
         self._logs: list[Log] = []
+        self._served: list[Served] = []
         self._inputs: list[Input] = []
         self._gaps: list[Gap] = []
         self._seen: set[Path] = set()
@@ -45,7 +48,7 @@ class Imported:
 
     def _add_each(self, files: list[Path]) -> list[str]:
         refusals = []
-        for file in sorted(files):
+        for file in sorted(files, key=lambda file: (len(file.name), file.name)):  # 2 before 10.
             try:
                 self._add_file(file, may_be_a_summary=False)
             except UnreadableError as error:
@@ -65,6 +68,8 @@ class Imported:
         elif isinstance(contents, Log):
             contents.name = path.name
             self._logs.append(contents)
+        elif isinstance(contents, Served):
+            self._served.append(contents)
         elif may_be_a_summary:
             self._summary = (
                 pass_on(contents, path.name) if isinstance(contents, Foreign) else contents
@@ -78,6 +83,7 @@ class Imported:
         if self._summary:
             return self._summary
         parts = [run] if run else []
+        parts += [diagnose_served(self._served)] if self._served else []
         parts += [diagnose_traces(self._accounts)] if self._accounts else []
         parts += [diagnose_logs(self._logs)] if self._logs else []
         report = reduce(combine, parts)

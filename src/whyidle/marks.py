@@ -21,7 +21,14 @@ SYNC = 11  # The job is about to wait for the device. key: its line; size: in SY
 STEP = 12  # whyidle.step(); key: tokens; size: samples
 SPAN = 13  # whyidle.span(); key: its name
 BREAK = 14  # The time that follows is not the job's: a notebook waits, or data was lost.
-TICK = 15  # Only there to be stamped.
+TICK = 15  # Only there to be stamped. key: 0, or one of these moments of inference:
+
+GENERATING, ENCODING, DECODING = 1, 2, 3  # size: the line
+PROMPT = 4  # size: its length
+FIRST_TOKEN = 5
+SEQUENCES = 6  # size: how many are returned
+GENERATED = 7  # size: the new tokens in each
+TOKENIZED = 8
 
 ACTIVITY_MASK = 0xF
 SUBJECT_SHIFT = 4

@@ -86,6 +86,8 @@ def environment(**extra):
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "WANDB_ERROR_REPORTING": "false",
         "GLOO_SOCKET_IFNAME": "lo",
         **extra,
     }

@@ -8,6 +8,7 @@ import numpy as np
 
 from whyidle import marks
 from whyidle.analysis import phases, recognise
+from whyidle.analysis.awaiting import find_awaiting
 from whyidle.analysis.copies import Copies, slowest_copies
 from whyidle.analysis.hotspots import Hotspot, Weights, hottest, where_of
 from whyidle.analysis.idle import Idle
@@ -49,14 +50,19 @@ class Causes:
     model_lines: list[tuple[Hotspot, float]]  # With each one's milliseconds, on the host's clock.
     anomaly_ms: float | None  # None while anomaly detection is off.
     autocast: bool
+    idle_ms: float  # The part of the residual in which a server waits for a request.
+    idle_share: float | None  # The same, as a share of the time between calls of generate().
 
 
 def find_causes(ledger: Ledger, process: Process, steady: Steady) -> Causes:
     idle = Idle(ledger)
     profile = Profile(ledger, idle)
+    awaiting = find_awaiting(ledger, profile, process)
     return Causes(
+        idle_ms=awaiting.residual_share * steady.phases_ms["residual"],
+        idle_share=awaiting.between_requests_share,
         sample_count=len(profile.segment),
-        parts=find_parts(ledger, idle, profile, process),
+        parts=find_parts(ledger, idle, profile, process, awaiting.samples),
         loading=measure_loading(ledger, profile, process, steady.loader),
         overlap=None if ledger.device is None else _overlap(ledger, idle, profile),
         stalls=find_stalls(ledger, idle, profile, process),

@@ -23,7 +23,7 @@ _CHECKPOINT_CALLS = {
 _LOGGING_MODULES = (
     *("logging", "loguru", "tqdm", "rich", "csv", "pprint", "torch._tensor_str", "matplotlib"),
     *("torch.utils.tensorboard", "tensorboard", "tensorboardX", "wandb", "mlflow", "comet_ml"),
-    *("neptune", "aim", "clearml", "urllib", "urllib3", "http", "requests", "httpx"),
+    *("neptune", "aim", "clearml", "urllib", "urllib3", "http.client", "requests", "httpx"),
 )
 _LOGGING_CALLS = {
     *("print", "write", "writelines", "writerow", "write_text", "flush", "fsync", "info", "debug"),
@@ -46,6 +46,9 @@ _SLOW_BY_NAME = {
     "a checkpoint": re.compile("checkpoint|ckpt|save|upload", re.IGNORECASE),
     "validation": re.compile("validat|(?<![a-z])eval", re.IGNORECASE),
 }
+
+_LISTENING_MODULES = ("selectors", "socketserver", "queue", "concurrent.futures", "zmq", "redis")
+_LISTENING_CALLS = {"input", "stdin", "accept", "select"}
 
 PAUSED = "a pause"
 
@@ -120,6 +123,27 @@ def captures_a_traceback(stack: Stack) -> bool:
 
 def hands_a_batch_over(stack: Stack) -> bool:
     return is_in(stack, _HANDOFF_MODULES)
+
+
+def listens(stack: Stack) -> bool:
+    """Of a blocked thread: it waits on a socket or a queue."""
+    users, below = users_frames(stack), beneath_the_user(stack) or stack[-1:]
+    if is_in(below, _LISTENING_MODULES) and not is_in(below, _LOGGING_MODULES):
+        return True
+    return not users or not _LISTENING_CALLS.isdisjoint(users[-1].uses)
+
+
+def pauses(stack: Stack) -> bool:
+    return any("sleep" in frame.uses for frame in users_frames(stack)[-1:])
+
+
+def generates(stack: Stack) -> bool:
+    return is_in(stack, ("transformers.generation", "transformers.tokenization_utils_base"))
+
+
+def is_one_requests_thread(stack: Stack) -> bool:
+    """It ends with its request, so the wait for the next is never sampled."""
+    return any(frame.function.endswith("process_request_thread") for frame in stack)
 
 
 def uses_autocast(stack: Stack) -> bool:

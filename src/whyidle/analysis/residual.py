@@ -36,13 +36,16 @@ class Part:
         return sum(self.phases_ms.values())
 
 
-def find_parts(ledger: Ledger, idle: Idle, profile: Profile, process: Process) -> list[Part]:
-    """Largest first."""
+def find_parts(
+    ledger: Ledger, idle: Idle, profile: Profile, process: Process, awaiting: Mask
+) -> list[Part]:
+    """Largest first. The samples that await a request belong to none."""
     shares = _Shares(ledger, idle, profile)
     sorter = Sorter(process.model_calls)
     groups = profile.each(sorter.group_of, int)
     outside = ledger.timeline.activity[profile.segment] == marks.OTHER
     usable = profile.working & ~profile.validating & ~profile.where(recognise.captures_a_traceback)
+    usable &= ~awaiting
 
     # In forward, most time is the model's by right. Operators let the GIL go, and Python holds it.
     holds_the_gil = marks.IN_PYTHON if ledger.device else marks.BETWEEN_OPERATORS

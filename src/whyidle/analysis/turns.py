@@ -28,6 +28,7 @@ def find_turns(timeline: Timeline) -> Turns:
     for found_by, find in (
         ("optimizer", _by_updates),
         ("backward", _by_backward),
+        ("requests", _by_requests),
         ("batches", _by_batches),
         ("model calls", _by_model_calls),
     ):
@@ -92,6 +93,11 @@ def _by_backward(timeline: Timeline) -> Ints:
             passes = passes[np.append(follows, True)]
             break
     return passes
+
+
+def _by_requests(timeline: Timeline) -> Ints:
+    """A call of generate() is one turn, however many tokens it makes."""
+    return np.flatnonzero(timeline.about(marks.TICK) & (timeline.key == marks.GENERATED))
 
 
 def _by_batches(timeline: Timeline) -> Ints:

@@ -11,6 +11,7 @@ from whyidle.cli.messages import say, showing_progress, write
 from whyidle.model.log import Layout
 from whyidle.model.run import UnreadableError
 from whyidle.render.data import render_json
+from whyidle.render.markdown import render_markdown
 from whyidle.render.style import Style, printable
 from whyidle.render.text import render_text
 from whyidle.reports import priced, report_on
@@ -26,10 +27,12 @@ def main(words: list[str]) -> int:
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="a run folder, a final_summary.json, a profiler trace or a folder of them, or the "
-        "output of nvidia-smi, DCGM or vmstat",
+        help="a run folder, a final_summary.json, a profiler trace or a folder of them, the "
+        "output of nvidia-smi, DCGM or vmstat, or a server's metrics or benchmark",
     )
-    parser.add_argument("--json", action="store_true", help="print the whole summary as JSON")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print the whole summary as JSON")
+    output.add_argument("--markdown", action="store_true", help="print it for an issue or a chat")
     add_price(parser)
     group = parser.add_argument_group("for a log that does not describe itself")
     group.add_argument(
@@ -57,5 +60,8 @@ def main(words: list[str]) -> int:
     for gap in report["not_measured"]:
         if gap["what"].endswith("truncated"):
             say(printable(f"warning: could not read {gap['what']}"))
-    write(render_json(report) if options.json else render_text(report, Style.of(sys.stdout)))
+    if options.markdown:
+        write(render_markdown(report))
+    else:
+        write(render_json(report) if options.json else render_text(report, Style.of(sys.stdout)))
     return 0

@@ -17,10 +17,10 @@ from whyidle.cli.arguments import own_and_the_jobs, time_span
 from whyidle.cli.messages import say, show, write
 from whyidle.launch import landlock
 from whyidle.launch.command import job_command
-from whyidle.launch.trials import Bounds, caches
+from whyidle.launch.trials import Bounds, FailedError, direct_paths
 from whyidle.render.style import Style, paragraph, printable
 from whyidle.render.tuning import render_tuning
-from whyidle.tune.measure import FailedError, Job
+from whyidle.tune.measure import Job
 from whyidle.tune.search import Progress, Search
 from whyidle.units import duration
 
@@ -86,8 +86,8 @@ def main(words: list[str]) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        with caches() as cached, _showing_trials() as progress:
-            job = Job(command, Bounds([*cached, *named], is_locked))
+        with direct_paths(named) as direct, _showing_trials() as progress:
+            job = Job(command, Bounds(direct, is_locked))
             tuning = Search(job, options.budget, options.numerics, progress).run()
     except FailedError as error:
         _explain(error, is_locked)
@@ -124,6 +124,8 @@ def _explain(error: FailedError, is_locked: bool) -> None:
     hint = ""
     if is_locked and any(sign in error.output.lower() for sign in ("denied", "read-only")):
         hint = ". A write may have been refused: see --writable and --no-lock"
+    elif "no such file" in error.output.lower():
+        hint = ". If native code cannot find what the job wrote, see --writable"
     elif "time" in str(error):
         hint = ". Give a larger --budget"
     say(printable(f"cannot tune the job, since as a trial {error}{hint}"))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from whyidle import probe
 
-_BOOT = str(Path(probe.__file__).with_name("boot"))
+BOOT = str(Path(probe.__file__).with_name("boot"))
 _TORCHRUN = "torch.distributed.run"
 _LAUNCHERS = (_TORCHRUN, "torch.distributed.launch", "accelerate.commands.launch")
 
@@ -59,7 +59,7 @@ def job_environment(folder: Path, hang_after_s: float, profile_after: int) -> di
     inherited = os.environ.get("PYTHONPATH")
     return {
         **os.environ,
-        "PYTHONPATH": _BOOT + os.pathsep + inherited if inherited else _BOOT,
+        "PYTHONPATH": BOOT + os.pathsep + inherited if inherited else BOOT,
         probe.FOLDER_VARIABLE: str(folder.absolute()),
         probe.HANG_VARIABLE: str(hang_after_s),
         probe.PROFILE_VARIABLE: str(profile_after),

@@ -69,6 +69,9 @@ class Recording:
             sampler.start()
             self._samplers.append(sampler)
 
+    def note(self, name: str, /, **fields: object) -> None:
+        self._write([(name, fields)])
+
     def finish(self, returncode: int | None) -> None:
         self._write([("exit", {"unix_s": time.time(), "returncode": returncode})])
         self._stopping.set()

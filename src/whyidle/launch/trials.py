@@ -18,6 +18,7 @@ from typing import Any
 
 from whyidle import probe
 from whyidle.launch.command import job_environment, job_name
+from whyidle.launch.escapes import unguarded_python_under
 from whyidle.launch.recording import Recording
 from whyidle.probe.output import FLUSH_PERIOD_S
 from whyidle.probe.trial.shadow import Access, Shadow
@@ -27,7 +28,31 @@ LOOK_EVERY_S = 0.05
 _SYSTEM = ("/dev", "/proc", "/sys")
 SHOWN_BYTES = 2000
 
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "debug",
+    "COMET_START_ONLINE": "0",
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "CLEARML_OFFLINE_MODE": "1",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+_TRACKED_RUNS = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")  # They name runs in the real store.
+
 Facts = list[dict[str, Any]]
+
+
+_ESCAPED = (
+    "it started a Python that cannot be guarded: keep PYTHONPATH's entries, as in "
+    "PYTHONPATH=mine:$PYTHONPATH, and do not use -I, -E or -S"
+)
+
+
+class FailedError(Exception):
+    def __init__(self, why: str, output: str = "") -> None:
+        super().__init__(why)
+        self.output = output
 
 
 @dataclass(frozen=True)
@@ -48,8 +73,8 @@ class Ended:
 
 
 @contextlib.contextmanager
-def caches() -> Iterator[list[str]]:
-    """Of downloads and compiled code. Native code reads them by their real paths."""
+def direct_paths(named: list[str]) -> Iterator[list[str]]:
+    """Those, and the caches of downloads and compiled code, which native code reads by path."""
     home, setting = Path.home(), os.environ.get
     cache = Path(setting("XDG_CACHE_HOME") or home / ".cache")
     hugging_face = Path(setting("HF_HOME") or cache / "huggingface")
@@ -70,6 +95,7 @@ def caches() -> Iterator[list[str]]:
     # One that holds the working directory or the home folder is no mere cache.
     found = [Path(path).resolve() for path in paths]
     found = [p for p in found if not any(its.is_relative_to(p) for its in (Path.cwd(), home))]
+    found += map(Path, named)
     made = sorted({p for path in found for p in (path, *path.parents) if not os.path.exists(p)})
     for path in made:
         with contextlib.suppress(OSError):
@@ -105,6 +131,9 @@ def trial(
         plan = {**plan, "shadow": view, "facts": str(facts), "tracker_store": f"{scratch}/tracked"}
         environment = job_environment(recording.folder, recording.hang_after_s, 0)
         environment |= {probe.TRIAL_VARIABLE: json.dumps(plan), "TMPDIR": f"{scratch}/t"}
+        environment = {
+            n: x for n, x in environment.items() if n not in _TRACKED_RUNS
+        } | _TRACKERS_OFF
         orders = {
             "command": command,
             "cwd": cwd,
@@ -113,7 +142,7 @@ def trial(
             "scratch": scratch,
             "writable": [*direct, *_SYSTEM] if bounds.is_locked else None,
         }
-        returncode = _keep(orders, recording, lambda: _has_stopped(facts), may_go_on)
+        returncode = _keep(orders, recording, facts, may_go_on)
         output = _tail(log).replace(shadow.root, "")
         yield Ended(recording.folder, _facts_in(facts), returncode, output, shadow)
 
@@ -121,7 +150,7 @@ def trial(
 def _keep(
     orders: dict[str, Any],
     recording: Recording,
-    has_stopped: Callable[[], bool],
+    facts: Path,
     may_go_on: Callable[[], bool],
 ) -> int | None:
     returncode = None
@@ -136,7 +165,9 @@ def _keep(
         print(json.dumps(orders), file=keeper.stdin, flush=True)
         recording.sample(keeper.pid, orders["command"])
         try:
-            while not has_stopped() and may_go_on():
+            while not _has_told(facts, "stopped") and may_go_on():
+                if not _has_told(facts, "loop") and unguarded_python_under(keeper.pid):
+                    raise FailedError(_ESCAPED)
                 if select.select([keeper.stdout], [], [], LOOK_EVERY_S)[0]:
                     returncode = int(keeper.stdout.readline() or 1)
                     break
@@ -144,7 +175,8 @@ def _keep(
                 time.sleep(FLUSH_PERIOD_S + LOOK_EVERY_S)  # For other ranks, and workers.
         finally:
             with contextlib.suppress(BrokenPipeError):
-                print("stop", file=keeper.stdin, flush=True)
+                print("stop", file=keeper.stdin)
+                keeper.stdin.close()
             keeper.wait()
             recording.finish(returncode or 0)
     return returncode
@@ -155,8 +187,8 @@ def _facts_in(file: Path) -> Facts:
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def _has_stopped(file: Path) -> bool:
-    return any(fact["fact"] == "stopped" for fact in _facts_in(file))
+def _has_told(file: Path, name: str) -> bool:
+    return any(fact["fact"] == name for fact in _facts_in(file))
 
 
 def _tail(log: Path) -> str:

@@ -237,6 +237,44 @@ class Progress(TypedDict):
     is_scaled: bool
 
 
+class Latency(Times):
+    bounds: dict[str, list[float | None]] | None  # Of each percentile that buckets gave.
+
+
+class Level(TypedDict):
+    concurrency: float
+    tokens_per_s: float
+    token_ms: float
+    e2e_ms: float | None
+
+
+class Serving(TypedDict):
+    source: str
+    model: str | None
+    duration_s: float | None
+    requests: int | None
+    warmup_requests: int | None
+    failed_requests: int | None
+    requests_per_s: float | None
+    queue_ms: Latency
+    ttft_ms: Latency
+    e2e_ms: Latency
+    decode_tokens_per_s: float | None
+    output_tokens_per_s: float | None
+    generated_tokens: int | None
+    kv_cache_pct: float | None
+    preemptions: int | None
+    prompt_length: float | None
+    output_length: float | None
+    batch_size: float | None
+    concurrency: float | None
+    idle_share: float | None
+    phases_s: dict[str, float]
+    setup_s: dict[str, float] | None
+    by_concurrency: list[Level]
+    admission_limit: int | None
+
+
 class Input(TypedDict):
     name: str
     format: str
@@ -266,5 +304,5 @@ class Report(_Causes):
     host: HostReadings | None
     trace: TraceSummary | None
     cost: Bill | None
-    serving: None
+    serving: Serving | None
     not_measured: list[Gap]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from whyidle import marks
 from whyidle.model.report import Gap, Status
+from whyidle.model.serving import Scrape
 from whyidle.model.stack import Frame, Stack
 
 Ints = NDArray[np.signedinteger[Any]]
@@ -182,6 +183,7 @@ class Process:
     loaders: dict[int, Loader] = field(default_factory=dict)  # By the key of a pass.
     span_names: dict[int, str] = field(default_factory=dict)
     compiles_us: list[tuple[int, int]] = field(default_factory=list)
+    setups_us: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # Download and load.
     failed_hooks: dict[str, str] = field(default_factory=dict)
     device_total_bytes: int | None = None
     compute_capability: int | None = None
@@ -269,6 +271,7 @@ class Run:
     host: Series | None = None
     gaps: list[Gap] = field(default_factory=list)
     conditions: dict[str, str] = field(default_factory=dict)
+    scrapes: list[Scrape] = field(default_factory=list)  # Of a server that was watched.
     hang_after_s: float = marks.HANG_AFTER_S
     nodes: dict[str, Node] = field(default_factory=dict)  # By host name, if there are several.
 

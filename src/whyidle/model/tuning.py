@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 from whyidle.changes import Changes
 from whyidle.model.report import Finding
 
-Stage = Literal["baseline", "ceiling", "candidate", "confirmation"]
+Stage = Literal["baseline", "ceiling", "candidate", "run-off", "confirmation"]
 
 
 class Trial(TypedDict):

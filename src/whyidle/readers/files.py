@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from whyidle.model.log import Foreign, Layout, Log
-from whyidle.model.report import Report
+from whyidle.model.report import Gap, Report
+from whyidle.model.serving import Served
 from whyidle.model.trace import Trace
-from whyidle.readers.logs import read_log
+from whyidle.readers.logs import LARGEST_BYTES, lines_of, read_log
+from whyidle.readers.serving import benchmark, metrics
 from whyidle.readers.source import Progress, Source
 from whyidle.readers.summary import read_summary
+from whyidle.units import count
 
 _SQLITE = b"SQLite format 3\0"
 _JSON = re.compile(rb'\s*(?:\{\s*(?:["}]|$)|\[\s*(?:[\[\]{]|$))')
@@ -33,7 +36,7 @@ class Traces(NamedTuple):
 
 def read_file(
     path: Path, layout: Layout, progress: Progress | None
-) -> Report | Foreign | Traces | Log:
+) -> Report | Foreign | Traces | Log | Served:
     with path.open("rb") as file:
         source = Source(path, file, progress)
         if not source.head.strip():
@@ -45,13 +48,28 @@ def read_file(
         if _JSON.match(source.head):
             if _SUMMARY.search(source.head) and b'"traceEvents"' not in source.head:
                 return read_summary(source)
+            if benchmark.SIGN.search(source.head) and b'"traceEvents"' not in source.head:
+                return benchmark.read_benchmarks(source)
             from whyidle.readers.traces.kineto import read_kineto  # It imports msgspec.
 
             return Traces("a PyTorch profiler trace", [read_kineto(source)])
         cause = _what_else(source)
+        if cause is None and metrics.METRIC.search("\n".join(lines_of(source.head))):
+            return _read_metrics(source)
         if cause is None and (log := read_log(source, layout)):
             return log
         raise source.refusal(cause or "neither a summary, a profiler trace nor a GPU or vmstat log")
+
+
+def _read_metrics(source: Source) -> Served:
+    data = b"".join(source.chunks("a server's metrics", LARGEST_BYTES))
+    scrapes, garbled = metrics.read_scrapes(lines_of(data))
+    if not scrapes:
+        raise source.refusal("a server's metrics, but none on requests or tokens")
+    gaps = [source.truncation()] if source.is_cut_short else []
+    if garbled:
+        gaps.append(Gap(what=count(garbled, "garbled line"), why=f"In {source.path.name}."))
+    return Served(f"{scrapes[0].server}'s metrics", scrapes, gaps=gaps)
 
 
 def _what_else(source: Source) -> str | None:

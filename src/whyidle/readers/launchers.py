@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from whyidle.model.run import Gpu, Node, Process, Series
+from whyidle.model.serving import Scrape
 from whyidle.readers.journals import Contents, read_journal, series_of
+from whyidle.units import count
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Launcher:
     gpus: list[Gpu]
     host: Series | None
     conditions: dict[str, str]
+    scrapes: list[Scrape]
     damaged: bool
     written_unix_s: float
 
@@ -27,7 +30,8 @@ def read_launcher(path: Path) -> Launcher:
     return Launcher(
         header=contents.last("header"),
         ending=contents.last("exit"),
-        gaps=[(note["what"], note["why"]) for note in contents.all("gap")],
+        gaps=[(note["what"], note["why"]) for note in contents.all("gap")] + _missed(contents),
+        scrapes=_scrapes(contents),
         gpus=_gpus(contents),
         host=series_of(contents.all("host")),
         conditions=dict(
@@ -36,6 +40,21 @@ def read_launcher(path: Path) -> Launcher:
         damaged=contents.damaged,
         written_unix_s=path.stat().st_mtime,
     )
+
+
+def _scrapes(contents: Contents) -> list[Scrape]:
+    """Each note holds what has changed since the last."""
+    scrapes, values = [], dict[str, float]()
+    for note in contents.all("scrape"):
+        values = {name: x for name, x in (values | note["values"]).items() if x is not None}
+        scrapes.append(Scrape(note["server"], values, note["unix_s"], note["model"]))
+    return scrapes
+
+
+def _missed(contents: Contents) -> list[tuple[str, str]]:
+    missed = len(contents.all("scrape_failed"))
+    why = "The server did not answer. Its counters bridge the gap; its gauges do not."
+    return [(count(missed, "failed scrape"), why)] if missed else []
 
 
 def _gpus(contents: Contents) -> list[Gpu]:

@@ -58,6 +58,10 @@ class ProcessReader:
             process.vitals = self._vitals()
             process.losses = {note["index"]: note["value"] for note in self.all("loss")}
             process.losses_are_scaled = bool(self.all("losses_are_scaled"))
+            process.setups_us = {}
+            for note in self.all("setup"):
+                times_us = note["began_us"], note["ended_us"]
+                process.setups_us.setdefault(note["what"], []).append(times_us)
             first = self._last("first_input")
             process.conditions = first.get("conditions", {})
             process.takes_tokens = first.get("is_whole", False)

@@ -52,6 +52,7 @@ def read_run(*folders: Path, digest: Digest | None = None) -> Run:
         run.name = headers[0]["name"]
         run.hang_after_s = headers[0].get("hang_after_s", run.hang_after_s)
     run.conditions = next((its.conditions for its in launchers if its.conditions), {})
+    run.scrapes = next((its.scrapes for its in launchers if its.scrapes), [])
     gaps = dict.fromkeys(gap for launcher in launchers for gap in launcher.gaps)
     run.gaps += [Gap(what=what, why=why) for what, why in gaps]
     nodes = nodes_of(launchers, run.processes)

@@ -13,12 +13,18 @@ from whyidle.readers.traceml import is_tracemls, read_traceml
 LARGEST_BYTES = 64 << 20
 
 
+def _sane(text: str) -> float:
+    if not abs(value := float(text)) < 1e150:
+        raise ValueError(f"{text[:20]} is out of range")
+    return value
+
+
 def read_summary(source: Source) -> Report | Foreign:
     import msgspec  # Here, so that running a job does not pay for the import.
 
     data = b"".join(source.chunks("a summary", LARGEST_BYTES))
     try:
-        fields = json.loads(data, parse_constant=lambda _: None)
+        fields = json.loads(data, parse_constant=lambda _: None, parse_float=_sane)
     except (ValueError, RecursionError) as error:
         raise source.refusal(f"the summary is damaged (not JSON: {error})") from None
     if is_tracemls(fields):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 
 from whyidle.model.comparison import Comparison
 from whyidle.model.report import PHASES
-from whyidle.render.style import Style, paragraph, printable, title
+from whyidle.render.markdown import escaped
+from whyidle.render.style import Style, paragraph, title
 from whyidle.units import count, milliseconds, money, number, size
 
 _SEVERITIES = {"REGRESSION": "critical", "INCONCLUSIVE": "warning"}
@@ -16,6 +16,16 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_median_ms": ("step, median", milliseconds),
     "step_p99_ms": ("step, p99", milliseconds),
     **{f"{phase}_ms": (f"  {phase}", milliseconds) for phase in PHASES},
+    "queue_mean_ms": ("queue, mean", milliseconds),
+    "ttft_median_ms": ("first token", milliseconds),
+    "ttft_p99_ms": ("  p99", milliseconds),
+    "e2e_median_ms": ("end to end", milliseconds),
+    "e2e_p99_ms": ("  p99", milliseconds),
+    "prompt_length": ("prompt tokens", number),
+    "output_length": ("answer tokens", number),
+    "concurrency": ("concurrency", number),
+    "kv_cache_pct": ("KV cache, peak", lambda pct: f"{pct:.0f}%"),
+    "decode_tokens_per_s": ("decode tokens/s", number),
     "samples_per_s": ("samples/s", number),
     "tokens_per_s": ("tokens/s", number),
     "gpu_util_pct": ("GPU busy", lambda pct: f"{pct:.0f}%"),
@@ -25,6 +35,7 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "cost_per_million_samples": ("  1M samples", money),
     "cost_per_million_tokens": ("  1M tokens", money),
 }
+_STEP_ROWS = list(_ROWS).index("queue_mean_ms")
 
 
 def _headline(found: Comparison) -> str:
@@ -44,7 +55,8 @@ def _table(found: Comparison) -> list[tuple[str, str, str]]:
         ("", f"before, {count(before['runs'], 'run')}", f"after, {count(after['runs'], 'run')}"),
         ("verdict", title(before["verdict"]), title(after["verdict"])),
     ]
-    for name, (label, show) in _ROWS.items():
+    serves = before["figures"]["ttft_median_ms"] and after["figures"]["ttft_median_ms"]
+    for name, (label, show) in list(_ROWS.items())[_STEP_ROWS if serves else 0 :]:
         first, second = before["figures"][name], after["figures"][name]
         if first is not None or second is not None:
             rows.append((label, *("-" if x is None else show(x) for x in (first, second))))  # type: ignore[arg-type]
@@ -73,16 +85,9 @@ def render_comparison(found: Comparison, style: Style) -> str:
     return "\n".join(lines).rstrip() + "\n"
 
 
-def _escaped(text: str) -> str:
-    """As character references, which also keeps @name and #12 from becoming links."""
-    return re.sub(
-        r"[\\`*_\[\]<>&|~@#$!]|(?<=\w):(?=[\w/])", lambda c: f"&#{ord(c[0])};", printable(text)
-    )
-
-
 def render_comparison_as_markdown(found: Comparison) -> str:
-    head, *rows = (" | ".join(map(_escaped, map(str.strip, row))) for row in _table(found))
+    head, *rows = (" | ".join(map(escaped, map(str.strip, row))) for row in _table(found))
     lines = [f"**{found['verdict']}**: {_headline(found)}", "", f"| {head} |", "|---|--:|--:|"]
     lines += [*(f"| {row} |" for row in rows), ""]
-    lines += [f"- **{label}:** {_escaped(text)}" for label, text in _notes(found)]
+    lines += [f"- **{label}:** {escaped(text)}" for label, text in _notes(found)]
     return "\n".join(lines).rstrip() + "\n"

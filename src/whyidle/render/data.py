@@ -18,7 +18,7 @@ def flat_metrics(report: Report) -> dict[str, float]:
         "/".join(filter(None, (gpu.get("host"), str(gpu["index"])))): gpu for gpu in report["gpus"]
     }
     parts = {"steps": report["steps"], "gpus": gpus, "host": report["host"]}
-    return dict(_numbers("whyidle", parts))
+    return dict(_numbers("whyidle", {**parts, "serving": report["serving"]}))
 
 
 def _numbers(path: str, value: object) -> Iterator[tuple[str, float]]:

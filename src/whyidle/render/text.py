@@ -19,6 +19,7 @@ from whyidle.model.report import (
     working_util_pct,
 )
 from whyidle.render import files
+from whyidle.render.serving import serving_lines, setup_text
 from whyidle.render.style import Style, paragraph, title
 from whyidle.units import count, duration, milliseconds, money, number, ranks
 
@@ -27,12 +28,16 @@ BAR_WIDTH = 44
 GIB = 1 << 30
 
 
-def render_text(report: Report, style: Style) -> str:
+def render_text(report: Report, style: Style, with_findings: bool = True) -> str:
     is_a_run = report["job"]["name"] or not report.get("inputs")
     title_line = _ending(report) if is_a_run else files.inputs_line(report["inputs"])
-    lead = [paragraph("", title_line), _verdict(report, style)]
-    lead.append(_steps(report["steps"], _whose(report), style))
+    lead = [paragraph("", title_line), _verdict(report, style) if with_findings else []]
     stages = paragraph("Time: ", _stages(report["stages_s"]) if is_a_run else "")
+    if serving := report["serving"]:
+        lead.append(serving_lines(serving, style))
+        stages = paragraph("Set-up: ", setup_text(serving["setup_s"] or {}))
+    else:
+        lead.append(_steps(report["steps"], _whose(report), style))
     host = paragraph("Host: ", _host(report["host"]) if is_a_run or report["host"] else "")
     gpus = paragraph("GPU:  ", _gpus(report["gpus"]) if is_a_run or report["gpus"] else "")
     idle, work = [], []
@@ -62,6 +67,8 @@ def render_text(report: Report, style: Style) -> str:
 
 def _ending(report: Report) -> str:
     job, total_s = report["job"], report["stages_s"]["total"]
+    if (serving := report["serving"]) and serving["setup_s"] is None:
+        return f"whyidle: watched {job['name']} for {duration(total_s or 0)}."
     text = {
         "complete": "finished",
         "failed": "failed",
@@ -91,7 +98,7 @@ def _in_full(verdict: Finding, style: Style) -> list[str]:
     if verdict["where"] and verdict["where"] not in verdict["evidence"] + verdict["fix"]:
         lines += paragraph("At:   ", verdict["where"])
     lines += paragraph("Fix:  ", verdict["fix"])
-    return lines + paragraph("Gain: ", _gain(verdict))
+    return lines + paragraph("Gain: ", gain_text(verdict))
 
 
 def _verdict(report: Report, style: Style) -> list[str]:
@@ -106,7 +113,7 @@ def _verdict(report: Report, style: Style) -> list[str]:
     return lines + paragraph("A faster GPU? ", hardware["answer"] if hardware else "")
 
 
-def _gain(found: Finding) -> str:
+def gain_text(found: Finding) -> str:
     bounds, saved_s = found.get("speedup_range"), found.get("saved_s")
     if not found["speedup"]:
         return f"up to {bounds[-1]:.1f}x" if bounds else ""

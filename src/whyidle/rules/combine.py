@@ -16,6 +16,8 @@ def combine(main: Report, extra: Report) -> Report:
     report, own = main.copy(), main["findings"]
     known = {each["kind"] for each in own}
     added = [each for each in extra["findings"] if each["kind"] not in (*known, *_NO_LOSS)]
+    if main["serving"]:  # Its own verdict says what low utilization means there.
+        added = [each for each in added if each["kind"] not in _SYMPTOMS]
     if extra["trace"] and main["steps"]["time_ms"]["mean"]:
         added = [found for each in added for found in _against_the_baseline(each, main, extra)]
     is_a_run = not main["trace"]
@@ -35,7 +37,7 @@ def combine(main: Report, extra: Report) -> Report:
     report["gpus"] = main["gpus"] or extra["gpus"]
     report["host"] = main["host"] or extra["host"]
     report["topology"] = main.get("topology") or extra.get("topology")
-    report["inputs"] = [*main.get("inputs", ()), *extra.get("inputs", ())]
+    report["serving"] = main["serving"] or extra["serving"]
     filled = {"steps", "steps and lines", "lines to blame", "input wait"}
     report["not_measured"] = [
         *(g for g in main["not_measured"] if not (extra["gpus"] and g["what"] == "GPU readings")),

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from whyidle import marks
 from whyidle.analysis import machine
 from whyidle.analysis.account import Account
 from whyidle.analysis.health import Health, measure_health
 from whyidle.analysis.series import Window, during
+from whyidle.analysis.steps import BY_HAND
 from whyidle.analysis.survey import survey
 from whyidle.model.report import (
     PHASES,
@@ -30,6 +32,7 @@ from whyidle.rules.hardware import hardware
 from whyidle.rules.host import host_pressure
 from whyidle.rules.rank_summaries import summarize_job, summarize_ranks
 from whyidle.rules.residual import costs
+from whyidle.rules.serving.reports import add_generation, add_scrapes
 from whyidle.rules.verdict import ranked_findings
 
 
@@ -93,7 +96,17 @@ def diagnose(run: Run) -> Report:
             *(gaps.in_the_steps(account, seen) if account else ()),
         ],
     )
+    if run.scrapes:
+        if report["host"]:
+            report["host"]["job_cores_mean"] = None  # They would be those of whyidle itself.
+        add_scrapes(report, run.scrapes)
+    elif account and account.found_by in ("requests", BY_HAND) and not _learns(account):
+        add_generation(report, account)
     return plain(report)
+
+
+def _learns(account: Account) -> bool:
+    return any(its.about(marks.BACKWARD).any() for its in account.process.unpacked(False).timelines)
 
 
 def find_hang(run: Run) -> Finding | None:

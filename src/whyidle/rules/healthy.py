@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from whyidle.model.report import Finding
 from whyidle.rules.device import BUSY_UTIL_PCT
 from whyidle.rules.finding import Evidence, finding
@@ -50,6 +52,21 @@ def compute_bound(seen: Evidence) -> Finding | None:
         evidence=evidence,
         fix=fix,
     )
+
+
+def waiting_for_requests(seen: Evidence) -> Iterator[Finding]:
+    idle_ms = seen.causes.idle_ms
+    seen.explained_ms["residual"] += idle_ms
+    if seen.matters(idle_ms, 1 - MODEL_SHARE):
+        yield finding(
+            "WAITING_FOR_REQUESTS",
+            "info",
+            headline=f"for {seen.share(idle_ms):.0%} of the time the job has nothing to do.",
+            evidence="It does not train, and between calls of the model it sleeps or waits on a "
+            f"socket or a queue. The model takes {milliseconds(seen.steady.model_ms)} a request.",
+            fix="Low utilization is no fault here. Send it more, or use a smaller GPU. If it is "
+            "waiting for its own data, load that with a DataLoader's workers.",
+        )
 
 
 def balanced(seen: Evidence) -> Finding:

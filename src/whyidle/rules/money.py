@@ -24,6 +24,10 @@ def with_costs(report: Report, price_per_hour: float) -> Report:
         """Start-up is paid for too."""
         return total / (rate * stepping_s) * 1e6 if total and rate and stepping_s else None
 
+    per_million_tokens = per_million(rate_per_s(report, "token"))
+    if serving := report["serving"]:
+        tokens = serving["generated_tokens"]
+        per_million_tokens = total / tokens * 1e6 if total and tokens else None
     priced = report.copy()
     priced["cost"] = Bill(
         price_per_hour=price_per_hour,
@@ -33,7 +37,7 @@ def with_costs(report: Report, price_per_hour: float) -> Report:
         idle=None if total is None or util_pct is None else total * max(1 - util_pct / 100, 0),
         hours_at_90_pct=hours * min(util_pct / WELL_FED_PCT, 1) if hours and util_pct else None,
         per_million_samples=per_million(rate_per_s(report, "sample")),
-        per_million_tokens=per_million(rate_per_s(report, "token")),
+        per_million_tokens=per_million_tokens,
         energy_kwh=_energy_kwh(report, hours),
     )
     priced["findings"] = [found.copy() for found in report["findings"]]

@@ -23,6 +23,7 @@ def _host_pressure(seen: Evidence) -> Iterator[Finding]:
 
 # Root causes come before the symptoms that they explain.
 RULES = (
+    healthy.waiting_for_requests,
     settings.debug_mode,
     over_time.recompiling,
     over_time.autotuning,
@@ -58,6 +59,8 @@ def ranked_findings(seen: Evidence, healths: list[Health]) -> list[Finding]:
     symptoms = [symptom] if symptom else []
     if causes:
         return causes + symptoms + notes
+    if waiting := seen.earlier("WAITING_FOR_REQUESTS"):
+        return [waiting, *(note for note in notes if note is not waiting)]
     if not seen.steady.model_ms:
         return [incomplete.model_unseen(), *symptoms, *notes]
     if abstention := unjudged(seen):

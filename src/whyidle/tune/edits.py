@@ -13,6 +13,7 @@ from whyidle.tune.measure import Measured
 from whyidle.tune.source import Source
 
 _POSITIONS = {"num_workers": 5, "pin_memory": 7}  # Among a DataLoader's arguments.
+_TRAINS = ("fit", "train")
 _TRAINER_OPTIONS = ("TrainingArguments", "SFTConfig")
 
 
@@ -23,7 +24,8 @@ class _Files:
     def at(self, where: str) -> tuple[Source, int]:
         path, _, line = where.rpartition(":")
         if path not in self.sources:
-            self.sources[path] = Source(path)
+            # No patch reaches outside the working directory.
+            self.sources[path] = Source(os.devnull if os.path.isabs(_short(path)) else path)
         return self.sources[path], int(line)
 
 
@@ -53,24 +55,23 @@ def _name_of(call: ast.Call) -> str:
 
 
 def _edit_the_loader(source: Source, line: int, options: Changes) -> bool:
-    loaders = [call for call in source.nodes(ast.Call, line) if _name_of(call) == "DataLoader"]
-    if len(loaders) == 1:
-        (call,) = loaders
-        values: dict[str, object] = dict(options)
-        if options.get("num_workers") == 0:
-            given = {keyword.arg for keyword in call.keywords}
-            refused = vocabulary.WORKER_OPTIONS.items()
-            values |= {name: value for name, value in refused if given & {name, None}}
-        for name, position in _POSITIONS.items():
-            if name in values and position < len(call.args):
-                source.replace(call.args[position], repr(values.pop(name)))
-        source.set_keywords(call, values)
-        return True
-    # Hugging Face's Trainer builds its own.
-    calls = [call for call in source.nodes(ast.Call) if _name_of(call).endswith(_TRAINER_OPTIONS)]
-    if not loaders and len(calls) == 1:
-        source.set_keywords(calls[0], {f"dataloader_{name}": v for name, v in options.items()})
-    return not loaders and len(calls) == 1
+    calls, prefix = [c for c in source.nodes(ast.Call, line) if _name_of(c) == "DataLoader"], ""
+    if not calls:  # Hugging Face's Trainer builds its own.
+        calls = [c for c in source.nodes(ast.Call) if _name_of(c).endswith(_TRAINER_OPTIONS)]
+        prefix = "dataloader_"
+    if len(calls) != 1:
+        return False
+    values: dict[str, object] = dict(options)
+    if options.get("num_workers") == 0:
+        given = {keyword.arg for keyword in calls[0].keywords}
+        for name, value in vocabulary.WORKER_OPTIONS.items():
+            may_be_unpacked = None in given and (not prefix or name in vocabulary.LOADER_OPTIONS)
+            values |= {name: value} if prefix + name in given or may_be_unpacked else {}
+    for name, position in _POSITIONS.items():
+        if name in values and position < len(calls[0].args) and not prefix:
+            source.replace(calls[0].args[position], repr(values.pop(name)))
+    source.set_keywords(calls[0], {prefix + name: value for name, value in values.items()})
+    return True
 
 
 def _unblock(source: Source, line: int, _name: str) -> bool:
@@ -88,41 +89,37 @@ def _unblock(source: Source, line: int, _name: str) -> bool:
 
 
 def _remove_the_call(source: Source, line: int, name: str) -> bool:
-    calls = [(its, its.value) for its in source.nodes(ast.Expr, line)]
-    found = [
-        statement
-        for statement, call in calls
-        if isinstance(call, ast.Call)
-        and ("anomaly" in _name_of(call) if name == ANOMALY else len(calls) == 1)
-        and (name == ANOMALY or not any(isinstance(arg, ast.Call) for arg in call.args))
-    ]
-    if len(found) == 1:
-        source.remove(found[0])
-    return len(found) == 1
+    """Only a statement that does nothing else."""
+    calls, found = source.nodes(ast.Call, line), source.nodes(ast.Expr, line)
+    if len(calls) != 1 or len(found) != 1 or found[0].value is not calls[0]:
+        return False
+    if name == ANOMALY and "anomaly" not in _name_of(calls[0]):
+        return False
+    source.remove(found[0])
+    return True
 
 
 def _before_the_loop(files: _Files, trial: Measured) -> Iterator[str]:
     for fact, table in (("loop", vocabulary.SWITCHES), ("model", vocabulary.ON_THE_MODEL)):
         told: dict[str, Any] = next(iter(trial.told(fact)), {"lines": []})
         device = told.get("device", "")
-        if not statements(table, trial.changes, model="", device=device):
+        if not (lines := statements(table, trial.changes, model="model", device=device)):
             continue
-        place = _loop_of(files, [its for its in told["lines"] if its[1] or fact == "loop"])
-        name = place[2] if place else "model"
-        lines = statements(table, trial.changes, model=name, device=device)
-        if place:
-            place[0].insert_before(place[1], lines)
+        source, loop, name = next(_loops(files, told["lines"]), (None, None, None))
+        # A model that the loop makes anew is not there before it.
+        if source and loop and (fact == "loop" or (name and not source.assigns(loop, name))):
+            lines = statements(table, trial.changes, model=name or "", device=device)
+            source.insert_before(loop, lines)
         else:
             yield f"Run {'; '.join(lines)} before the loop."
 
 
-def _loop_of(files: _Files, lines: list[list[str]]) -> tuple[Source, ast.stmt, str] | None:
-    """In the outermost frame that is in a loop, or else at the call of a trainer."""
-    for kinds in ((ast.For, ast.While), (ast.Expr, ast.Assign)):
-        for where, name in reversed(lines) if ast.For in kinds else lines:
-            source, line = files.at(where)
-            if statement := source.outermost(kinds, line):
-                # A model that the loop makes anew is not there before it.
-                is_made_there = name and source.assigns(statement, name)
-                return None if is_made_there else (source, statement, name)
-    return None
+def _loops(files: _Files, lines: list[list[str]]) -> Iterator[tuple[Source, ast.stmt, str | None]]:
+    """Outermost first, so that what goes before one runs once. A trainer's call is a loop too."""
+    for where, name in reversed(lines):
+        source, line = files.at(where)
+        methods = (c for c in source.nodes(ast.Call, line) if isinstance(c.func, ast.Attribute))
+        kinds: tuple[type[ast.stmt], ...] = (ast.For, ast.While)
+        kinds += (ast.Expr, ast.Assign) if any(_name_of(c) in _TRAINS for c in methods) else ()
+        if statement := source.outermost(kinds, line):
+            yield source, statement, name

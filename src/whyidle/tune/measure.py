@@ -11,18 +11,12 @@ from typing import Any, cast
 
 from whyidle.analysis.survey import survey
 from whyidle.changes import Changes
-from whyidle.launch.trials import Bounds, Ended, Facts, trial
+from whyidle.launch.trials import Bounds, Ended, Facts, FailedError, trial
 from whyidle.model.report import Report
 from whyidle.readers.run_folder import read_run
 from whyidle.rules.diagnose import diagnose
 from whyidle.rules.evidence import gather
 from whyidle.rules.finding import Evidence
-
-
-class FailedError(Exception):
-    def __init__(self, why: str, output: str = "") -> None:
-        super().__init__(why)
-        self.output = output
 
 
 @dataclass(frozen=True)
@@ -110,7 +104,7 @@ def _measured(ended: Ended, changes: Changes, first: Measured | None) -> Measure
         raise FailedError(f"{verdict['headline']} {verdict['evidence']}".rstrip("."), ended.output)
     steps_ms, loader = seen.steady.step_ms, seen.steady.loader
     skipped = _head_start(first, changes) - seen.account.warmup_count if first else 0
-    line = loader and loader.built_at and ended.shadow.seen_as(os.path.abspath(loader.built_at))
+    line = loader and loader.built_at and ended.shadow.plain(loader.built_at)
     return Measured(
         changes=changes,
         step_ms=float(steps_ms[min(max(skipped, 0), len(steps_ms) // 2) :].mean()),

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-import time
 from collections.abc import Callable
 from statistics import fmean, geometric_mean, median
+from time import monotonic
 
 from whyidle.analysis.uncertainty import Timing, speedup_of
 from whyidle.changes import REPLAY, WORKER_OPTIONS, Changes, described
+from whyidle.launch.trials import FailedError
 from whyidle.model.tuning import Best, Stage, Trial, Tuning
 from whyidle.tune import soundness
 from whyidle.tune.edits import edits_for
 from whyidle.tune.ideas import LEAST_SHARE, Idea, ideas_for, unsharded
-from whyidle.tune.measure import FailedError, Job, Length, Measured
+from whyidle.tune.measure import Job, Length, Measured
 
 FIRST_LENGTH = Length(steps=24, least_s=3, most_s=30)
 # A trial may take this many times as long as the first, or longer to compile.
@@ -24,6 +26,7 @@ USUAL_BUDGET_S, USUAL_TRIALS = 170, 12
 # A change must gain this much to be kept, and surely gain the second.
 LEAST_SPEEDUP, SURE_SPEEDUP = 1.05, 1.02
 FEWEST_PAIRS, USUAL_PAIRS, MOST_PAIRS = 2, 3, 6
+CLOSE_RATIO, RUN_OFF_ROUNDS = 1.5, 2
 
 Progress = Callable[[str, float, float], None]  # What runs now, the time so far, and the budget.
 
@@ -37,7 +40,7 @@ class Search:
         self, job: Job, budget_s: float | None, may_alter_numerics: bool, progress: Progress
     ) -> None:
         self._job, self._may_alter_numerics, self._progress = job, may_alter_numerics, progress
-        self._began_s, self._given_s = time.monotonic(), budget_s
+        self._began_s, self._given_s = monotonic(), budget_s
         self._budget_s = budget_s or math.inf
         self._trials: list[Trial] = []
         self._warnings: list[str] = []
@@ -68,7 +71,7 @@ class Search:
         )
 
     def _spent_s(self) -> float:
-        return time.monotonic() - self._began_s
+        return monotonic() - self._began_s
 
     def _has_time_for(self, trials: int) -> bool:
         return self._spent_s() + trials * median(self._lengths_s) <= self._budget_s
@@ -158,6 +161,8 @@ class Search:
                 if not winners:
                     break
                 winners.sort(key=lambda pair: pair[1].step_ms)
+                if len(winners) > 1 and self._loses_a_run_off(winners[0][1], winners[1][1]):
+                    winners[:2] = winners[1], winners[0]
                 base, best = best, winners[0][1]
                 together = _together([idea for idea, _ in winners])
                 joint = self._on_top_of(base, forecast, together)
@@ -168,6 +173,20 @@ class Search:
             self._warnings.append("Not every idea was tried. Give a larger --budget.")
             best = min([best, *self._sound], key=lambda each: each.step_ms)
         return best if best.changes and self._speedup(best) >= LEAST_SPEEDUP else None
+
+    def _loses_a_run_off(self, first: Measured, second: Measured) -> bool:
+        """One trial each cannot rank two close values of one setting."""
+        shared = first.changes.keys() & second.changes.keys()
+        are_rivals = any(first.changes[name] != second.changes[name] for name in shared)
+        if not are_rivals or second.step_ms > CLOSE_RATIO * first.step_ms:
+            return False
+        times_ms = [first.step_ms], [second.step_ms]
+        for _ in range(RUN_OFF_ROUNDS):
+            if self._has_time_for(2 + 2 * USUAL_PAIRS):
+                for rival, its_ms in zip((first, second), times_ms, strict=True):
+                    with contextlib.suppress(FailedError):
+                        its_ms.append(self._measure("run-off", rival.changes).step_ms)
+        return median(times_ms[1]) < median(times_ms[0])
 
     def _forecast_of(self, measured: Measured) -> float | None:
         return self._forecasts[frozenset(measured.changes.items())]

@@ -17,6 +17,7 @@ _MEASURES = {
     "compiling": "time spent compiling",
     "anomaly": "anomaly detection",
     "graphs": "CUDA graphs",
+    "generation": "generate()",
     "group": "waits between ranks",
     "supervisors": "which rank failed",
     "profilers": "the profile",

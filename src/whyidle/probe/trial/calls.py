@@ -37,7 +37,7 @@ def _make_optional(owner: Any, attribute: str, name: str) -> None:
 def _without_anomaly_detection(original: Callable[..., None]) -> Callable[..., None]:
     def set_anomaly_enabled(enabled: bool, *args: Any, **kwargs: Any) -> None:
         if enabled and (line := frames.user_line(frames.callers())):
-            tell(ANOMALY, line=shadow.seen_as(line))
+            tell(ANOMALY, line=shadow.plain(line))
         original(False, *args, **kwargs)
 
     return set_anomaly_enabled

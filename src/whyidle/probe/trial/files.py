@@ -42,6 +42,7 @@ _NATIVE: dict[str, dict[str, Paths]] = {
     "torch.jit._serialization": {"load": ((0, "f", READ),)},
     "safetensors": {"serialize_file": ((1, "filename", REPLACE),)},
     "safetensors.torch": {"load_file": ((0, "filename", READ),)},
+    "tokenizers": {"Tokenizer.save": ((1, "path", REPLACE),)},
     "cv2": {"imwrite": ((0, "filename", REPLACE),)},
 }
 
@@ -185,13 +186,20 @@ def _redirect_in(module: str, _import_s: object) -> None:
 
 
 def _redirect_sqlite(_import_s: object) -> None:
+    from urllib.parse import quote, unquote, urlsplit
+
     module: Any = sys.modules["sqlite3.dbapi2"]
     connect = module.connect
 
     @functools.wraps(connect)
     def to_a_copy(database: Any, *args: Any, **kwargs: Any) -> Any:
-        is_a_path = not str(database).startswith((":memory:", "file:"))
-        return connect(_located(database, MODIFY) if is_a_path else database, *args, **kwargs)
+        if kwargs.get("uri") and (uri := urlsplit(os.fsdecode(database))).scheme == "file":
+            if uri.path != ":memory:" and "mode=memory" not in uri.query:
+                access = READ if "mode=ro" in uri.query else MODIFY
+                database = f"file:{quote(_located(unquote(uri.path), access))}?{uri.query}"
+        elif database != ":memory:":
+            database = _located(database, MODIFY)
+        return connect(database, *args, **kwargs)
 
     module.connect = to_a_copy
 

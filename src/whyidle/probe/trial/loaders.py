@@ -32,7 +32,7 @@ _fingerprints: Counter[str] = Counter()
 
 
 def _line_of(loader: object) -> str:
-    return shadow.seen_as(built_at.get(loader) or "")
+    return shadow.plain(line) if (line := built_at.get(loader)) else ""
 
 
 def _kind_of(dataset: object) -> str:

@@ -68,7 +68,7 @@ def _lines(module: object = None) -> list[list[Any]]:
     """The user's frames, innermost first, each with its name for the module."""
     return [
         [
-            f"{shadow.seen_as(frame.f_code.co_filename)}:{line}",
+            f"{shadow.plain(frame.f_code.co_filename)}:{line}",
             None if module is None else _name_of(module, {**frame.f_globals, **frame.f_locals}),
         ]
         for frame, line in frames.callers()

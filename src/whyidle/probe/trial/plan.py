@@ -31,4 +31,4 @@ def callers_line() -> str | None:
     """Of whoever called the caller, if that is the user's own code."""
     frame = sys._getframe(2)
     path = frame.f_code.co_filename
-    return None if frames.library_of(path) else f"{shadow.seen_as(path)}:{frame.f_lineno}"
+    return None if frames.library_of(path) else f"{shadow.plain(path)}:{frame.f_lineno}"

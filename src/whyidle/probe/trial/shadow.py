@@ -23,6 +23,7 @@ from os import stat as os_stat
 STAND_IN = "/././."  # How a stand-in's target begins.
 LARGEST_COPY_BYTES = 1 << 30
 MOST_LINKS = 40
+_UNLISTED = ".whyidle-unlisted"  # Names the real folder, if that cannot be listed.
 
 
 class Access(enum.Enum):
@@ -48,6 +49,10 @@ class Shadow:
             if path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", os.sep):
                 return real + path[len(prefix) :] or os.sep
         return path
+
+    def plain(self, path: str) -> str:
+        """One spelling for each of the user's files."""
+        return self.seen_as(os.path.abspath(path))
 
     def locate(self, path: str, access: Access) -> str:
         """The path to give the system in place of this one."""
@@ -77,6 +82,9 @@ class Shadow:
             except OSError as error:
                 if error.errno == errno.EINVAL:  # It is the trial's own.
                     at = here
+                    continue
+                if is_locked and _stand_in_on_demand(self.root + at, name):
+                    ahead.append(name)
                     continue
                 # Another process may be about to put a folder in a stand-in's place.
                 return _joined(self.root + here, ahead) if is_locked else None
@@ -144,11 +152,26 @@ def _take_over(link: str, real: str, ahead: list[str], access: Access) -> str | 
 
 def _fill(folder: str, real: str) -> None:
     mkdir(folder)
-    with contextlib.suppress(PermissionError), scandir(real or os.sep) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):
-                target = readlink(entry.path) if entry.is_symlink() else STAND_IN + entry.path
-                symlink(target, f"{folder}/{entry.name}")
+    try:
+        with scandir(real or os.sep) as entries:
+            for entry in entries:
+                _stand_in(entry.path, folder, entry.is_symlink())
+    except PermissionError:  # As /home is on some clusters.
+        symlink(real, f"{folder}/{_UNLISTED}")
+
+
+def _stand_in(real: str, folder: str, is_a_link: bool) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        target = readlink(real) if is_a_link else STAND_IN + real
+        symlink(target, f"{folder}/{os.path.basename(real)}")
+
+
+def _stand_in_on_demand(folder: str, name: str) -> bool:
+    marker = f"{folder}/{_UNLISTED}"
+    if not _exists(marker) or not _exists(real := f"{readlink(marker)}/{name}"):
+        return False
+    _stand_in(real, folder, stat.S_ISLNK(os_stat(real, follow_symlinks=False).st_mode))
+    return True
 
 
 def _copy(real: str, link: str, size_bytes: int) -> None:

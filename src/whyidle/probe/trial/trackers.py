@@ -3,23 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from typing import Any
 
 from whyidle.probe.imports import when_imported
 from whyidle.probe.trial.plan import plan
-
-VARIABLES = {
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "NEPTUNE_MODE": "debug",
-    "COMET_START_ONLINE": "0",
-    "COMET_DISABLE_AUTO_LOGGING": "1",
-    "CLEARML_OFFLINE_MODE": "1",
-    "MLFLOW_ALLOW_FILE_STORE": "true",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-}
 
 
 def _disable_wandb(_import_s: object) -> None:
@@ -43,9 +31,5 @@ def _keep_mlflow_local(_import_s: object) -> None:
 
 
 def install() -> None:
-    os.environ.update(VARIABLES)
-    # They name runs in the real store.
-    for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):
-        os.environ.pop(name, None)
     when_imported("wandb", _disable_wandb)
     when_imported("mlflow.tracking._tracking_service.utils", _keep_mlflow_local)

@@ -33,12 +33,12 @@ _SIGNS: tuple[tuple[re.Pattern[str], Reader], ...] = (
 
 def read_log(source: Source, layout: Layout) -> Log | None:
     """None if this is no log."""
-    start = [line[:LONGEST_LINE] for line in _lines(source.head)[:TELLING_LINES]]
+    start = [line[:LONGEST_LINE] for line in lines_of(source.head)[:TELLING_LINES]]
     try:
         reader = _reader_for(start, layout)
         if reader is None:
             return None
-        lines = _lines(b"".join(source.chunks("a log", LARGEST_BYTES)))
+        lines = lines_of(b"".join(source.chunks("a log", LARGEST_BYTES)))
         if max(map(len, lines)) > LONGEST_LINE:
             raise UnreadableError(f"over the limit of {LONGEST_LINE:,} characters for a log's line")
         log = reader(lines, layout)
@@ -49,7 +49,7 @@ def read_log(source: Source, layout: Layout) -> Log | None:
     return log
 
 
-def _lines(data: bytes) -> list[str]:
+def lines_of(data: bytes) -> list[str]:
     text = data.decode(errors="replace").replace("\xa0", " ")
     return _LINE_END.split(_ESCAPE.sub("", text))
 

@@ -25,6 +25,7 @@ def _losses(report: Report) -> dict[int, float | None]:
 def faults(reports: list[Report]) -> list[str]:
     found = [f"did not finish ({each['status']})" for each in reports if _has_stopped(each)]
     found += ["had a NaN or infinite loss" for each in reports if None in _losses(each).values()]
+    found += ["had failed requests" for each in reports if each["verdict"]["kind"] == "FAILING"]
     return list(dict.fromkeys(found))
 
 

@@ -7,6 +7,8 @@ from statistics import fmean
 
 from whyidle.model.comparison import Change, Side
 from whyidle.model.report import PHASES, Report, working_util_pct
+from whyidle.model.serving import blank_serving
+from whyidle.rules.compare.serving import figures_of
 from whyidle.rules.compare.work import rate_per_s
 
 # A change is made through these, so they are no change of their own beside another.
@@ -22,11 +24,15 @@ def _figures(report: Report) -> dict[str, float | None]:
             100 * d["steady_busy_us"] / d["steady_us"] for d in trace["devices"] if d["steady_us"]
         ]
     memories = filter(None, (gpu["memory_used_bytes_max"] for gpu in gpus))
-    return {
+    of_steps = {
         "step_mean_ms": times_ms["mean"],
         "step_median_ms": times_ms["median"],
         "step_p99_ms": times_ms["p99"],
         **{f"{phase}_ms": steps["phases_ms"].get(phase) for phase in PHASES},
+    }
+    return {
+        **of_steps,
+        **figures_of(report["serving"] or blank_serving("")),
         "samples_per_s": rate_per_s(report, "sample"),
         "tokens_per_s": rate_per_s(report, "token"),
         "gpu_util_pct": _mean(utils),

@@ -8,8 +8,9 @@ from whyidle.analysis.uncertainty import speedup_of
 from whyidle.model.comparison import Comparison, Gate, Unit, Verdict
 from whyidle.model.report import Report
 from whyidle.rules.compare.correctness import faults, losses_agree
+from whyidle.rules.compare.serving import lengths_could_explain, unequal_loads
 from whyidle.rules.compare.sides import changes_between, separate_changes, side_of
-from whyidle.rules.compare.work import rank_count, timings, unit_of
+from whyidle.rules.compare.work import lacks_throughput, rank_count, timings, unit_of
 from whyidle.rules.foreign import BETWEEN_STEPS
 
 # A change that is surely under the first is none. One that is under the second is not worth a name.
@@ -20,24 +21,34 @@ UNSEEN_NOISE_RATIO = 1.15
 
 def compare(before: list[Report], after: list[Report], limit_pct: float | None) -> Comparison:
     unit = unit_of([*before, *after])
-    timed = timings(before, unit), timings(after, unit)
+    by_request, serves = lacks_throughput([*before, *after]), bool(before[0]["serving"])
+    timed = timings(before, unit, by_request), timings(after, unit, by_request)
     speedup, interval = speedup_of(*timed) if all(timed) else (None, None)
     has_repeats = sum(map(len, timed)) > 2
     agree, about_losses = losses_agree(before, after)
     changes = changes_between(before, after)
     ranks = rank_count(before[0]), rank_count(after[0])
 
+    work = "requests" if serves else "steps"
     doubts = [f"A run before {fault}." for fault in faults(before)]
     failures = [f"A run after {fault}." for fault in faults(after)]
     doubts += [about_losses] if about_losses and agree is False else []
-    doubts += [] if speedup else ["A side has no timed steps, so its speed is unknown."]
+    doubts += [] if speedup else [f"A side has no timed {work}, so its speed is unknown."]
+    if speedup and sum(map(len, timed)) < len(before) + len(after):
+        doubts.append(f"A run has no timed {work}. Leave it out.")
     doubts += _of_unequal_work(before, after, unit, ranks)
-    warnings = [*failures, *doubts]
+    if speedup and lengths_could_explain(before, after, speedup):
+        doubts.append("The change in lengths could explain all of this. Send the same requests.")
+    warnings = [*failures, *doubts, *unequal_loads(before, after)]
+    if speedup and by_request:
+        warnings.append(
+            "Throughput is unknown or set by the load, so this is the speed of one request."
+        )
     if speedup and not has_repeats:
         warnings.append("With one run a side, run-to-run noise is unknown. Give several.")
     if len(separate := separate_changes(changes)) > 1:
         warnings.append(f"{len(separate)} conditions differ, so no one of them gets the credit.")
-    warnings += [about_losses] if about_losses and agree is None else []
+    warnings += [about_losses] if about_losses and agree is None and not serves else []
     warnings += _of_the_sources([*before, *after], unit)
 
     is_sound = speedup and not doubts and not failures
@@ -98,6 +109,8 @@ def _of_unequal_work(
 ) -> Iterator[str]:
     if unit == "step" and ranks[0] != ranks[1]:
         yield "The number of ranks differs and the batch size is unknown, so work may not match."
+    if len({bool(each["serving"]) for each in (*before, *after)}) > 1:
+        yield "Only one side is of generated requests, so the two do not do the same work."
     if len({_is_foreign(each) for each in (*before, *after)}) > 1:
         yield "Only one side is TraceML's, and the two tools do not time the same thing."
 

@@ -1,0 +1,1 @@
+"""What inference servers and their load generators write."""

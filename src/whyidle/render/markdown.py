@@ -1,0 +1,28 @@
+"""A report for an issue or a pull request, and how users' text is made safe for one."""
+
+from __future__ import annotations
+
+import re
+
+from whyidle.model.report import Report
+from whyidle.render.style import Style, printable, title
+from whyidle.render.text import gain_text, render_text
+
+
+def escaped(text: str) -> str:
+    """As character references, which also keeps @name and #12 from becoming links."""
+    return re.sub(
+        r"[\\`*_\[\]<>&|~@#$!]|(?<=\w):(?=[\w/])", lambda c: f"&#{ord(c[0])};", printable(text)
+    )
+
+
+def render_markdown(report: Report) -> str:
+    lines = []
+    for found in report["findings"]:
+        facts = {"Why": found["evidence"], "At": found["where"], "Fix": found["fix"]}
+        facts["Gain"] = gain_text(found)
+        lines += [f"**{escaped(title(found['kind']))}**: {escaped(found['headline'])}", ""]
+        lines += [*(f"- **{name}:** {escaped(text)}" for name, text in facts.items() if text), ""]
+    text = render_text(report, Style(), with_findings=False)
+    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    return "\n".join([*lines, fence, text + fence]) + "\n"

@@ -1,0 +1,89 @@
+"""The lines of the text report that are about inference."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from whyidle.model.report import Latency, Serving
+from whyidle.render.style import Style, paragraph
+from whyidle.units import count, duration, milliseconds, number
+
+BAR_WIDTH, SHOWN_LEVELS = 44, 6
+_PHASES = ("queue", "tokenizing", "first_token", "prefill", "decode", "other")
+
+
+def serving_lines(serving: Serving, style: Style) -> list[str]:
+    lines = paragraph("", ", ".join(_counts(serving))) + paragraph("", ", ".join(_sizes(serving)))
+    latencies = ("queue", serving["queue_ms"]), ("first token", serving["ttft_ms"])
+    rows = [
+        (n, its) for n, its in (*latencies, ("end to end", serving["e2e_ms"])) if any(its.values())
+    ]
+    if rows:
+        title = "ms, by bucket" if any(its["bounds"] for _, its in rows) else "Latency in ms"
+        lines.append(f"{title:<14}{'mean':>9}{'median':>19}{'p95':>19}{'p99':>19}")
+        lines += [f"  {name:<12}{_cells(latency)}" for name, latency in rows]
+    phases_s = serving["phases_s"]
+    timed = (serving["requests"] or 0) - (serving["warmup_requests"] or 0)
+    for name in (name for name in _PHASES if name in phases_s):
+        share = phases_s[name] / (sum(phases_s.values()) or 1)
+        time = milliseconds(1000 * phases_s[name] / timed) if timed else duration(phases_s[name])
+        bar = style.bar(share, BAR_WIDTH)
+        lines.append(f"  {name.replace('_', ' '):<11}{time:>11} {share:>4.0%}  {bar}".rstrip())
+    return lines + _curve(serving)
+
+
+def _counts(serving: Serving) -> list[str]:
+    requests, warmup, tokens = (
+        serving["requests"],
+        serving["warmup_requests"],
+        serving["generated_tokens"],
+    )
+    facts = [] if requests is None else [count(requests, "request")]
+    facts = [f"{fact} ({warmup:,} warm-up)" for fact in facts] if warmup is not None else facts
+    facts += [] if tokens is None else [count(tokens, "token")]
+    facts += [f"decode {number(x)} tokens/s"] if (x := serving["decode_tokens_per_s"]) else []
+    facts += [f"{number(x)} tokens/s in all"] if (x := serving["output_tokens_per_s"]) else []
+    return facts
+
+
+def _sizes(serving: Serving) -> list[str]:
+    means = {
+        "prompt": serving["prompt_length"],
+        "answer": serving["output_length"],
+        "batch": serving["batch_size"],
+        "in flight": serving["concurrency"] if serving["setup_s"] is None else None,
+    }
+    facts = [f"{name} {number(mean).removesuffix('.0')}" for name, mean in means.items() if mean]
+    facts = [f"Mean {facts[0]}", *facts[1:]] if facts else []
+    return facts + ([f"KV cache up to {pct:.0f}%"] if (pct := serving["kv_cache_pct"]) else [])
+
+
+def _cells(latency: Latency) -> str:
+    values, cells = cast(dict[str, float | None], latency), []
+    for name in ("mean", "median", "p95", "p99"):
+        text = "-" if (value := values[name]) is None else number(value)
+        if bounds := (latency["bounds"] or {}).get(name):
+            low, high = number(bounds[0] or 0), bounds[-1]
+            text = f"over {low}" if high is None else f"{low if bounds[0] else 0}-{number(high)}"
+        cells.append(text.rjust(9 if name == "mean" else 19))
+    return "".join(cells)
+
+
+def _curve(serving: Serving) -> list[str]:
+    levels = serving["by_concurrency"]
+    if len(levels) < 2:
+        return []
+    if len(levels) > SHOWN_LEVELS:
+        levels = [
+            levels[round(i * (len(levels) - 1) / (SHOWN_LEVELS - 1))] for i in range(SHOWN_LEVELS)
+        ]
+    rows = {
+        "Concurrency": [f"{each['concurrency']:.0f}" for each in levels],
+        "  ms a token": [number(each["token_ms"]) for each in levels],
+        "  tokens/s": [number(each["tokens_per_s"]) for each in levels],
+    }
+    return [f"{name:<13}" + "".join(f"{x:>10}" for x in cells) for name, cells in rows.items()]
+
+
+def setup_text(setup_s: dict[str, float]) -> str:
+    return ", ".join(f"{n.replace('warmup', 'warm-up')} {duration(s)}" for n, s in setup_s.items())
