@@ -2,6 +2,8 @@
 
 import pytest
 
+from whyidle.probe.frames import library_of
+
 LOOP = """
     net = Net(30)
     for step, x in enumerate(batches(41)):
@@ -195,3 +197,8 @@ def test_the_forecast_counts_a_cold_start_but_not_steps_that_differ(
     """)
     fixed_ms = job.step_ms / job.verdict["speedup"]
     assert job.step_ms - 100 - fixed_ms == pytest.approx(regained_ms, abs=0.2)
+
+
+def test_the_compilers_output_is_not_the_users_code():
+    assert library_of("/cache/y7/cy7kaxsuslwu3ftsnuonkkffynnvmlt2kb65rqoiienmru543fze.py")
+    assert library_of("/project/y7/cy7.py") is None

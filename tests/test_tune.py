@@ -169,7 +169,7 @@ class Scripted:
 def test_the_search(project, measure, monkeypatch):
     project.write(PRELUDE, SLOW_STORAGE)
     trial = measure({})
-    ideas = [Idea({name: True}, 1.2) for name in ("gc_freeze", "pin_memory", "persistent_workers")]
+    ideas = [Idea({name: True}, 1.25) for name in ("gc_freeze", "pin_memory", "persistent_workers")]
     monkeypatch.setattr(search, "ideas_for", lambda *_: ideas)
     assert not {"bf16", "compile"} & {n for its in ideas_for(trial, False) for n in its.changes}
 
@@ -184,11 +184,14 @@ def test_the_search(project, measure, monkeypatch):
     best = tuned(two_help)["best"]
     assert best["changes"] == {"gc_freeze": True, "pin_memory": True}
     assert best["speedup"] == pytest.approx(2, rel=0.01)
-    assert best["forecast"] == pytest.approx(1.5)
+    assert best["forecast"] == pytest.approx(1 / 0.6)
 
     lucky = tuned(lambda changes, count: 70 if count == 3 else 100)
     assert lucky["best"] is None and "did not confirm" in lucky["warnings"][0]
     assert "NOTHING HELPED" in render_tuning(lucky, Style())
+
+    unlucky = tuned(lambda changes, count: 100 if count == 3 else two_help(changes, count))
+    assert "gc_freeze" in unlucky["best"]["changes"]
 
     hurried = tuned(two_help, budget_s=45)
     assert hurried["time_s"] <= 45 and hurried["best"]["changes"] == {"gc_freeze": True}

@@ -76,9 +76,8 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="only the jobs whose names start so")
     parser.add_argument("--rounds", type=int, default=3, help="of each timing (default: 3)")
     parser.add_argument("--peers", type=Path, metavar="BIN", help="holds train-doctor")
-    parser.add_argument("--only-peers", action="store_true", help="leave whyidle out")
     options = parser.parse_args()
-    tuners = {} if options.only_peers else {"whyidle": by_whyidle}
+    tuners = {"whyidle": by_whyidle}
     if options.peers:
         tuners["train-doctor"] = lambda script: by_train_doctor(script, options.peers.absolute())
 
@@ -102,9 +101,9 @@ def main() -> int:
             for tool, its in tuned.items()
         )
         row(case.name, f"{speedup:.2f}x" if speedup else "", *(x for its in cells for x in its))
-        if ours := tuned.get("whyidle"):
-            is_met &= ours.time_s <= LONGEST_S
-            is_met &= shares["whyidle"] >= LEAST_SHARE if case.kind else ours.script is None
+        ours = tuned["whyidle"]
+        is_met &= ours.time_s <= LONGEST_S
+        is_met &= shares["whyidle"] >= LEAST_SHARE if case.kind else ours.script is None
     return 0 if is_met else 1
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -11,6 +12,8 @@ from types import FrameType
 _OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = "-packages" + os.sep
+# torch.compile's output, which is named by its hash wherever its cache is.
+_GENERATED = re.compile(r"/([a-z2-7]{2})/c\1[a-z2-7]{49}\.py$")
 
 # Folders and files that are libraries wherever they lie, each with the name it goes by.
 _known = {_OWN + os.sep: "whyidle/"}
@@ -29,6 +32,8 @@ def library_of(path: str) -> str | None:
     for prefix, name in list(_known.items()):
         if path.startswith(prefix):
             return _module(name + path[len(prefix) :])
+    if _GENERATED.search(path):
+        return "torch.generated"
     if _INSTALLED in path:
         return _module(path.rpartition(_INSTALLED)[2])
     return _module(path[len(_STANDARD) :]) if path.startswith(_STANDARD) else None

@@ -11,6 +11,7 @@ from time import monotonic
 from whyidle.analysis.uncertainty import Timing, speedup_of
 from whyidle.changes import REPLAY, WORKER_OPTIONS, Changes, described
 from whyidle.launch.trials import FailedError
+from whyidle.model.report import Finding
 from whyidle.model.tuning import Best, Stage, Trial, Tuning
 from whyidle.tune import soundness
 from whyidle.tune.edits import edits_for
@@ -27,6 +28,7 @@ USUAL_BUDGET_S, USUAL_TRIALS = 170, 12
 LEAST_SPEEDUP, SURE_SPEEDUP = 1.05, 1.02
 FEWEST_PAIRS, USUAL_PAIRS, MOST_PAIRS = 2, 3, 6
 CLOSE_RATIO, RUN_OFF_ROUNDS = 1.5, 2
+NOTABLE_FORECAST = 1.25
 
 Progress = Callable[[str, float, float], None]  # What runs now, the time so far, and the budget.
 
@@ -65,7 +67,7 @@ class Search:
             best=best,
             trials=self._trials,
             ceiling=ceiling,
-            findings=[each for each in last.report["findings"] if each["severity"] != "info"],
+            findings=_still_open(last),
             warnings=self._warnings,
             time_s=self._spent_s(),
         )
@@ -200,7 +202,13 @@ class Search:
         is_first = not any(trial["stage"] == "candidate" for trial in self._trials)
         if not self._has_time_for(2 + 2 * (FEWEST_PAIRS if is_first else USUAL_PAIRS)):
             raise OutOfTimeError
-        measured = self._try("candidate", Idea(changes, idea.forecast and forecast * idea.forecast))
+        idea = Idea(changes, idea.forecast and forecast * idea.forecast)
+        measured = self._try("candidate", idea)
+        # One trial on a noisy machine does not refute a good forecast.
+        is_a_surprise = (idea.forecast or 1) >= NOTABLE_FORECAST and not base.changes
+        has_time = self._has_time_for(2 + 2 * USUAL_PAIRS)
+        if measured and is_a_surprise and has_time and self._speedup(measured) < LEAST_SPEEDUP:
+            measured = self._try("candidate", idea)
         self._sound += [measured] if measured else []
         return measured
 
@@ -251,6 +259,13 @@ class Search:
                 by_hand=by_hand,
             ), after[-1]
         return None, first
+
+
+def _still_open(trial: Measured) -> list[Finding]:
+    """Less the advice to undo what was just proved."""
+    settled = ("CPU_CONTENTION", "workers") if "num_workers" in trial.changes else None
+    warnings = (each for each in trial.report["findings"] if each["severity"] != "info")
+    return [each for each in warnings if (each["kind"], each["cause"]) != settled]
 
 
 def _together(ideas: list[Idea]) -> Idea:
