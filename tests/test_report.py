@@ -6,7 +6,6 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from markdown_it import MarkdownIt
 from support.jobs import ROOT, VIRTUAL_TIME, Project
 
 import whyidle
@@ -151,6 +150,8 @@ def test_marks_survive_the_journal(tmp_path_factory, batches):
 
 
 def test_markdown_keeps_the_users_text_as_text(project):
+    from markdown_it import MarkdownIt
+
     summary = json.loads((ROOT / "tests/recorded/format-1/final_summary.json").read_text())
     summary["job"]["name"] = "```.py"
     summary["findings"][0]["evidence"] = "<img src=x> @team [a](b)\n# heading"

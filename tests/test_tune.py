@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 from support.jobs import PRELUDE, ROOT
 
-from whyidle.launch.trials import Bounds, FailedError
+from whyidle.launch import landlock
+from whyidle.launch.trials import Bounds, FailedError, direct_paths
 from whyidle.render.style import Style
 from whyidle.render.tuning import render_tuning
 from whyidle.tune import search, soundness
@@ -152,6 +153,27 @@ def test_trackers_stay_off_even_where_the_job_turns_them_on(project, measure):
     )
     assert measure({}).report["steps"]["count"] == SHORT.steps
     assert [path.name for path in project.path.iterdir()] == ["train.py"]
+
+
+@pytest.mark.gpu
+def test_a_trial_on_a_real_card_runs_under_the_lock_with_every_change(project, measure):
+    project.write(
+        PRELUDE,
+        """
+        optimizer = sgd(model.cuda())
+        for x in batches(999):
+            model(x.cuda()).float().square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        """,
+    )
+    changes = dict.fromkeys(("pin_memory", "non_blocking", "bf16", "tf32", "compile"), True)
+    with direct_paths([]) as direct:
+        job = Job([sys.executable, "train.py"], Bounds(direct, landlock.is_available()))
+        first = job.measure({}, SHORT, None, lambda: True)
+        changed = job.measure(changes, SHORT, first, lambda: True)
+    assert changed.seen.causes.copies.pinned and not changed.seen.causes.copies.blocking
+    assert soundness.flaw([first], [changed]) is None
 
 
 class Scripted:

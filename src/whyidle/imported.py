@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import reduce
 from pathlib import Path
 
+from whyidle.analysis.charts import chart_readings
 from whyidle.analysis.traces.account import account_for_trace
 from whyidle.analysis.traces.records import TraceAccount
+from whyidle.model.charts import Readings
 from whyidle.model.log import Foreign, Layout, Log
 from whyidle.model.report import Gap, Input, Report
 from whyidle.model.run import UnreadableError
@@ -78,6 +80,11 @@ class Imported:
         else:
             raise UnreadableError(f"{path}: a summary cannot be merged; give its run folder")
         self._inputs.append(Input(name=path.name, format=contents.format))
+
+    def readings(self) -> list[Readings]:
+        gpus = [gpu for log in self._logs for gpu in log.gpus]
+        host = next((log.host for log in self._logs if log.host), None)
+        return chart_readings(gpus, host, [its for file in self._served for its in file.scrapes])
 
     def report(self, run: Report | None) -> Report:
         if self._summary:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import html
 import os
 import sys
 from pathlib import Path
@@ -11,12 +12,15 @@ from typing import Any, cast
 from whyidle import probe, reports
 from whyidle.launch.recording import Recording
 from whyidle.launch.siblings import job_key
+from whyidle.model.charts import Charts
 from whyidle.model.report import Report
 from whyidle.model.run import UnreadableError
 from whyidle.probe.guard import Guard
 from whyidle.probe.output import warn
 from whyidle.probe.recorder import recorder
 from whyidle.render.data import flat_metrics
+from whyidle.render.html.markup import Html, tag
+from whyidle.render.html.pages import render_html
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 
@@ -24,6 +28,14 @@ _metrics_guard = Guard("whyidle.summary()")
 
 
 class Summary(dict[str, Any]):
+    _charts: Charts
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that its styles and the notebook's leave each other alone."""
+        text = Html(html.escape(render_html(cast(Report, self), self._charts)))
+        style = "width:100%;height:720px;border:0"
+        return tag("iframe", srcdoc=text, sandbox="allow-scripts", style=style)
+
     def __repr__(self) -> str:
         return render_text(cast(Report, self), Style())
 
@@ -33,7 +45,9 @@ class Summary(dict[str, Any]):
 
 def load_summary(path: str | os.PathLike[str]) -> Summary:
     recorder.flush()
-    return Summary(reports.report_on(Path(path)))
+    summary = Summary(reports.report_on(Path(path), charts=(charts := Charts())))
+    summary._charts = charts
+    return summary
 
 
 def current_metrics(folder: str) -> dict[str, float]:
@@ -62,10 +76,10 @@ def _finish(recording: Recording, pid: int) -> None:
     if not recording.should_report():
         return
     try:
-        report = reports.report_on(recording.folder)
+        report = reports.report_on(recording.folder, charts=(charts := Charts()))
         if recording.is_superseded(report["status"]):
             return
-        reports.save(report, recording.folder)
+        reports.save(report, charts, recording.folder)
     except (OSError, UnreadableError) as error:
         warn(f"no report was saved ({error})")
         return

@@ -7,12 +7,15 @@ from pathlib import Path
 
 from whyidle import journal
 from whyidle.analysis.account import account_for
+from whyidle.model.charts import Charts
 from whyidle.model.log import Layout
 from whyidle.model.report import Finding, Report
 from whyidle.model.run import Run, UnreadableError
+from whyidle.readers.lines import source_around
 from whyidle.readers.run_folder import journals_in, read_run
 from whyidle.readers.source import Progress
 from whyidle.render.data import render_json
+from whyidle.render.html.pages import render_html
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 from whyidle.rules.diagnose import diagnose, find_hang
@@ -20,12 +23,16 @@ from whyidle.rules.money import with_costs
 
 SUMMARY_JSON = "final_summary.json"
 SUMMARY_TEXT = "final_summary.txt"
+PAGE = "report.html"
 
 
 def report_on(
-    *paths: Path, layout: Layout | None = None, progress: Progress | None = None
+    *paths: Path,
+    layout: Layout | None = None,
+    progress: Progress | None = None,
+    charts: Charts | None = None,
 ) -> Report:
-    """The paths are all of one job."""
+    """The paths are all of one job. `charts`, if given, is filled in too."""
     try:
         runs = [path for path in paths if journals_in(path)]
         others = [_or_its_summary(path) for path in paths if path not in runs]
@@ -33,7 +40,7 @@ def report_on(
             run / journal.TRACES for run in runs if any((run / journal.TRACES).glob("*.json"))
         ]
         if not others and not profiles:
-            return diagnose(_read(*runs))
+            return _diagnosed(runs, charts)
         from whyidle.imported import Imported  # Only now, so that a plain run does not pay for it.
 
         imported = Imported(layout or Layout(), progress)
@@ -41,9 +48,20 @@ def report_on(
             imported.add(path, may_be_a_summary=len(paths) == 1)
         for folder in profiles:
             imported.add_profiles(folder)
-        return imported.report(diagnose(_read(*runs)) if runs else None)
+        report = imported.report(_diagnosed(runs, charts) if runs else None)
+        if charts is not None and not charts.course:
+            charts.readings = charts.readings or imported.readings()
+        return report
     except OSError as error:
         raise UnreadableError(f"{error.filename or paths[0]}: {error.strerror}") from None
+
+
+def _diagnosed(folders: list[Path], charts: Charts | None) -> Report:
+    run = _read(*folders)
+    report = diagnose(run, charts)
+    if charts is not None:
+        charts.source = source_around(report["verdict"]["where"], run)
+    return report
 
 
 def _read(*folders: Path) -> Run:
@@ -82,13 +100,22 @@ def hang_in(folder: Path) -> Finding | None:
     return find_hang(_read(folder))
 
 
-def save(report: Report, folder: Path) -> None:
-    texts = {SUMMARY_JSON: render_json(report), SUMMARY_TEXT: render_text(report, Style())}
-    for name, text in texts.items():
-        # Whoever waits for the file must never see half of it.
-        unfinished = folder / f".{name}.{os.getpid()}"
-        try:
-            unfinished.write_text(text, encoding="utf-8")
-            unfinished.replace(folder / name)
-        finally:
-            unfinished.unlink(missing_ok=True)
+def files_of(report: Report, charts: Charts) -> dict[str, str]:
+    """The JSON is last, since its presence tells others that a run is over."""
+    texts = {PAGE: render_html(report, charts), SUMMARY_TEXT: render_text(report, Style())}
+    return {**texts, SUMMARY_JSON: render_json(report)}
+
+
+def save(report: Report, charts: Charts, folder: Path) -> None:
+    for name, text in files_of(report, charts).items():
+        save_whole(text.encode(), folder / name)
+
+
+def save_whole(data: bytes, path: Path) -> None:
+    """Whoever waits for the file must never see half of it."""
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        unfinished.write_bytes(data)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -51,6 +51,17 @@ def _threads(process: Process) -> list[tuple[Timeline, Turns]]:
     return found
 
 
+def ledger_of(packed: Process) -> Ledger | None:
+    process = packed.unpacked(with_causes=False)
+    return _ledger(process, *trainer_of(process)) if process.timelines else None
+
+
+def _ledger(process: Process, timeline: Timeline, turns: Turns) -> Ledger | None:
+    validation = find_validation(timeline, turns, process.span_names)
+    steps = find_steps(timeline, turns, validation)
+    return Ledger(process, timeline, turns, steps, validation) if len(steps) else None
+
+
 def account_for(given: Process) -> Account | None:
     """None if the process took no step."""
     if isinstance(given.digest, Account):
@@ -59,12 +70,10 @@ def account_for(given: Process) -> Account | None:
     if not process.timelines:
         return None
     (timeline, turns), *others = _threads(process)
-    validation = find_validation(timeline, turns, process.span_names)
-    steps = find_steps(timeline, turns, validation)
-    if not len(steps):
+    ledger = _ledger(process, timeline, turns)
+    if ledger is None:
         return None
-
-    ledger = Ledger(process, timeline, turns, steps, validation)
+    steps = ledger.steps
     edges = steps.edges[[0, ledger.warmup_count, -1]]
     first, warm, last = (process.unix_s(float(us)) for us in ledger.clock_us[edges])
     fed_by_a_thread = any(other.about(marks.INPUT).any() for other, _ in others)

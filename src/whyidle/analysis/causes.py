@@ -10,6 +10,7 @@ from whyidle import marks
 from whyidle.analysis import phases, recognise
 from whyidle.analysis.awaiting import find_awaiting
 from whyidle.analysis.copies import Copies, slowest_copies
+from whyidle.analysis.course import chart_course
 from whyidle.analysis.hotspots import Hotspot, Weights, hottest, where_of
 from whyidle.analysis.idle import Idle
 from whyidle.analysis.ledger import Ledger
@@ -21,6 +22,7 @@ from whyidle.analysis.stalls import Stall, find_stalls, sampled_waits_ms
 from whyidle.analysis.steady import Steady
 from whyidle.analysis.surprises import Recompiles, Shapes, find_recompiles, find_shapes
 from whyidle.analysis.trends import Slowdown, find_slowdown
+from whyidle.model.charts import Course
 from whyidle.model.run import Floats, Mask, Process
 
 
@@ -50,6 +52,7 @@ class Causes:
     model_lines: list[tuple[Hotspot, float]]  # With each one's milliseconds, on the host's clock.
     anomaly_ms: float | None  # None while anomaly detection is off.
     autocast: bool
+    course: Course
     idle_ms: float  # The part of the residual in which a server waits for a request.
     idle_share: float | None  # The same, as a share of the time between calls of generate().
 
@@ -59,6 +62,7 @@ def find_causes(ledger: Ledger, process: Process, steady: Steady) -> Causes:
     profile = Profile(ledger, idle)
     awaiting = find_awaiting(ledger, profile, process)
     return Causes(
+        course=chart_course(ledger, idle, profile, process),
         idle_ms=awaiting.residual_share * steady.phases_ms["residual"],
         idle_share=awaiting.between_requests_share,
         sample_count=len(profile.segment),

@@ -14,6 +14,7 @@ COMMANDS = {
     "compare": "say whether a change helped",
     "tune": "try fixes in short trials, and prove those that work",
     "watch": "record a running inference server, and say why it is slow",
+    "export": "give a run to Perfetto, Prometheus or a provider's support",
     "doctor": "check this machine before a job is run on it",
     "demo": "see whyidle tell a fast input path from a slow one",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import re
+from pathlib import Path
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -42,6 +43,10 @@ def own_and_the_jobs(
     if rest in ([], ["--"]):
         parser.error("name a script, a module or a command to run")
     return options, rest
+
+
+def add_html(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write it as one web page")
 
 
 def add_price(parser: argparse.ArgumentParser) -> None:

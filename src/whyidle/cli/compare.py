@@ -7,10 +7,11 @@ import json
 import sys
 from pathlib import Path
 
-from whyidle.cli.arguments import add_price, amount
-from whyidle.cli.messages import say, showing_progress, write
+from whyidle.cli.arguments import add_html, add_price, amount
+from whyidle.cli.messages import say, showing_progress, write, write_page
 from whyidle.model.run import UnreadableError
 from whyidle.render.comparison import render_comparison, render_comparison_as_markdown
+from whyidle.render.html.pages import render_comparison_as_html
 from whyidle.render.style import Style, printable
 from whyidle.reports import priced, report_on, runs_in
 from whyidle.rules.compare.verdict import compare
@@ -41,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="exit with 4 if equal work takes over N%% longer, and with 3 if that is unclear",
     )
+    add_html(parser)
     add_price(parser)
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print the comparison as JSON")
@@ -64,6 +66,8 @@ def main(words: list[str]) -> int:
         say(printable(str(error)))
         return 2
     found = compare(before, after, options.max_step_time_regression_pct)
+    if options.html and not write_page(options.html, render_comparison_as_html(found)):
+        return 2
     if options.json:
         write(json.dumps(found, indent=2, allow_nan=False) + "\n")
     elif options.markdown:

@@ -13,6 +13,7 @@ from whyidle.launch.folder import default_folder
 from whyidle.launch.job import run_job
 from whyidle.launch.recording import Recording
 from whyidle.launch.signals import Relay, exit_as
+from whyidle.model.charts import Charts
 from whyidle.render.side_by_side import render_side_by_side
 from whyidle.render.style import Style
 
@@ -39,8 +40,9 @@ def main(words: list[str]) -> int:
                 returncode = run_job(command, recording, relay)
             if returncode:
                 return exit_as(returncode)
-            found[f"{speed} input"] = report = reports.report_on(recording.folder)
-            reports.save(report, recording.folder)
+            charts = Charts()
+            found[f"{speed} input"] = report = reports.report_on(recording.folder, charts=charts)
+            reports.save(report, charts, recording.folder)
     except OSError as error:
         say(f"cannot write to {error.filename or out} ({error.strerror}); try another --out")
         return 2

@@ -34,6 +34,21 @@ def write(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def write_page(path: Path, text: str) -> bool:
+    """Only a page is ever replaced: `--html trace.json` is a slip, and must cost nothing."""
+    from whyidle.render.style import printable
+
+    try:
+        if path.is_file() and path.suffix.lower() not in (".html", ".htm") and path.stat().st_size:
+            say(printable(f"{path} exists and is no .html file; give --html another name"))
+            return False
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        say(printable(f"cannot write to {path} ({error.strerror})"))
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Callable[[Path, float], None]]:
     from whyidle.render.style import printable

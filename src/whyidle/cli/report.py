@@ -6,11 +6,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from whyidle.cli.arguments import add_price, positive
-from whyidle.cli.messages import say, showing_progress, write
+from whyidle.cli.arguments import add_html, add_price, positive
+from whyidle.cli.messages import say, showing_progress, write, write_page
+from whyidle.model.charts import Charts
 from whyidle.model.log import Layout
 from whyidle.model.run import UnreadableError
 from whyidle.render.data import render_json
+from whyidle.render.html.pages import render_html
 from whyidle.render.markdown import render_markdown
 from whyidle.render.style import Style, printable
 from whyidle.render.text import render_text
@@ -33,6 +35,7 @@ def main(words: list[str]) -> int:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print the whole summary as JSON")
     output.add_argument("--markdown", action="store_true", help="print it for an issue or a chat")
+    add_html(parser)
     add_price(parser)
     group = parser.add_argument_group("for a log that does not describe itself")
     group.add_argument(
@@ -49,10 +52,11 @@ def main(words: list[str]) -> int:
     )
     options = parser.parse_args(words)
     columns = tuple(name.strip() for name in options.columns.split(",") if options.columns)
+    charts = Charts() if options.html else None
     try:
         with showing_progress() as progress:
             layout = Layout(columns, options.gpus)
-            report = report_on(*options.paths, layout=layout, progress=progress)
+            report = report_on(*options.paths, layout=layout, progress=progress, charts=charts)
     except UnreadableError as error:
         say(printable(str(error)))
         return 2
@@ -60,6 +64,8 @@ def main(words: list[str]) -> int:
     for gap in report["not_measured"]:
         if gap["what"].endswith("truncated"):
             say(printable(f"warning: could not read {gap['what']}"))
+    if charts and not write_page(options.html, render_html(report, charts)):
+        return 2
     if options.markdown:
         write(render_markdown(report))
     else:

@@ -133,14 +133,16 @@ def _report(recording: Recording, price_per_hour: float | None) -> None:
         return
 
     from whyidle import reports  # Only now, so that NumPy does not delay the job's start.
+    from whyidle.model.charts import Charts
     from whyidle.render.style import Style, printable
     from whyidle.render.text import render_text
 
-    report = reports.priced(reports.report_on(folder), price_per_hour)
+    charts = Charts()
+    report = reports.priced(reports.report_on(folder, charts=charts), price_per_hour)
     if recording.is_superseded(report["status"]):
         return
     try:
-        reports.save(report, folder)
+        reports.save(report, charts, folder)
         saved = f"Saved in {printable(str(folder))}\n"
     except OSError as error:
         saved = f"Not saved in {printable(str(folder))}: {error.strerror}\n"

@@ -16,6 +16,7 @@ from whyidle.cli.arguments import add_price, time_span
 from whyidle.cli.messages import say, write
 from whyidle.launch.recording import Recording
 from whyidle.launch.scraping import Endpoint, ScrapeError
+from whyidle.model.charts import Charts
 from whyidle.model.serving import Scrape
 from whyidle.render.data import render_json
 from whyidle.render.style import Style, printable
@@ -67,8 +68,9 @@ def main(words: list[str]) -> int:
             recording.note("gap", what="the server's own GPUs and host", why=why)
         _record(endpoint, first, recording, options, stopping)
         recording.finish(0)
-        report = reports.priced(reports.report_on(recording.folder), options.price_per_hour)
-        reports.save(report, recording.folder)
+        report = reports.report_on(recording.folder, charts=(charts := Charts()))
+        report = reports.priced(report, options.price_per_hour)
+        reports.save(report, charts, recording.folder)
     except ScrapeError as error:
         say(printable(str(error)))
         return 2

@@ -30,6 +30,7 @@ SHOWN_BYTES = 2000
 
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
     "SWANLAB_MODE": "disabled",
     "NEPTUNE_MODE": "debug",
     "COMET_START_ONLINE": "0",

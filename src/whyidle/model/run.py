@@ -260,6 +260,7 @@ class Run:
     """Its own times and readings are those of the first node."""
 
     name: str | None = None
+    cwd: str | None = None
     status: Status = "killed"
     exit_code: int | None = None
     signal: str | None = None

@@ -49,7 +49,7 @@ def read_run(*folders: Path, digest: Digest | None = None) -> Run:
     run.processes = read_processes(sorted(others.values()), cwds, digest, note_damage)
     run.processes.sort(key=lambda process: process.started_unix_s)
     if headers:
-        run.name = headers[0]["name"]
+        run.name, run.cwd = headers[0]["name"], headers[0]["cwd"]
         run.hang_after_s = headers[0].get("hang_after_s", run.hang_after_s)
     run.conditions = next((its.conditions for its in launchers if its.conditions), {})
     run.scrapes = next((its.scrapes for its in launchers if its.scrapes), [])

@@ -10,7 +10,7 @@ from whyidle.render.markdown import escaped
 from whyidle.render.style import Style, paragraph, title
 from whyidle.units import count, milliseconds, money, number, size
 
-_SEVERITIES = {"REGRESSION": "critical", "INCONCLUSIVE": "warning"}
+SEVERITIES = {"REGRESSION": "critical", "INCONCLUSIVE": "warning"}
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_mean_ms": ("step, mean", milliseconds),
     "step_median_ms": ("step, median", milliseconds),
@@ -38,7 +38,7 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
 _STEP_ROWS = list(_ROWS).index("queue_mean_ms")
 
 
-def _headline(found: Comparison) -> str:
+def headline_of(found: Comparison) -> str:
     speedup, interval = found["speedup"], found["speedup_interval"]
     if speedup is None:
         return "the speeds cannot be compared."
@@ -49,7 +49,7 @@ def _headline(found: Comparison) -> str:
     return text + (" The loss curves agree." if found["losses_agree"] else "")
 
 
-def _table(found: Comparison) -> list[tuple[str, str, str]]:
+def table_of(found: Comparison) -> list[tuple[str, str, str]]:
     before, after = found["before"], found["after"]
     rows = [
         ("", f"before, {count(before['runs'], 'run')}", f"after, {count(after['runs'], 'run')}"),
@@ -63,7 +63,7 @@ def _table(found: Comparison) -> list[tuple[str, str, str]]:
     return rows
 
 
-def _notes(found: Comparison) -> list[tuple[str, str]]:
+def notes_of(found: Comparison) -> list[tuple[str, str]]:
     notes = [
         ("Changed", f"{each['name']}: {each['before'] or 'unset'} -> {each['after'] or 'unset'}")
         for each in found["changes"]
@@ -78,16 +78,16 @@ def _notes(found: Comparison) -> list[tuple[str, str]]:
 
 def render_comparison(found: Comparison, style: Style) -> str:
     verdict = found["verdict"]
-    first, *rest = paragraph("", f"{verdict}: {_headline(found)}")
-    lines = [first.replace(verdict, style.paint(verdict, _SEVERITIES.get(verdict, "info")), 1)]
-    lines += [*rest, "", *(f"{a:<16}{b:>22}{c:>22}" for a, b, c in _table(found)), ""]
-    lines += [line for label, text in _notes(found) for line in paragraph(f"{label}: ", text)]
+    first, *rest = paragraph("", f"{verdict}: {headline_of(found)}")
+    lines = [first.replace(verdict, style.paint(verdict, SEVERITIES.get(verdict, "info")), 1)]
+    lines += [*rest, "", *(f"{a:<16}{b:>22}{c:>22}" for a, b, c in table_of(found)), ""]
+    lines += [line for label, text in notes_of(found) for line in paragraph(f"{label}: ", text)]
     return "\n".join(lines).rstrip() + "\n"
 
 
 def render_comparison_as_markdown(found: Comparison) -> str:
-    head, *rows = (" | ".join(map(escaped, map(str.strip, row))) for row in _table(found))
-    lines = [f"**{found['verdict']}**: {_headline(found)}", "", f"| {head} |", "|---|--:|--:|"]
+    head, *rows = (" | ".join(map(escaped, map(str.strip, row))) for row in table_of(found))
+    lines = [f"**{found['verdict']}**: {headline_of(found)}", "", f"| {head} |", "|---|--:|--:|"]
     lines += [*(f"| {row} |" for row in rows), ""]
-    lines += [f"- **{label}:** {escaped(text)}" for label, text in _notes(found)]
+    lines += [f"- **{label}:** {escaped(text)}" for label, text in notes_of(found)]
     return "\n".join(lines).rstrip() + "\n"

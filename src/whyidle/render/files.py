@@ -7,7 +7,7 @@ from whyidle.render.style import WIDTH, paragraph, printable
 from whyidle.units import count, microseconds, number, size
 
 SHOWN_KERNELS = 3
-_CAUSES = {
+CAUSES = {
     "input": "loading data",
     "sync": "syncs",
     "copy": "blocking copies",
@@ -44,7 +44,7 @@ def idle_lines(trace: TraceSummary, device: TracedDevice) -> list[str]:
     if device["communication_us"]:
         text += f"; exposed communication {device['exposed_communication_us'] / whole_us:.0%}"
     causes = (
-        f"{_CAUSES.get(cause, cause)} {time_us / whole_us:.0%}"
+        f"{CAUSES.get(cause, cause)} {time_us / whole_us:.0%}"
         for cause, time_us in device["idle_us"].items()
         if time_us >= 0.01 * whole_us
     )

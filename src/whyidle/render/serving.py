@@ -9,19 +9,18 @@ from whyidle.render.style import Style, paragraph
 from whyidle.units import count, duration, milliseconds, number
 
 BAR_WIDTH, SHOWN_LEVELS = 44, 6
+_STATISTICS = ("mean", "median", "p95", "p99")
 _PHASES = ("queue", "tokenizing", "first_token", "prefill", "decode", "other")
 
 
 def serving_lines(serving: Serving, style: Style) -> list[str]:
-    lines = paragraph("", ", ".join(_counts(serving))) + paragraph("", ", ".join(_sizes(serving)))
-    latencies = ("queue", serving["queue_ms"]), ("first token", serving["ttft_ms"])
-    rows = [
-        (n, its) for n, its in (*latencies, ("end to end", serving["e2e_ms"])) if any(its.values())
-    ]
-    if rows:
-        title = "ms, by bucket" if any(its["bounds"] for _, its in rows) else "Latency in ms"
-        lines.append(f"{title:<14}{'mean':>9}{'median':>19}{'p95':>19}{'p99':>19}")
-        lines += [f"  {name:<12}{_cells(latency)}" for name, latency in rows]
+    lines = paragraph("", ", ".join(counts_of(serving))) + paragraph(
+        "", ", ".join(sizes_of(serving))
+    )
+    if rows := latency_rows(serving):
+        title = "ms, by bucket" if serving["e2e_ms"]["bounds"] else "Latency in ms"
+        rows = [(title, *_STATISTICS), *((f"  {name}", *cells) for name, *cells in rows)]
+        lines += ["{:<14}{:>9}{:>19}{:>19}{:>19}".format(*row) for row in rows]
     phases_s = serving["phases_s"]
     timed = (serving["requests"] or 0) - (serving["warmup_requests"] or 0)
     for name in (name for name in _PHASES if name in phases_s):
@@ -32,7 +31,7 @@ def serving_lines(serving: Serving, style: Style) -> list[str]:
     return lines + _curve(serving)
 
 
-def _counts(serving: Serving) -> list[str]:
+def counts_of(serving: Serving) -> list[str]:
     requests, warmup, tokens = (
         serving["requests"],
         serving["warmup_requests"],
@@ -46,7 +45,7 @@ def _counts(serving: Serving) -> list[str]:
     return facts
 
 
-def _sizes(serving: Serving) -> list[str]:
+def sizes_of(serving: Serving) -> list[str]:
     means = {
         "prompt": serving["prompt_length"],
         "answer": serving["output_length"],
@@ -58,15 +57,24 @@ def _sizes(serving: Serving) -> list[str]:
     return facts + ([f"KV cache up to {pct:.0f}%"] if (pct := serving["kv_cache_pct"]) else [])
 
 
-def _cells(latency: Latency) -> str:
+def latency_rows(serving: Serving) -> list[tuple[str, ...]]:
+    latencies = {
+        "queue": serving["queue_ms"],
+        "first token": serving["ttft_ms"],
+        "end to end": serving["e2e_ms"],
+    }
+    return [(name, *_cells(its)) for name, its in latencies.items() if any(its.values())]
+
+
+def _cells(latency: Latency) -> list[str]:
     values, cells = cast(dict[str, float | None], latency), []
-    for name in ("mean", "median", "p95", "p99"):
+    for name in _STATISTICS:
         text = "-" if (value := values[name]) is None else number(value)
         if bounds := (latency["bounds"] or {}).get(name):
             low, high = number(bounds[0] or 0), bounds[-1]
             text = f"over {low}" if high is None else f"{low if bounds[0] else 0}-{number(high)}"
-        cells.append(text.rjust(9 if name == "mean" else 19))
-    return "".join(cells)
+        cells.append(text)
+    return cells
 
 
 def _curve(serving: Serving) -> list[str]:

@@ -29,9 +29,8 @@ GIB = 1 << 30
 
 
 def render_text(report: Report, style: Style, with_findings: bool = True) -> str:
-    is_a_run = report["job"]["name"] or not report.get("inputs")
-    title_line = _ending(report) if is_a_run else files.inputs_line(report["inputs"])
-    lead = [paragraph("", title_line), _verdict(report, style) if with_findings else []]
+    is_a_run = _is_a_run(report)
+    lead = [paragraph("", title_line(report)), _verdict(report, style) if with_findings else []]
     stages = paragraph("Time: ", _stages(report["stages_s"]) if is_a_run else "")
     if serving := report["serving"]:
         lead.append(serving_lines(serving, style))
@@ -65,9 +64,30 @@ def render_text(report: Report, style: Style, with_findings: bool = True) -> str
     return ("\n\n" if airy else "\n").join(texts) + "\n"
 
 
+def _is_a_run(report: Report) -> bool:
+    return bool(report["job"]["name"] or not report.get("inputs"))
+
+
+def title_line(report: Report) -> str:
+    return _ending(report) if _is_a_run(report) else files.inputs_line(report["inputs"])
+
+
+def context_of(report: Report) -> list[tuple[str, str]]:
+    hardware = report.get("hardware")
+    texts = {
+        "Time": _stages(report["stages_s"]),
+        "Ranks": _ranks(report),
+        "GPU": _gpus(report["gpus"]) if report["gpus"] else "",
+        "Host": _host(report["host"]) if report["host"] else "",
+        "Cost": _cost(report["cost"]),
+        "A faster GPU?": hardware["answer"] if hardware else "",
+    }
+    return [(name, text) for name, text in texts.items() if text]
+
+
 def _ending(report: Report) -> str:
     job, total_s = report["job"], report["stages_s"]["total"]
-    if (serving := report["serving"]) and serving["setup_s"] is None:
+    if (serving := report["serving"]) and serving["source"] == job["name"]:
         return f"whyidle: watched {job['name']} for {duration(total_s or 0)}."
     text = {
         "complete": "finished",
@@ -88,11 +108,14 @@ def render_finding(found: Finding, style: Style) -> str:
     return "\n".join(_in_full(found, style)) + "\n"
 
 
+def blamed_ranks(found: Finding) -> str:
+    blamed = found.get("ranks") or ([] if found["rank"] is None else [found["rank"]])
+    return f" on {ranks(blamed)}" if blamed else ""
+
+
 def _in_full(verdict: Finding, style: Style) -> list[str]:
     name = title(verdict["kind"])
-    blamed = verdict.get("ranks") or ([] if verdict["rank"] is None else [verdict["rank"]])
-    rank = f" on {ranks(blamed)}" if blamed else ""
-    lines = paragraph("", f"{name}{rank}: {verdict['headline']}")
+    lines = paragraph("", f"{name}{blamed_ranks(verdict)}: {verdict['headline']}")
     lines[0] = lines[0].replace(name, style.paint(name, verdict["severity"]), 1)
     lines += paragraph("Why:  ", verdict["evidence"])
     if verdict["where"] and verdict["where"] not in verdict["evidence"] + verdict["fix"]:

@@ -7,10 +7,12 @@ from dataclasses import replace
 from whyidle import marks
 from whyidle.analysis import machine
 from whyidle.analysis.account import Account
+from whyidle.analysis.charts import chart_ranks, chart_readings
 from whyidle.analysis.health import Health, measure_health
 from whyidle.analysis.series import Window, during
 from whyidle.analysis.steps import BY_HAND
 from whyidle.analysis.survey import survey
+from whyidle.model.charts import Charts
 from whyidle.model.report import (
     PHASES,
     SCHEMA_VERSION,
@@ -36,7 +38,8 @@ from whyidle.rules.serving.reports import add_generation, add_scrapes
 from whyidle.rules.verdict import ranked_findings
 
 
-def diagnose(run: Run) -> Report:
+def diagnose(run: Run, charts: Charts | None = None) -> Report:
+    """`charts`, if given, is filled in too."""
     found = survey(run)
     focus = found.pace_setter
     windows: dict[str, Window] = {
@@ -96,6 +99,12 @@ def diagnose(run: Run) -> Report:
             *(gaps.in_the_steps(account, seen) if account else ()),
         ],
     )
+    if charts is not None:
+        cards = {gpu["uuid"] for gpu in gpus}
+        own = [gpu for gpu in node.gpus if gpu.uuid in cards]
+        charts.course = account.causes.course if account and account.causes else None
+        charts.readings = chart_readings(own, node.host, run.scrapes)
+        charts.heat = chart_ranks(found.team)
     if run.scrapes:
         if report["host"]:
             report["host"]["job_cores_mean"] = None  # They would be those of whyidle itself.

@@ -1,0 +1,80 @@
+"""Thins the machine's readings and the ranks' times for drawing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from whyidle.analysis.course import stretch_starts
+from whyidle.analysis.team import Team
+from whyidle.model.charts import MOST_POINTS, Heat, Readings
+from whyidle.model.run import Gpu, Series
+from whyidle.model.serving import Scrape
+from whyidle.units import ranks
+
+MOST_GPUS, MOST_ROWS, MOST_COLUMNS = 8, 128, 200
+
+_OF_A_GPU = {
+    "util_pct": ("GPU utilization, %", 1),
+    "power_w": ("GPU power, W", 1),
+    "sm_clock_mhz": ("GPU clock, MHz", 1),
+    "memory_used_bytes": ("GPU memory, GiB", 2**-30),
+}
+
+
+def chart_readings(gpus: list[Gpu], host: Series | None, scrapes: list[Scrape]) -> list[Readings]:
+    found: list[Readings] = []
+    if len(scrapes) > 1:
+        names = ("running", "waiting", "kv_cache")
+        columns = {n: np.array([s.values.get(n, np.nan) for s in scrapes]) for n in names}
+        server = Series(np.array([scrape.unix_s or np.nan for scrape in scrapes]), columns)
+        found += _chart("Requests", {name: (server, name) for name in names[:2]})
+        found += _chart("KV cache, %", {"in use": (server, "kv_cache")}, 100)
+    for column, (title, scale) in _OF_A_GPU.items():
+        lines = {f"{g.host or 'GPU'} {g.index}": (g.series, column) for g in gpus[:MOST_GPUS]}
+        found += _chart(title, lines, scale)
+    if host:
+        found += _chart("CPU, %", {"busy": (host, "cpu_pct"), "I/O wait": (host, "io_wait_pct")})
+    return found
+
+
+def _chart(
+    title: str, lines: dict[str, tuple[Series, str]], scale: float = 1
+) -> Iterator[Readings]:
+    """Each stretch gives its lowest and its highest reading, so both dips and spikes stay."""
+    known = {}
+    for label, (series, column) in lines.items():
+        values = series.column(column)
+        if np.count_nonzero(is_known := np.isfinite(values) & np.isfinite(series.unix_s)) > 1:
+            known[label] = series.unix_s[is_known], scale * values[is_known]
+    if not known:
+        return
+    longest = np.sort(max((times for times, _ in known.values()), key=len))
+    is_thinned = len(longest) > MOST_POINTS
+    grid = longest[stretch_starts(len(longest), MOST_POINTS // (1 + is_thinned))]
+    drawn: dict[str, list[float | None]] = {}
+    for label, (times, values) in known.items():
+        # Cards are read one after another, so a reading belongs to the nearest time.
+        cell = np.searchsorted((grid[1:] + grid[:-1]) / 2, times)
+        ends = np.full((2, len(grid)), np.nan)
+        np.fmin.at(ends[0], cell, values)
+        np.fmax.at(ends[1], cell, values)
+        points = (ends.T.ravel() if is_thinned else ends[1]).round(2).tolist()
+        drawn[label] = [None if np.isnan(point) else point for point in points]
+    if is_thinned:
+        grid = np.column_stack([grid, grid + np.diff(grid, append=longest[-1]) / 2]).ravel()
+    yield Readings(title, grid.tolist(), drawn)
+
+
+def chart_ranks(team: Team | None) -> Heat | None:
+    if team is None or team.comparison is None or len(team.accounts) < 2:
+        return None
+    own_ms = team.comparison.own_ms
+    rows = stretch_starts(own_ms.shape[0], MOST_ROWS)
+    own_ms = np.maximum.reduceat(own_ms, stretch_starts(own_ms.shape[1], MOST_COLUMNS), axis=1)
+    groups = np.split(np.arange(len(own_ms)), rows[1:])
+    return Heat(
+        [ranks(map(team.rank_of, group.tolist())) for group in groups],
+        np.maximum.reduceat(own_ms, rows).round(2).tolist(),
+    )

@@ -1,0 +1,86 @@
+"""A run's steps from first to last, thinned for drawing without losing its spikes."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyidle.analysis import recognise
+from whyidle.analysis.idle import Idle
+from whyidle.analysis.ledger import Ledger
+from whyidle.analysis.profile import Profile
+from whyidle.model.charts import MOST_POINTS, Block, Course
+from whyidle.model.report import PHASES
+from whyidle.model.run import Floats, Ints, Process
+
+NARROWEST_SHARE = 0.002  # Of a step. A narrower block would not be seen.
+
+
+def stretch_starts(count: int, most: int) -> Ints:
+    return np.unique(np.linspace(0, count, most, endpoint=False).astype(int))
+
+
+def chart_course(ledger: Ledger, idle: Idle, profile: Profile, process: Process) -> Course:
+    phases_ms = ledger.phases_us / 1000
+    starts = stretch_starts(len(phases_ms), MOST_POINTS)
+    bounds = np.append(starts, len(phases_ms))
+    means_ms = np.add.reduceat(phases_ms, starts) / np.diff(bounds)[:, None]
+    saving = profile.where(lambda stack: recognise.direct_cause(stack) == "checkpoint")
+    steps = {
+        "warm-up": np.arange(ledger.warmup_count),
+        "checkpoint": ledger.step_of(profile.segment[saving]),
+        "validation": ledger.step_of(np.flatnonzero(ledger.validation)),
+    }
+    inside = {name: at[(at >= 0) & (at < len(phases_ms))] for name, at in steps.items()}
+    lanes, starved_lane = _typical_step(ledger, idle)
+    return Course(
+        first_steps=(bounds + 1).tolist(),
+        unix_s=[process.unix_s(us) for us in ledger.clock_us[ledger.steps.edges[bounds]].tolist()],
+        phases_ms={
+            name: its.round(3).tolist()
+            for name, its in zip(PHASES, means_ms.T, strict=True)
+            if its.any()
+        },
+        slowest_ms=np.maximum.reduceat(phases_ms.sum(axis=1), starts).round(3).tolist(),
+        events={
+            name: np.unique(np.searchsorted(starts, at, "right") - 1).tolist()
+            for name, at in inside.items()
+            if len(at)
+        },
+        lanes=lanes,
+        starved_lane=starved_lane,
+    )
+
+
+def _typical_step(ledger: Ledger, idle: Idle) -> tuple[dict[str, list[Block]], list[Block]]:
+    timed = np.flatnonzero(ledger.timed)
+    step = timed[np.argsort(ledger.phases_us[timed].sum(axis=1))[len(timed) // 2]]
+    inside = slice(*ledger.steps.edges[[step, step + 1]])
+    phase, host_us = ledger.phase[inside], ledger.timeline.host_us[inside].astype(float)
+    host = _blocks(phase, host_us - host_us[0], idle.host_us[inside])
+    if ledger.device is None:
+        return {"host": host}, []
+    device_us, duration_us = ledger.clock_us[inside], ledger.duration_us[inside]
+    # A device that is more than a step behind is drawn from its own start.
+    is_near = device_us[0] - host_us[0] < duration_us.sum()
+    start_us = device_us - (host_us[0] if is_near else device_us[0])
+    all_us = np.minimum(idle.estimate_us[inside], duration_us)
+    fed, starved = (
+        _blocks(phase, start_us + idle_us, duration_us - idle_us)
+        for idle_us in (all_us * ~idle.in_model[inside], all_us)
+    )
+    return {"host": host, "device": fed}, starved
+
+
+def _blocks(phase: NDArray[np.uint8], start_us: Floats, length_us: Floats) -> list[Block]:
+    blocks: list[Block] = []
+    least_ms = NARROWEST_SHARE * float(start_us[-1] + length_us[-1]) / 1000
+    columns = phase.tolist(), (start_us / 1000).tolist(), (length_us / 1000).tolist()
+    for index, start_ms, length_ms in zip(*columns, strict=True):
+        last = blocks[-1] if blocks else None
+        touches = last and start_ms - last.start_ms - last.length_ms < least_ms
+        if last and touches and last.phase == PHASES[index]:
+            blocks[-1] = last._replace(length_ms=start_ms + length_ms - last.start_ms)
+        elif length_ms >= least_ms:
+            blocks.append(Block(PHASES[index], start_ms, length_ms))
+    return blocks

@@ -1,0 +1,54 @@
+"""whyidle export"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from whyidle import exports
+from whyidle.cli.messages import say, show, write
+from whyidle.model.run import UnreadableError
+from whyidle.render.style import printable
+from whyidle.reports import save_whole
+
+FILES = {"perfetto": "timeline.json", "prometheus": "metrics.prom", "bundle": "bundle.zip"}
+
+
+def main(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="whyidle export", description="Give a run to other tools."
+    )
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument("--to", required=True, choices=FILES)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="default: stdout for Prometheus text, and else a file in the run folder",
+    )
+    parser.add_argument(
+        "--keep-names", action="store_true", help="leave paths, hosts and source in a bundle"
+    )
+    options = parser.parse_args(words)
+    out, name, contents = options.out, FILES[options.to], ""
+    try:
+        if options.to == "bundle":
+            data, contents = exports.bundle(options.run, options.keep_names)
+        else:
+            data = getattr(exports, options.to)(options.run)
+        if str(out) == "-" or (out is None and options.to == "prometheus"):
+            sys.stdout.buffer.write(data) if contents else write(data.decode())
+            return 0
+        out = out or options.run / name
+        is_a_device = out.exists() and not out.is_file()  # Such as /dev/stdout.
+        out.write_bytes(data) if is_a_device else save_whole(data, out)
+    except UnreadableError as error:
+        say(printable(str(error)))
+        return 2
+    except OSError as error:
+        say(printable(f"{out or error.filename}: {error.strerror}"))
+        return 2
+    say(printable(f"wrote {out}"))
+    show(contents)
+    return 0

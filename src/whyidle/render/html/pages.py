@@ -1,0 +1,99 @@
+"""The page of a report, and that of a comparison."""
+
+from __future__ import annotations
+
+from whyidle.model.charts import Block, Charts, Course
+from whyidle.model.comparison import Comparison
+from whyidle.model.report import PHASES, Report
+from whyidle.render import comparison, text
+from whyidle.render.html import parts
+from whyidle.render.html.markup import Html, card, page, table, tag
+from whyidle.units import count, milliseconds
+
+
+def render_html(report: Report, charts: Charts) -> str:
+    title, course = text.title_line(report), charts.course
+    others = report["findings"][1:]
+    has_a_timeline = course or charts.readings
+    note = "Drag to zoom, and double-click to go back."
+    if course and course.first_steps[-1] > len(course.first_steps):
+        note += " Each point is the mean of a stretch of steps; the line is its slowest."
+    body = [
+        tag("p.note", title),
+        parts.finding(report["verdict"], charts.source, "h1"),
+        card("Over the run", tag("div", id="timeline") if has_a_timeline else None, note=note),
+        *parts.serving(report["serving"]),
+        None if report["serving"] else _steps(report),
+        parts.lanes(_lanes(report, course)) if course and not report["serving"] else None,
+        card(
+            "Each rank's own work, step by step",
+            tag("div", id="heat") if charts.heat else None,
+            note="Stronger is longer. Time spent waiting for other ranks is left out.",
+        ),
+        parts.loader(report.get("loader")),
+        *parts.trace(report["trace"]),
+        tag("h2.between", "Also found") if others else None,
+        *(parts.finding(found, {}, "h3") for found in others),
+        card("The machine", table((), text.context_of(report), "words")),
+        card("Conditions", table((), (report.get("conditions") or {}).items(), "words")),
+        card(
+            "Not measured",
+            table((), ((g["what"], g["why"]) for g in report["not_measured"]), "words"),
+        ),
+    ]
+    drawn = {
+        "course": course and {name: x for name, x in vars(course).items() if "lane" not in name},
+        "readings": list(map(vars, charts.readings)),
+        "heat": charts.heat and vars(charts.heat),
+    }
+    return page(title, body, drawn if has_a_timeline or charts.heat else None)
+
+
+def _lanes(report: Report, course: Course) -> dict[str, list[Block]]:
+    """The rules decide whether the device was short of work within the model."""
+    is_starved = any(its["kind"] in ("LAUNCH_BOUND", "SYNC_BOUND") for its in report["findings"])
+    starved = {"device": course.starved_lane} if is_starved and course.starved_lane else {}
+    return course.lanes | starved
+
+
+def _steps(report: Report) -> Html | None:
+    steps = report["steps"]
+    times = (
+        f"{name} {milliseconds(ms)}"
+        for name, ms in steps["time_ms"].items()
+        if isinstance(ms, float)
+    )
+    note = f"{count(steps['count'], 'step')}, {steps['warmup_count']:,} of them warm-up: "
+    phases = parts.bars({name: steps["phases_ms"].get(name) for name in PHASES}, milliseconds)
+    return card("Where a step's time goes", phases, note=note + ", ".join(times) + ".")
+
+
+def render_comparison_as_html(found: Comparison) -> str:
+    verdict, (head, *rows) = found["verdict"], comparison.table_of(found)
+    severity = comparison.SEVERITIES.get(verdict, "info")
+    sides = {"before": found["before"]["figures"], "after": found["after"]["figures"]}
+    longest_ms = max(figures["step_mean_ms"] or 0 for figures in sides.values())
+    lanes = [(name, parts.stacked(figures, longest_ms)) for name, figures in sides.items()]
+    has_steps = all(
+        figures["step_mean_ms"] and not figures["ttft_median_ms"] for figures in sides.values()
+    )
+    headline = comparison.headline_of(found)
+    body = [
+        tag("p.note", "whyidle: before against after"),
+        tag(
+            f"section.card.finding.{severity}",
+            tag("p.kind", verdict),
+            tag("h1", headline[:1].upper() + headline[1:]),
+            tag(
+                "dl",
+                *(
+                    tag(*pair)
+                    for its in comparison.notes_of(found)
+                    for pair in zip(("dt", "dd"), its, strict=True)
+                ),
+            ),
+        ),
+        card("A mean step", table((), lanes, "lanes") if has_steps else None),
+        card("Figures", table(head, ((row[0].replace("  ", "\u2003"), *row[1:]) for row in rows))),
+    ]
+    return page(f"whyidle: {verdict}", body)

@@ -1,0 +1,156 @@
+"""The pages, in a real browser."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from support.cluster import Cluster
+from support.jobs import PRELUDE, ROOT
+from support.servers import Engine
+from support.traces import input_bound
+
+import whyidle
+from whyidle.analysis.charts import chart_readings
+from whyidle.model.run import Gpu, Series
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        pytest.skip("needs Chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+
+@pytest.fixture
+def opened(browser, project):
+    page, troubles = browser.new_page(viewport={"width": 1100, "height": 900}), []
+    page.on("console", lambda message: troubles.append(message.text))
+    page.on("pageerror", lambda error: troubles.append(str(error)))
+    page.on("request", lambda it: it.url.startswith(("file:", "data:")) or troubles.append(it.url))
+
+    def open_page(*words, file="page.html"):
+        if words:
+            result = project.whyidle(*words, "--html", file)
+            assert result.returncode == 0, result.stderr
+        assert (project.path / file).stat().st_size < 2_000_000
+        page.goto((project.path / file).as_uri())
+        return page
+
+    yield open_page
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+    page.close()
+    assert not troubles
+
+
+def hover_and_zoom(page):
+    """Returns the first chart's legend under the pointer."""
+    chart, spans = (
+        page.locator(".u-over").first,
+        "() => plots.map(p => p.scales.x.max - p.scales.x.min)",
+    )
+    chart.scroll_into_view_if_needed()
+    box, whole = chart.bounding_box(), page.evaluate(spans)
+    page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 40)
+    page.wait_for_function("() => plots[0].cursor.idx != null")
+    legend = page.locator(".u-legend").first.inner_text()
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.9 * box["width"], box["y"] + 40, steps=4)
+    page.mouse.up()
+    assert page.evaluate(spans) == pytest.approx([0.2 * whole[0]] * len(whole), rel=0.05)
+    chart.dblclick()
+    assert page.evaluate(spans) == pytest.approx(whole)
+    return legend
+
+
+def test_a_run_leads_with_its_line_and_keeps_the_users_text_as_text(project, opened, nvml):
+    name = "<img>&amp;.py"
+    project.write(
+        PRELUDE,
+        """
+        from support import simulator
+        simulator.stream.operator_s = 0.0003
+
+        def collate(rows):
+            time.sleep(0.04)  # </script><b>slow</b>
+            return torch.stack(rows)
+
+        optimizer = sgd(model.to("sim"))
+        for x in batches(90, collate_fn=collate):
+            model(x.to("sim")).sum().backward()
+            optimizer.step()
+        """,
+        name=name,
+    )
+    project.record(name, env=nvml)
+    page = opened(file="run/report.html")
+    assert "waits for data" in page.locator("h1").inner_text()
+    assert "</script><b>slow</b>" in page.locator("mark").inner_text()
+    assert name in page.title() and not page.locator("img, b").count()
+    assert page.locator(".lanes th").all_inner_texts()[:2] == ["host", "device"]
+    assert "GPU utilization, %" in page.locator(".u-title").all_inner_texts()
+    assert "step " in hover_and_zoom(page)
+
+    (project.path / name).write_text("# Its lines have moved.\n" * 50)
+    assert not opened("report", "run").locator("pre").count()
+
+
+def test_ranks_get_a_heat_map_and_a_long_run_keeps_its_spike(project, opened):
+    cluster = Cluster(8, steps=3000)
+    cluster.ms["input"][5] += 60
+    cluster.ms["residual"][5, 1234] += 5000
+    cluster.write(lambda node: project.path / "run")
+    page = opened("report", "run")
+    assert "on rank 5" in page.locator(".kind").first.inner_text()
+    assert "steps " in hover_and_zoom(page)
+    assert page.evaluate("() => Math.max(...data.course.slowest_ms)") > 5000
+    page.locator("#heat canvas").hover(position={"x": 10, "y": 18 * 5.5})
+    assert page.locator("#heat p").inner_text().startswith("rank 5: ")
+
+
+def test_a_trace(project, opened):
+    page = opened("report", input_bound().save(project.path / "trace.json"))
+    assert "idle: loading data" in page.locator("main").inner_text()
+
+
+def test_a_server(project, opened):
+    engine = Engine()
+    pages = (engine.serve(4, queue_s=2).page(4, at_s // 10 * 6, at_s=at_s) for at_s in range(30))
+    (project.path / "scrapes.txt").write_text("".join(pages))
+    page = opened("report", "scrapes.txt")
+    assert "Latency against concurrency" in page.locator("h2").all_inner_texts()
+    assert "12" in hover_and_zoom(page)
+
+
+def test_a_comparison(opened):
+    page = opened("compare", *(ROOT / f"tests/recorded/format-1{end}" for end in ("", "-causes")))
+    assert "the speed for each" in page.locator("h1").inner_text()
+    assert page.locator(".lane").count() == 2
+
+
+def test_a_report_shows_itself_in_a_notebook(project, opened):
+    shown = whyidle.load(ROOT / "tests/recorded/format-1")._repr_html_()
+    (project.path / "page.html").write_text(f"<!doctype html><meta charset=utf-8>{shown}")
+    assert opened().frame_locator("iframe").locator(".u-title").first.inner_text()
+
+
+def test_thinned_readings_keep_a_lone_dip_and_a_lone_spike():
+    values = np.full(1_000_000, 50.0)
+    values[[123_456, 654_321]] = 0, 100
+    gpu = Gpu(0, None, None, Series(np.arange(1e6), {"util_pct": values}))
+    (chart,) = chart_readings([gpu], None, [])
+    (line,) = chart.lines.values()
+    assert (len(line), min(line), max(line)) == (1000, 0, 100)
+    assert json.dumps(vars(chart), allow_nan=False)
+
+
+def test_a_page_that_cannot_be_written_gets_one_line(project):
+    result = project.whyidle("report", ROOT / "tests/recorded/format-1", "--html", "no/such.html")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
