@@ -38,10 +38,14 @@ def record(folder: Path, name: str, slowdown: float) -> dict:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20, help="of each kind (default: 20)")
-    runs = parser.parse_args().runs
+    parser.add_argument("--busy", action="store_true", help="compute on the CPU, and do not wait")
+    options = parser.parse_args()
+    runs, work = options.runs, "[x @ model.weight for _ in range(150)]"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "job.py").write_text(JOB)
+        (folder / "job.py").write_text(
+            JOB.replace("time.sleep(0.015)", work) if options.busy else JOB
+        )
         pairs = [(record(folder, f"a{i}", 0), record(folder, f"b{i}", 0.1)) for i in range(runs)]
     same, slower = zip(*pairs, strict=True)
     draw, results = random.Random(0).sample, {"identical": Counter(), "slower": Counter()}

@@ -1,6 +1,7 @@
 """Inference in the job's own process: real Hugging Face code, on a clock that the model moves."""
 
 import json
+import sys
 
 import pytest
 from support.jobs import VIRTUAL_TIME, kinds
@@ -98,6 +99,7 @@ def test_a_server_that_idles_between_requests_has_no_fault_and_the_same_answers(
     assert kinds(summary) == ["UNBATCHED", "COMPUTE_BOUND"]
     assert summary["serving"]["idle_share"] > 0.2 and "load" in summary["serving"]["setup_s"]
     assert len(json.loads(project.result.stdout)) == 8
+    assert project.call(sys.executable, "train.py").stdout == project.result.stdout
 
 
 @pytest.mark.parametrize("server", ["HTTPServer", "ThreadingHTTPServer"])

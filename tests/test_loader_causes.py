@@ -296,3 +296,17 @@ def test_the_gain_of_a_hand_off_includes_freeing_the_batch(real):
     found = next(f for f in job.report["findings"] if f["kind"] == "INPUT_BOUND")
     gained_ms = job.step_ms * (1 - 1 / found["speedup"])
     assert gained_ms > job.report["steps"]["phases_ms"]["input"] + 5
+
+
+def test_a_loader_that_accelerate_rebuilds_keeps_the_users_line(real):
+    job = real(
+        """
+        from accelerate import Accelerator
+        own = DataLoader(torch.ones(80, 8), 4)  # blame
+        net, optimizer, loader = Accelerator(cpu=True).prepare(model, sgd(), own)
+        for x in loader:
+            net(x).sum().backward()
+            optimizer.step()
+        """
+    )
+    assert job.report["loader"]["where"] == job.line()

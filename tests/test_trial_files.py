@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from support.jobs import PRELUDE, ROOT, wait_until
 
 from whyidle.launch import landlock
 from whyidle.launch.trials import Bounds, trial
+from whyidle.probe.trial import shadow
 
 PLAN = {"steps": 8, "least_s": 0, "most_s": 60, "changes": {}, "loader_line": None, "sharded": []}
 needs_the_lock = pytest.mark.skipif(not landlock.is_available(), reason="needs Landlock")
@@ -222,3 +224,17 @@ def test_nothing_outlives_tune_however_it_ends(project, signal_number):
     tune.send_signal(signal_number)
     assert tune.wait() in (128 + signal_number, -9)
     wait_until(lambda: not psutil.pid_exists(int(pid)) and not os.path.lexists(scratch))
+
+
+def test_a_folder_that_cannot_be_listed_can_still_be_passed_through(tmp_path, monkeypatch):
+    def refusing(path):
+        if path == str(tmp_path):
+            raise PermissionError
+        return os.scandir(path)
+
+    monkeypatch.setattr(shadow, "scandir", refusing)  # Root may list anything.
+    lay_out(tmp_path / "home")
+    view = shadow.Shadow(str(tmp_path / "view"), {}, [])
+    view.begin()
+    copy = view.locate(str(tmp_path / "home/a.txt"), shadow.Access.MODIFY)
+    assert copy.startswith(view.root) and Path(copy).read_text() == "was a.txt"
