@@ -51,7 +51,12 @@ def load_summary(path: str | os.PathLike[str]) -> Summary:
 
 
 def current_metrics(folder: str) -> dict[str, float]:
-    return _metrics_guard.run(lambda: flat_metrics(cast(Report, load_summary(folder)))) or {}
+    return _metrics_guard.run(_metrics, Path(folder)) or {}
+
+
+def _metrics(folder: Path) -> dict[str, float]:
+    recorder.flush()
+    return flat_metrics(reports.report_on(folder))
 
 
 def start_recording(out: Path | None) -> None:

@@ -23,13 +23,12 @@ class Awaiting(NamedTuple):
 
 def find_awaiting(ledger: Ledger, profile: Profile, process: Process) -> Awaiting:
     timeline, residual = ledger.timeline, profile.phase == phases.RESIDUAL
-    generating = profile.where(recognise.generates)
     trains = timeline.about(marks.BACKWARD, marks.OPTIMIZER).any()
     if trains or process.loaders or not timeline.about(*MODEL).any():
         return Awaiting(np.zeros_like(residual), 0.0, 0.0)
     if profile.where(recognise.is_one_requests_thread).any():
         return Awaiting(residual, 1.0, 1.0)
-    pauses = profile.where(recognise.pauses)
+    generating, pauses = profile.where(recognise.generates), profile.where(recognise.pauses)
     if not generating.any():  # A pause in the code that makes a batch is slow input.
         sorter = Sorter(process.model_calls)
         groups = profile.each(sorter.group_of, int)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from whyidle.cli.arguments import add_html, add_price, amount
 from whyidle.cli.messages import say, showing_progress, write, write_page
 from whyidle.model.run import UnreadableError
 from whyidle.render.comparison import render_comparison, render_comparison_as_markdown
+from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_comparison_as_html
 from whyidle.render.style import Style, printable
 from whyidle.reports import priced, report_on, runs_in
@@ -69,7 +69,7 @@ def main(words: list[str]) -> int:
     if options.html and not write_page(options.html, render_comparison_as_html(found)):
         return 2
     if options.json:
-        write(json.dumps(found, indent=2, allow_nan=False) + "\n")
+        write(render_json(found))
     elif options.markdown:
         write(render_comparison_as_markdown(found))
     else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import math
 import os
 import shutil
@@ -18,6 +17,7 @@ from whyidle.cli.messages import say, show, write
 from whyidle.launch import landlock
 from whyidle.launch.command import job_command
 from whyidle.launch.trials import Bounds, FailedError, direct_paths
+from whyidle.render.data import render_json
 from whyidle.render.style import Style, paragraph, printable
 from whyidle.render.tuning import render_tuning
 from whyidle.tune.measure import Job
@@ -98,8 +98,7 @@ def main(words: list[str]) -> int:
     except KeyboardInterrupt:
         say("stopped; no trial is left running")
         return 128 + signal.SIGINT
-    as_json = json.dumps(tuning, indent=2, allow_nan=False) + "\n"
-    write(as_json if options.json else render_tuning(tuning, Style.of(sys.stdout)))
+    write(render_json(tuning) if options.json else render_tuning(tuning, Style.of(sys.stdout)))
     return 0
 
 

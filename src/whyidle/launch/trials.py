@@ -166,8 +166,8 @@ def _keep(
         print(json.dumps(orders), file=keeper.stdin, flush=True)
         recording.sample(keeper.pid, orders["command"])
         try:
-            while not _has_told(facts, "stopped") and may_go_on():
-                if not _has_told(facts, "loop") and unguarded_python_under(keeper.pid):
+            while "stopped" not in (told := _told(facts)) and may_go_on():
+                if "loop" not in told and unguarded_python_under(keeper.pid):
                     raise FailedError(_ESCAPED)
                 if select.select([keeper.stdout], [], [], LOOK_EVERY_S)[0]:
                     returncode = int(keeper.stdout.readline() or 1)
@@ -188,8 +188,8 @@ def _facts_in(file: Path) -> Facts:
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def _has_told(file: Path, name: str) -> bool:
-    return any(fact["fact"] == name for fact in _facts_in(file))
+def _told(file: Path) -> set[str]:
+    return {fact["fact"] for fact in _facts_in(file)}
 
 
 def _tail(log: Path) -> str:

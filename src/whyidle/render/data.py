@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from whyidle.model.report import Report
 
 
-def render_json(report: Report) -> str:
-    return json.dumps(report, indent=2, allow_nan=False) + "\n"
+def render_json(result: Mapping[str, object]) -> str:
+    return json.dumps(result, indent=2, allow_nan=False) + "\n"
 
 
 def flat_metrics(report: Report) -> dict[str, float]:

@@ -6,7 +6,7 @@ import re
 
 from whyidle.model.report import Report
 from whyidle.render.style import Style, printable, title
-from whyidle.render.text import gain_text, render_text
+from whyidle.render.text import facts_of, render_text
 
 
 def escaped(text: str) -> str:
@@ -19,10 +19,9 @@ def escaped(text: str) -> str:
 def render_markdown(report: Report) -> str:
     lines = []
     for found in report["findings"]:
-        facts = {"Why": found["evidence"], "At": found["where"], "Fix": found["fix"]}
-        facts["Gain"] = gain_text(found)
+        facts = facts_of(found)
         lines += [f"**{escaped(title(found['kind']))}**: {escaped(found['headline'])}", ""]
-        lines += [*(f"- **{name}:** {escaped(text)}" for name, text in facts.items() if text), ""]
+        lines += [*(f"- **{name}:** {escaped(text)}" for name, text in facts.items()), ""]
     text = render_text(report, Style(), with_findings=False)
     fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
     return "\n".join([*lines, fence, text + fence]) + "\n"

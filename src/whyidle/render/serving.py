@@ -8,7 +8,7 @@ from whyidle.model.report import Latency, Serving
 from whyidle.render.style import Style, paragraph
 from whyidle.units import count, duration, milliseconds, number
 
-BAR_WIDTH, SHOWN_LEVELS = 44, 6
+SHOWN_LEVELS = 6
 _STATISTICS = ("mean", "median", "p95", "p99")
 _PHASES = ("queue", "tokenizing", "first_token", "prefill", "decode", "other")
 
@@ -26,8 +26,7 @@ def serving_lines(serving: Serving, style: Style) -> list[str]:
     for name in (name for name in _PHASES if name in phases_s):
         share = phases_s[name] / (sum(phases_s.values()) or 1)
         time = milliseconds(1000 * phases_s[name] / timed) if timed else duration(phases_s[name])
-        bar = style.bar(share, BAR_WIDTH)
-        lines.append(f"  {name.replace('_', ' '):<11}{time:>11} {share:>4.0%}  {bar}".rstrip())
+        lines.append(style.phase_row(name.replace("_", " "), time, share))
     return lines + _curve(serving)
 
 

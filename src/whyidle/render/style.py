@@ -9,7 +9,7 @@ import unicodedata
 from dataclasses import dataclass
 from typing import TextIO
 
-WIDTH = 80
+WIDTH, BAR_WIDTH = 80, 44
 
 _UNSAFE = ("Cc", "Cs", "Zl", "Zp")  # Controls, undecodable bytes and line breaks.
 _BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(us|ms|s|min|h|MiB|GiB|GB/s)\b)")
@@ -39,6 +39,9 @@ class Style:
 
     def bar(self, share: float, width: int) -> str:
         return (self.block * round(min(max(share, 0), 1) * width)).ljust(width)
+
+    def phase_row(self, name: str, time: str, share: float) -> str:
+        return f"  {name:<11}{time:>11} {share:>4.0%}  {self.bar(share, BAR_WIDTH)}".rstrip()
 
 
 def title(kind: str) -> str:

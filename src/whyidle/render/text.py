@@ -24,7 +24,6 @@ from whyidle.render.style import Style, paragraph, title
 from whyidle.units import count, duration, milliseconds, money, number, ranks
 
 SCREEN_LINES = 23  # One is left for the prompt or the run folder's path.
-BAR_WIDTH = 44
 GIB = 1 << 30
 
 
@@ -121,7 +120,7 @@ def _in_full(verdict: Finding, style: Style) -> list[str]:
     if verdict["where"] and verdict["where"] not in verdict["evidence"] + verdict["fix"]:
         lines += paragraph("At:   ", verdict["where"])
     lines += paragraph("Fix:  ", verdict["fix"])
-    return lines + paragraph("Gain: ", gain_text(verdict))
+    return lines + paragraph("Gain: ", _gain(verdict))
 
 
 def _verdict(report: Report, style: Style) -> list[str]:
@@ -136,7 +135,12 @@ def _verdict(report: Report, style: Style) -> list[str]:
     return lines + paragraph("A faster GPU? ", hardware["answer"] if hardware else "")
 
 
-def gain_text(found: Finding) -> str:
+def facts_of(found: Finding) -> dict[str, str]:
+    facts = {"Why": found["evidence"], "At": found["where"], "Fix": found["fix"]}
+    return {name: text for name, text in {**facts, "Gain": _gain(found)}.items() if text}
+
+
+def _gain(found: Finding) -> str:
     bounds, saved_s = found.get("speedup_range"), found.get("saved_s")
     if not found["speedup"]:
         return f"up to {bounds[-1]:.1f}x" if bounds else ""
@@ -215,9 +219,7 @@ def _steps(steps: Steps, whose: str | None, style: Style) -> list[str]:
     lines.append(f"Step time in ms: {', '.join(times)}")
     for name in PHASES:
         if (time_ms := steps["phases_ms"].get(name)) is not None:
-            share = time_ms / mean_ms
-            bar = style.bar(share, BAR_WIDTH)
-            lines.append(f"  {name:<11}{milliseconds(time_ms):>11} {share:>4.0%}  {bar}".rstrip())
+            lines.append(style.phase_row(name, milliseconds(time_ms), time_ms / mean_ms))
     return lines
 
 

@@ -8,6 +8,7 @@ from whyidle.rules.blank import blank_report
 from whyidle.rules.finding import finding
 
 BETWEEN_STEPS = "time between steps"
+CAVEAT = "TraceML's step time leaves out time between steps, such as logging and checkpoints."
 
 
 def pass_on(foreign: Foreign, name: str) -> Report:
@@ -27,6 +28,5 @@ def pass_on(foreign: Foreign, name: str) -> Report:
     steps["count"] = steps["timed_count"] = foreign.step_count
     steps["time_ms"]["mean"] = foreign.step_ms
     steps["phases_ms"].update(foreign.phases_ms)
-    why = "TraceML's step time leaves out time between steps, such as logging and checkpoints."
-    report["not_measured"] = [Gap(what=BETWEEN_STEPS, why=why)]
+    report["not_measured"] = [Gap(what=BETWEEN_STEPS, why=CAVEAT)]
     return report

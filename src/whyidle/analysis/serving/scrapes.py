@@ -32,7 +32,6 @@ LONGEST_UNSEEN_S, FEWEST_ENDINGS = 5, 10
 class Load:
     """Of the scrapes that found a request in the server."""
 
-    busy_scrapes: int
     alone_share: float
     waiting_mean: float
     full_cache_share: float
@@ -70,7 +69,7 @@ def measure_scrapes(scrapes: list[Scrape]) -> Scraped:
     serving["model"] = scrapes[-1].model
     serving["requests"] = None if requests is None else round(requests)
     serving["generated_tokens"] = None if generated is None else round(generated)
-    serving["duration_s"] = sum(interval.time_s or 0 for interval in intervals) or None
+    serving["duration_s"] = _time_s(intervals) or None
     serving["queue_ms"] = latency_of(amounts, "queue")
     serving["ttft_ms"], serving["e2e_ms"] = latency_of(amounts, "ttft"), latency_of(amounts, "e2e")
     serving["decode_tokens_per_s"] = _decode_rate(amounts, scrapes[-1].server)
@@ -88,7 +87,6 @@ def measure_scrapes(scrapes: list[Scrape]) -> Scraped:
     limits = [knee_of(serving["by_concurrency"]), round(median(queued)) if queued else None]
     serving["admission_limit"] = min(filter(None, limits), default=None)
     load = Load(
-        busy_scrapes=len(busy),
         alone_share=fmean([_in_flight(gauges) <= 1 for gauges in busy] or [0]),
         waiting_mean=_mean_of("waiting", busy) or 0,
         full_cache_share=fmean([its.get("kv_cache", 0) >= FULL_CACHE_SHARE for its in busy] or [0]),

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from whyidle import marks
-from whyidle.probe import frames
 from whyidle.probe.guard import Guard
+from whyidle.probe.hooks.syncs import line_key
 from whyidle.probe.hooks.timing import RAISED, Args, Kwargs, is_tracing, never_compile
 from whyidle.probe.imports import when_imported
 from whyidle.probe.recorder import recorder
@@ -35,10 +35,6 @@ _has_generated = False  # Until then, tokenizing is the preparation of a data se
 def _mark(moment: int, size: int = 0) -> None:
     if (lane := recorder.lane()) is not None:
         lane.mark(marks.TICK, 0, moment, size)
-
-
-def _line_key() -> int:
-    return recorder.key_of("line", frames.user_line(frames.callers()) or "")
 
 
 def _around(owner: Any, name: str, begin: Callable[[Args, Kwargs], Ending | None]) -> None:
@@ -65,7 +61,7 @@ def _generating(args: Args, kwargs: Kwargs) -> Ending:
     _thread.depth += 1
     if _thread.depth == 1:
         _thread.first_length = 0
-        _mark(marks.GENERATING, _line_key())
+        _mark(marks.GENERATING, line_key())
         given = (*args[1:2], kwargs.get("inputs"), kwargs.get("input_ids"))
         prompt = next((its for its in given if isinstance(its, torch.Tensor)), None)
         if prompt is not None and prompt.ndim == 2 and not prompt.is_floating_point():
@@ -99,7 +95,7 @@ def _tokenizing(moment: int, args: Args, kwargs: Kwargs) -> Ending | None:
     if lane is None or lane.activity != marks.OTHER:
         return None
     _thread.is_tokenizing = True
-    _mark(moment, _line_key())
+    _mark(moment, line_key())
     return _tokenized
 
 

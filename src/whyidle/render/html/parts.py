@@ -11,19 +11,17 @@ from whyidle.render import files
 from whyidle.render.html.markup import Html, card, table, tag
 from whyidle.render.serving import counts_of, latency_rows, setup_text, sizes_of
 from whyidle.render.style import title
-from whyidle.render.text import blamed_ranks, gain_text
+from whyidle.render.text import blamed_ranks, facts_of
 from whyidle.units import microseconds, milliseconds, number
 
 SHOWN_KERNELS = 8
 
 
 def finding(found: Finding, source: dict[int, str], heading: str) -> Html:
-    facts = {"Why": found["evidence"], "At": found["where"], "Fix": found["fix"]}
-    facts["Gain"] = gain_text(found)
     rows = []
-    for name, text in facts.items():
-        listing = _listing(source, text or "") if name == "At" else None
-        rows += [tag("dt", name), tag("dd", text, listing)] if text else []
+    for name, text in facts_of(found).items():
+        listing = _listing(source, text) if name == "At" else None
+        rows += [tag("dt", name), tag("dd", text, listing)]
     headline = found["headline"]
     return tag(
         f"section.card.finding.{found['severity']}",

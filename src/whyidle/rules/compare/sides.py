@@ -24,14 +24,11 @@ def _figures(report: Report) -> dict[str, float | None]:
             100 * d["steady_busy_us"] / d["steady_us"] for d in trace["devices"] if d["steady_us"]
         ]
     memories = filter(None, (gpu["memory_used_bytes_max"] for gpu in gpus))
-    of_steps = {
+    return {
         "step_mean_ms": times_ms["mean"],
         "step_median_ms": times_ms["median"],
         "step_p99_ms": times_ms["p99"],
         **{f"{phase}_ms": steps["phases_ms"].get(phase) for phase in PHASES},
-    }
-    return {
-        **of_steps,
         **figures_of(report["serving"] or blank_serving("")),
         "samples_per_s": rate_per_s(report, "sample"),
         "tokens_per_s": rate_per_s(report, "token"),

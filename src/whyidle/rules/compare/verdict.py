@@ -11,7 +11,7 @@ from whyidle.rules.compare.correctness import faults, losses_agree
 from whyidle.rules.compare.serving import lengths_could_explain, unequal_loads
 from whyidle.rules.compare.sides import changes_between, separate_changes, side_of
 from whyidle.rules.compare.work import lacks_throughput, rank_count, timings, unit_of
-from whyidle.rules.foreign import BETWEEN_STEPS
+from whyidle.rules.foreign import BETWEEN_STEPS, CAVEAT
 
 # A change that is surely under the first is none. One that is under the second is not worth a name.
 EQUIVALENT_RATIO, NOTABLE_RATIO = 1.05, 1.02
@@ -117,7 +117,7 @@ def _of_unequal_work(
 
 def _of_the_sources(reports: list[Report], unit: Unit) -> Iterator[str]:
     if any(map(_is_foreign, reports)):
-        yield "TraceML's step time leaves out time between steps, such as logging and checkpoints."
+        yield CAVEAT
     if any(each["status"] == "running" for each in reports):
         yield "A run is still going."
     if unit == "step" and all(each["steps"]["time_ms"]["mean"] for each in reports):

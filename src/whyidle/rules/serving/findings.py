@@ -187,7 +187,7 @@ def _unbatched(seen: Seen) -> Iterator[Finding]:
             f"Give generate(){at(seen.where)} several prompts at once, padded on the left, or a "
             "pipeline a batch_size. To serve requests, use a batching server such as vLLM."
         )
-    elif load and load.busy_scrapes and load.alone_share < ALONE_SHARE and load.waiting_mean:
+    elif load and load.alone_share < ALONE_SHARE and load.waiting_mean:
         fix = f"Requests are there, but run in turn. Raise {_SLOTS[serving['source']]}."
     idle = serving["idle_share"]
     yield finding(
