@@ -46,6 +46,10 @@ def note(name: str, /, **fields: Any) -> bytes:
     return _frame(NOTE, json.dumps({"note": name, **fields}, separators=(",", ":")).encode())
 
 
+def notes(named: Notes) -> bytes:
+    return b"".join(note(name, **fields) for name, fields in named)
+
+
 def table(kind: int, lane: int, first_row: int, cells: Sequence[int]) -> bytes:
     """Encode rows, given end to end. Differences split by byte are mostly runs of zeros."""
     columns, differences = COLUMNS[kind], array("q")
@@ -98,27 +102,31 @@ class Writer:
             return False
 
 
-def blocks(data: bytes) -> tuple[list[bytes], bool]:
-    """The body of every intact block, and whether there was damage before the last."""
+def blocks(data: bytes) -> tuple[list[bytes], bool, int]:
+    """The body of every intact block, whether there was damage before the last, and its end."""
     unpack, crc32, frame_size, size = _FRAME.unpack_from, zlib.crc32, _FRAME.size, len(data)
-    bodies, position, is_lost, damaged = [], 0, False, False
+    bodies, position, end, is_lost, damaged = [], 0, 0, False, False
     while 0 <= position <= size - frame_size:
         magic, length, checksum = unpack(data, position)
         stop = position + frame_size + length
         body = data[position + frame_size : stop] if magic == _MAGIC and stop <= size else b""
         if body and crc32(body) == checksum:
             bodies.append(body)
-            position, damaged = stop, is_lost
+            position, end, damaged = stop, stop, is_lost
         else:
             position, is_lost = data.find(_MAGIC, position + 1), True
-    return bodies, damaged
+    return bodies, damaged, end
 
 
 def read_header(data: bytes) -> dict[str, Any]:
-    notes = [json.loads(body[1:]) for body in blocks(data)[0][:1] if body[0] == NOTE]
-    return notes[0] if notes and notes[0].get("note") == "header" else {}
+    first = [json.loads(body[1:]) for body in blocks(data)[0][:1] if body[0] == NOTE]
+    return first[0] if first and first[0].get("note") == "header" else {}
+
+
+def first_row_of(body: bytes) -> int:
+    return int(_TABLE.unpack_from(body, 1)[1])
 
 
 def read_table(body: bytes) -> tuple[int, bytes]:
     """Its first row's index; and byte 0 of every 64-bit difference, then byte 1, and so on."""
-    return _TABLE.unpack_from(body, 1)[1], zlib.decompress(body[1 + _TABLE.size :], 15, 2048)
+    return first_row_of(body), zlib.decompress(body[1 + _TABLE.size :], 15, 2048)

@@ -40,7 +40,7 @@ def report_on(
             run / journal.TRACES for run in runs if any((run / journal.TRACES).glob("*.json"))
         ]
         if not others and not profiles:
-            return _diagnosed(runs, charts)
+            return diagnosed(_read(*runs), charts)
         from whyidle.imported import Imported  # Only now, so that a plain run does not pay for it.
 
         imported = Imported(layout or Layout(), progress)
@@ -48,7 +48,7 @@ def report_on(
             imported.add(path, may_be_a_summary=len(paths) == 1)
         for folder in profiles:
             imported.add_profiles(folder)
-        report = imported.report(_diagnosed(runs, charts) if runs else None)
+        report = imported.report(diagnosed(_read(*runs), charts) if runs else None)
         if charts is not None and not charts.course:
             charts.readings = charts.readings or imported.readings()
         return report
@@ -56,8 +56,11 @@ def report_on(
         raise UnreadableError(f"{error.filename or paths[0]}: {error.strerror}") from None
 
 
-def _diagnosed(folders: list[Path], charts: Charts | None) -> Report:
-    run = _read(*folders)
+def diagnosed(run: Run, charts: Charts | None) -> Report:
+    if run.is_a_machine:
+        from whyidle.rules.logs import diagnose_machine
+
+        return diagnose_machine(run, charts)
     report = diagnose(run, charts)
     if charts is not None:
         charts.source = source_around(report["verdict"]["where"], run)

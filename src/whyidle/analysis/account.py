@@ -87,8 +87,8 @@ def account_for(given: Process) -> Account | None:
         steady = with_hand_made_batches(steady, causes)
     return Account(
         process=given,
-        count=len(steps),
-        warmup_count=ledger.warmup_count,
+        count=len(steps) + timeline.forgotten.steps,
+        warmup_count=timeline.forgotten.warmup_steps or ledger.warmup_count,
         late_compile_count=ledger.late_compile_count,
         found_by=steps.found_by,
         trains=turns.train or steps.found_by == BY_HAND,

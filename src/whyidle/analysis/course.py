@@ -26,15 +26,17 @@ def chart_course(ledger: Ledger, idle: Idle, profile: Profile, process: Process)
     bounds = np.append(starts, len(phases_ms))
     means_ms = np.add.reduceat(phases_ms, starts) / np.diff(bounds)[:, None]
     saving = profile.where(lambda stack: recognise.direct_cause(stack) == "checkpoint")
+    earlier = ledger.timeline.forgotten.steps
     steps = {
-        "warm-up": np.arange(ledger.warmup_count),
+        "warm-up": np.arange(0 if earlier else ledger.warmup_count),
         "checkpoint": ledger.step_of(profile.segment[saving]),
         "validation": ledger.step_of(np.flatnonzero(ledger.validation)),
     }
     inside = {name: at[(at >= 0) & (at < len(phases_ms))] for name, at in steps.items()}
     lanes, starved_lane = _typical_step(ledger, idle)
     return Course(
-        first_steps=(bounds + 1).tolist(),
+        host=process.host,
+        first_steps=(bounds + earlier + 1).tolist(),
         unix_s=[process.unix_s(us) for us in ledger.clock_us[ledger.steps.edges[bounds]].tolist()],
         phases_ms={
             name: its.round(3).tolist()

@@ -18,6 +18,8 @@ from whyidle.analysis.scan import sum_between
 from whyidle.model.run import Collective, Floats, Ints, Mask, Process
 
 _UNKNOWN = Collective("collective", None)
+_BY_ROUND = ("timed", "steps", "phases_us", "input_elements", "updates", "ended_unix_s", "calls")
+_BY_CALL = ("call_us", "call_kind", "call_kib")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,13 @@ class Rounds:
     call_kind: Ints  # An index into `kinds`.
     call_kib: Ints
     kinds: list[Collective]
+    first: int  # How many rounds were forgotten.
+
+    def since(self, first: int) -> Rounds:
+        skipped = first - self.first
+        columns = {name: getattr(self, name)[skipped:] for name in _BY_ROUND}
+        columns |= {name: getattr(self, name)[self.calls[:skipped].sum() :] for name in _BY_CALL}
+        return Rounds(**columns, kinds=self.kinds, first=first)
 
     @property
     def reduces_gradients(self) -> bool:
@@ -71,4 +80,5 @@ def find_rounds(ledger: Ledger, process: Process) -> Rounds | None:
         call_kind=kind.astype(np.int32),
         call_kib=timeline.size[at] + timeline.size[at + 1] * closes,
         kinds=[process.collectives.get(key, _UNKNOWN) for key in keys],
+        first=timeline.forgotten.rounds,
     )

@@ -80,21 +80,22 @@ def find_standstill(packed: Process, offset_s: float) -> Standstill | None:
     fetched = np.flatnonzero(timeline.ends(marks.INPUT)[: at + 1])
     in_a_pass = len(fetched) > 0 and not timeline.has(marks.RAISED)[fetched[-1]]
     endings = [at_s for at_s in (process.left_unix_s, process.ended_unix_s) if at_s]
+    forgotten = timeline.forgotten
     return Standstill(
         process=packed,
-        steps=len(turns.done),
+        steps=len(turns.done) + forgotten.steps,
         trains=turns.train,
         since_unix_s=process.unix_s(int(host_us[at])) - offset_s,
         until_unix_s=(process.unix_s(int(host_us[at + 1])) if interrupted else last_sign_unix_s)
         - offset_s,
         last_sign_unix_s=last_sign_unix_s - offset_s,
         ended_unix_s=min(endings) - offset_s if endings else None,
-        longest_pause_s=float(pauses_us.max(initial=0) / 1e6),
+        longest_pause_s=float(pauses_us.max(initial=forgotten.longest_pause_us) / 1e6),
         waits_in=None if held is None else process.collectives.get(int(timeline.key[held])),
         times_waited_there=int(
             np.count_nonzero(waits & (timeline.key == timeline.key[held or at]))
         ),
-        collectives=int(np.count_nonzero(waits[: at + 1])),
+        collectives=int(np.count_nonzero(waits[: at + 1])) + forgotten.collectives,
         was_interrupted=interrupted,
         in_the_loop=bool(timeline.activity[at] != marks.OTHER or in_a_pass),
         spot=spot,

@@ -40,7 +40,7 @@ class Team:
 
 
 def form_team(attempt: Attempt, accounts: list[Account]) -> Team:
-    timed = [(a, a.rounds) for a in accounts if a.rounds and a.steady and a.rounds.timed.any()]
+    timed = [(a, rounds) for a, rounds in _aligned(accounts) if a.steady and rounds.timed.any()]
     # One rank whose journal ends early must not cut the comparison short for all.
     usual = np.median([len(rounds.timed) for _, rounds in timed]) if timed else 0
     timed = [(account, rounds) for account, rounds in timed if len(rounds.timed) >= usual / 2]
@@ -49,6 +49,11 @@ def form_team(attempt: Attempt, accounts: list[Account]) -> Team:
     comparison = compare(rounds) if len(rounds) > 1 and not differs else None
     late = find_late(comparison) if comparison else None
     return Team(attempt, accounts, comparison, late, differs)
+
+
+def _aligned(accounts: list[Account]) -> list[tuple[Account, Rounds]]:
+    first = max((account.rounds.first for account in accounts if account.rounds), default=0)
+    return [(account, account.rounds.since(first)) for account in accounts if account.rounds]
 
 
 def _pass_work_along(ranks: list[Rounds]) -> bool:
@@ -70,7 +75,7 @@ def _hold_different_models(accounts: list[Account]) -> bool:
 
 def clock_offsets_s(accounts: list[Account]) -> dict[str, float]:
     """How far each host's clock is ahead of the first's, going by when their ranks met."""
-    met = {a.process.host: a.rounds.ended_unix_s for a in accounts if a.rounds}
+    met = {a.process.host: its.ended_unix_s for a, its in _aligned(accounts) if len(its.timed)}
     count = min(map(len, met.values()), default=0)
     first = next(iter(met.values()), np.zeros(0))[:count]
     return {host: float(np.median((its[:count] - first)[-9:])) for host, its in met.items()}

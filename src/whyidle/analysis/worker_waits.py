@@ -37,7 +37,8 @@ def split_waits(
     timeline = ledger.timeline
     asks = np.flatnonzero(timeline.begins(marks.INPUT) & ~timeline.has(marks.OPENING))
     is_first = np.zeros(len(timeline), dtype=bool)
-    is_first[asks[np.unique(timeline.key[asks], return_index=True)[1]]] = True
+    keys, firsts = np.unique(timeline.key[asks], return_index=True)
+    is_first[asks[firsts]] = [not timeline.forgotten.fetches.get(key) for key in keys]
 
     observed_us = np.zeros((2, len(WAITS)))  # For later batches, and for each pass's first.
     handoffs_us = []
@@ -61,22 +62,33 @@ def _observed(
     timeline: Timeline, asks: Ints, passes: dict[int, list[Worker | None]], workers: int
 ) -> Iterator[tuple[Ints, Floats]]:
     openings = np.flatnonzero(timeline.begins(marks.INPUT) & timeline.has(marks.OPENING))
-    for opening in openings[np.isin(timeline.key[openings], list(passes))]:
-        key = int(timeline.key[opening])
-        own = asks[timeline.key[asks] == key]
-        for worker_id, worker in enumerate(passes[key]):
-            if worker is not None:
-                opened_us = timeline.host_us[opening]
-                yield _split(timeline, own[worker_id::workers], worker.fetches, opened_us)
+    opened_us = dict(zip(timeline.key[openings].tolist(), timeline.host_us[openings], strict=True))
+    for key, its_workers in passes.items():
+        own = asks[(timeline.key[asks] == key) & (asks < len(timeline) - 1)]
+        forgotten = timeline.forgotten.fetches.get(key)
+        if not len(own) or (key not in opened_us and forgotten is None):
+            continue
+        for worker_id, fetches in enumerate(its and its.fetches for its in its_workers):
+            if fetches:
+                rows = _rows_of_a_pass(fetches, opened_us.get(key), timeline.host_us[own[0]])
+                turns = fetches.index[rows] * workers + worker_id - (forgotten or 0)
+                is_seen = (turns >= 0) & (turns < len(own))
+                yield _split(timeline, own[turns[is_seen]], fetches, rows[is_seen])
 
 
-def _split(timeline: Timeline, asks: Ints, fetches: Fetches, opened_us: int) -> tuple[Ints, Floats]:
-    """The trainer's waits for one worker's batches in one pass: a row each, a column per wait."""
-    firsts = np.flatnonzero((fetches.index == 0) & (fetches.start_us >= opened_us))
-    start, stop = np.append(firsts, [len(fetches.index)] * 2)[:2]
-    rows = np.arange(start, stop)
-    rows = rows[fetches.index[rows] < np.searchsorted(asks, len(timeline) - 1)]
-    at = asks[fetches.index[rows]]
+def _rows_of_a_pass(fetches: Fetches, opened_us: int | None, asked_us: int) -> Ints:
+    """The first pass since the opening or, if that was forgotten, the one under way."""
+    firsts = np.flatnonzero(fetches.index == 0)
+    bounds = np.concatenate([[0], firsts, [len(fetches.index)] * 2])
+    if opened_us is None:
+        which = np.count_nonzero(fetches.start_us[firsts] <= asked_us)
+    else:
+        which = np.count_nonzero(fetches.start_us[firsts] < opened_us) + 1
+    return np.arange(bounds[which], bounds[which + 1])
+
+
+def _split(timeline: Timeline, at: Ints, fetches: Fetches, rows: Ints) -> tuple[Ints, Floats]:
+    """The trainer's waits for some of a worker's batches: a row each, a column per wait."""
     asked_us, given_us = timeline.host_us[at], timeline.host_us[at + 1]
     made_us = np.clip(ready_us(fetches)[rows], asked_us, given_us)
     walls_us = ready_us(fetches) - fetches.start_us

@@ -13,7 +13,7 @@ COMMANDS = {
     "report": "diagnose a recorded run, profiler traces or GPU logs",
     "compare": "say whether a change helped",
     "tune": "try fixes in short trials, and prove those that work",
-    "watch": "record a running inference server, and say why it is slow",
+    "watch": "show a run, this machine or an inference server, live",
     "export": "give a run to Perfetto, Prometheus or a provider's support",
     "doctor": "check this machine before a job is run on it",
     "demo": "see whyidle tell a fast input path from a slow one",

@@ -16,6 +16,12 @@ def positive(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
 
 
+def port(text: str) -> int:
+    if text.isdecimal() and int(text[:6]) < 1 << 16:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 0 to 65535")
+
+
 def amount(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < 1e12:

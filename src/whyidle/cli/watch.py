@@ -4,123 +4,161 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 import signal
+import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
-from whyidle import reports
-from whyidle.cli.arguments import add_price, time_span
+from whyidle.cli.arguments import add_price, port, time_span
 from whyidle.cli.messages import say, write
-from whyidle.launch.recording import Recording
-from whyidle.launch.scraping import Endpoint, ScrapeError
-from whyidle.model.charts import Charts
-from whyidle.model.serving import Scrape
+from whyidle.cli.screen import Lines, display_on
+from whyidle.launch.scraping import ScrapeError
+from whyidle.live.idleness import Idleness
+from whyidle.live.machine import ThisMachine
+from whyidle.live.subjects import Subject, WatchedMachine, WatchedRun, WatchedServer
+from whyidle.live.web import USUAL_PORT, Website, open_website
+from whyidle.model.run import UnreadableError
 from whyidle.render.data import render_json
 from whyidle.render.style import Style, printable
 from whyidle.render.text import render_text
-from whyidle.units import number
+from whyidle.units import duration
 
-STATUS_EVERY_S = 5
+LOOK_EVERY_S, LINE_EVERY_S = 1, 5
+MOST_TIME_SHARE = 0.1  # Of one core, however many ranks there are.
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="whyidle watch",
-        description="Record a running inference server until Ctrl+C, and say why it is slow.",
+        description="Show a run, an inference server or, given neither, this machine, live.",
     )
-    parser.add_argument(
-        "--metrics",
-        required=True,
-        metavar="URL",
-        help="of vLLM, SGLang or llama.cpp, such as http://localhost:8000/metrics",
-    )
-    parser.add_argument("--duration", type=time_span, metavar="TIME", help="stop after, say, 10m")
-    parser.add_argument(
-        "--interval",
-        type=time_span,
-        default=0.5,
-        metavar="TIME",
-        help="between scrapes (default: 0.5s)",
-    )
-    parser.add_argument("--out", type=Path, metavar="DIR", help="the run folder")
+    add = parser.add_argument
+    add("run", nargs="?", type=Path, metavar="RUN", help="a run folder, or a folder of runs")
+    add("--metrics", metavar="URL", help="of vLLM, SGLang or llama.cpp, which is then recorded")
+    add("--duration", type=time_span, metavar="TIME", help="stop after, say, 10m")
+    add("--interval", type=time_span, metavar="TIME", help="between updates, or between scrapes")
+    add("--out", type=Path, metavar="DIR", help="record the machine or the server here")
     add_price(parser)
-    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    add("--json", action="store_true", help="print the summary as JSON in the end")
+    add = parser.add_argument_group("to act on an idle machine").add_argument
+    add("--when-idle", type=time_span, metavar="TIME", help="once every GPU has idled this long,")
+    add("--exec", metavar="COMMAND", help="stop, and run this in a shell")
+    add = parser.add_argument_group("for a browser and for Prometheus").add_argument
+    add("--web", action="store_true", help="serve a live page, and /metrics")
+    add("--port", type=port, help=f"default: {USUAL_PORT}, or any free one")
+    add("--host", metavar="ADDRESS", help="default: 127.0.0.1, which only this machine reaches")
     return parser
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_args(words)
+    if options.run and (options.metrics or options.out):
+        parser.error("a run is recorded already, so it takes neither --metrics nor --out")
+    if bool(options.when_idle) != bool(options.exec):
+        parser.error("give --when-idle and --exec together")
+    options.web |= bool(options.host) or options.port is not None
+    return options
+
+
 def main(words: list[str]) -> int:
-    options = _parser().parse_args(words)
-    stopping = threading.Event()
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN:
-            signal.signal(each, lambda *_: threading.Thread(target=stopping.set).start())
+    options = _parse(words)
     try:
-        endpoint = Endpoint(options.metrics)
-        first = endpoint.scrape()
-        recording = Recording(options.out, first.server)
-        say(printable(f"recording {first.server} at {endpoint.name} to {recording.folder}"))
-        recording.sample(os.getpid(), ["whyidle", "watch"])
-        if not endpoint.is_local:
-            why = "The server seems to be on another machine, and the readings are this one's."
-            recording.note("gap", what="the server's own GPUs and host", why=why)
-        _record(endpoint, first, recording, options, stopping)
-        recording.finish(0)
-        report = reports.report_on(recording.folder, charts=(charts := Charts()))
-        report = reports.priced(report, options.price_per_hour)
-        reports.save(report, charts, recording.folder)
-    except ScrapeError as error:
+        website = _website(options)
+        return _watch(options, website) if website or not options.web else 2
+    except (ScrapeError, UnreadableError) as error:
         say(printable(str(error)))
-        return 2
     except OSError as error:
         say(printable(f"cannot write to {error.filename or options.out} ({error.strerror})"))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 2
+
+
+def _website(options: argparse.Namespace) -> Website | None:
+    host = options.host or "127.0.0.1"
+    try:
+        return open_website(host, options.port) if options.web else None
+    except (OSError, UnicodeError, TypeError) as error:
+        say(printable(f"cannot listen on {host} ({getattr(error, 'strerror', None) or error})"))
+        return None
+
+
+def _subject(options: argparse.Namespace) -> Subject:
+    if options.run:
+        return WatchedRun(options.run)
+    if not options.metrics:
+        return WatchedMachine(options.out)
+    server = WatchedServer(options.metrics, options.out, options.interval)
+    say(printable(f"recording {server.name} to {server.recording and server.recording.folder}"))
+    return server
+
+
+def _watch(options: argparse.Namespace, website: Website | None) -> int:
+    idleness = ThisMachine(None).idleness if options.when_idle else None
+    if idleness and idleness.no_gpu:
+        say(printable(f"--when-idle goes by this machine's GPUs. {idleness.no_gpu}"))
         return 2
-    write(render_json(report) if options.json else render_text(report, Style.of(sys.stdout)))
-    say(printable(f"saved in {recording.folder}"))
-    return 0
+    # With a server or --json, stdout holds the report alone.
+    stream = sys.stderr if options.json or options.metrics else sys.stdout
+    line_every_s = LINE_EVERY_S if options.metrics else options.interval or LINE_EVERY_S
+    display = display_on(stream, line_every_s)
+    display.stop_on_signals()
+    subject = _subject(options)
+    if website:
+        say(f"serving {website.url}" + " to anyone who can reach it" * (not website.is_private))
+    with display.shown():
+        is_idle = _follow(subject, display, website, idleness, options)
+    try:
+        if subject.recording or options.json or not (display.is_stopped or is_idle):
+            report = subject.finish(options.price_per_hour)
+            write(
+                render_json(report) if options.json else render_text(report, Style.of(sys.stdout))
+            )
+        if subject.recording:
+            say(printable(f"saved in {subject.recording.folder}"))
+    finally:  # A full disk must not keep a rented machine running.
+        has_failed = is_idle and _run_the_command(options)
+    return 2 if has_failed else 0
 
 
-def _record(
-    endpoint: Endpoint,
-    first: Scrape,
-    recording: Recording,
+def _follow(
+    subject: Subject,
+    display: Lines,
+    website: Website | None,
+    idleness: Idleness | None,
     options: argparse.Namespace,
-    stopping: threading.Event,
-) -> None:
-    recording.note("scrape", **vars(first))
-    last, shown, trouble = first, first, None
+) -> bool:
+    """Returns whether it stopped because the GPUs had idled long enough."""
     ends_s = time.monotonic() + (options.duration or math.inf)
-    while not stopping.is_set() and (left_s := ends_s - time.monotonic()) > 0:
-        stopping.wait(min(options.interval, left_s))
-        try:
-            scrape = endpoint.scrape()
-        except ScrapeError as error:
-            recording.note("scrape_failed")
-            if str(error) != trouble:
-                say(printable(f"{error}; still trying"))
-            trouble = str(error)
-            continue
-        if trouble:
-            say("the server answers again")
-        # Most values stand still, so only those that moved are stored. None is one that went.
-        names = sorted(scrape.values.keys() | last.values.keys())
-        moved = {
-            n: scrape.values.get(n) for n in names if scrape.values.get(n) != last.values.get(n)
-        }
-        recording.note("scrape", **{**vars(scrape), "values": moved})
-        last, trouble = scrape, None
-        if (scrape.unix_s or 0) - (shown.unix_s or 0) >= STATUS_EVERY_S:
-            say(_status(shown, scrape))
-            shown = scrape
+    every_s = LOOK_EVERY_S if options.metrics else options.interval or LOOK_EVERY_S
+    is_the_first = True  # That look also catches up.
+    while not display.is_stopped:
+        began_s = time.thread_time()
+        view = subject.look()
+        if website:
+            view.url, website.view = website.url, view
+        if idleness:
+            state, limit = idleness.state(), duration(options.when_idle)
+            if isinstance(state, float) and state >= options.when_idle:
+                return not display.is_stopped
+            so_far = state if isinstance(state, str) else f"{duration(state)} so far"
+            view.notices.append(f"The command runs after {limit} of idling: {so_far}.")
+        display.show(view)
+        is_over = view.report["status"] != "running" and not (website or idleness)
+        if is_over or time.monotonic() >= ends_s:
+            break
+        affordable_s = 0 if is_the_first else (time.thread_time() - began_s) / MOST_TIME_SHARE
+        display.wait(min(max(every_s, affordable_s), ends_s - time.monotonic()))
+        is_the_first = False
+    return False
 
 
-def _status(before: Scrape, now: Scrape) -> str:
-    values, time_s = now.values, (now.unix_s or 0) - (before.unix_s or 0)
-    facts = [f"{values[name]:.0f} {name}" for name in ("running", "waiting") if name in values]
-    facts += [f"KV cache {values['kv_cache']:.0%}"] if "kv_cache" in values else []
-    counts = [scrape.values.get("generated_tokens") for scrape in (before, now)]
-    if counts[0] is not None and counts[1] is not None and counts[1] >= counts[0]:
-        facts.append(f"{number((counts[1] - counts[0]) / time_s)} tokens/s")
-    return f"{time.strftime('%H:%M:%S')} {', '.join(facts)}"
+def _run_the_command(options: argparse.Namespace) -> bool:
+    """Returns whether it failed."""
+    say(f"every GPU has been idle for {duration(options.when_idle)}; running the command")
+    output = sys.stderr if options.json else None
+    if status := subprocess.call(options.exec, shell=True, stdout=output):
+        say(f"the command ended with status {status}")
+    return bool(status)

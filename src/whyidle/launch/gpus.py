@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import psutil
 import pynvml
 
 from whyidle.journal import Notes
@@ -96,6 +97,13 @@ class Card:
             "pcie_lanes": or_none(pynvml.nvmlDeviceGetMaxPcieLinkWidth, self.handle),
         }
 
+    def pids(self) -> list[int] | None:
+        running = or_none(pynvml.nvmlDeviceGetComputeRunningProcesses, self.handle)
+        return None if running is None else [process.pid for process in running]
+
+    def programs(self) -> list[str]:
+        return list(map(_program, self.pids() or ()))
+
     def read(self) -> dict[str, Any]:
         values: dict[str, Any] = {"index": self.index}
         for name, read in list(self._readings.items()):
@@ -111,7 +119,7 @@ class Card:
         return values
 
 
-def sample_gpus() -> Iterator[Notes]:
+def sample_gpus(with_programs: bool) -> Iterator[Notes]:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -128,9 +136,22 @@ def sample_gpus() -> Iterator[Notes]:
     if (driver := or_none(pynvml.nvmlSystemGetDriverVersion)) is not None:
         notes.append(("conditions", {"found": {"driver": driver}}))
     notes += [("gpu_card", card.describe()) for card in cards]
+    programs: dict[int, list[str]] = {}
     while True:
+        for card in cards if with_programs else ():
+            if (running := card.programs()) != programs.get(card.index, []):
+                notes.append(("gpu_programs", {"index": card.index, "programs": running}))
+                programs[card.index] = running
         yield notes + [("gpu", card.read()) for card in cards]
         notes = []
+
+
+def _program(pid: int) -> str:
+    """Not its arguments, which may hold a key. A container sees no names."""
+    try:
+        return f"{psutil.Process(pid).name()} {pid}"
+    except psutil.Error:
+        return f"pid {pid}"
 
 
 def _gap(what: str, why: str) -> tuple[str, dict[str, Any]]:

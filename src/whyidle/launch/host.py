@@ -17,12 +17,16 @@ from whyidle.journal import Notes
 from whyidle.launch.run_queues import RunQueues
 
 
-def sample_host(job_pid: int, tasks: Path) -> Iterator[Notes]:
-    """`tasks` lists the job's ranks on this host, whoever started them."""
+def sample_host(job: tuple[int, Path] | None) -> Iterator[Notes]:
+    """A job is a process, and a file that lists its ranks on this host, whoever started them."""
     before: dict[str, float] = {}
     queues = RunQueues()
     while True:
-        levels, totals = _read(job_pid, tasks, queues)
+        levels, totals = _read()
+        if job:
+            _read_the_job(*job, queues, levels, totals)
+        else:
+            levels.update(_queued_processes())
         grown = {
             name: max(totals[name] - before[name], 0) for name in totals.keys() & before.keys()
         }
@@ -40,7 +44,7 @@ def sample_host(job_pid: int, tasks: Path) -> Iterator[Notes]:
         yield [("host", levels)]
 
 
-def _read(job_pid: int, tasks: Path, queues: RunQueues) -> tuple[dict[str, Any], dict[str, float]]:
+def _read() -> tuple[dict[str, Any], dict[str, float]]:
     """Levels as they are now, and counters. Sandboxes lack some of each, which are left out."""
     levels: dict[str, Any] = {}
     totals = {"time_s": time.monotonic()}
@@ -65,6 +69,21 @@ def _read(job_pid: int, tasks: Path, queues: RunQueues) -> tuple[dict[str, Any],
         # Not psutil.swap_memory(): it warns on the job's stderr where a counter is missing.
         if pages := re.search(r"^pswpin (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
             totals["swap_in_bytes"] = int(pages[1]) * mmap.PAGESIZE
+    return levels, totals
+
+
+def _queued_processes() -> dict[str, int]:
+    """vmstat's r and b. The reader itself is one of those that run."""
+    with contextlib.suppress(OSError):
+        text = Path("/proc/stat").read_text()
+        if found := re.search(r"procs_running (\d+)\nprocs_blocked (\d+)", text):
+            return {"runnable": max(int(found[1]) - 1, 0), "blocked": int(found[2])}
+    return {}
+
+
+def _read_the_job(
+    job_pid: int, tasks: Path, queues: RunQueues, levels: dict[str, Any], totals: dict[str, float]
+) -> None:
     with contextlib.suppress(OSError, psutil.Error):
         job = psutil.Process(job_pid)
         family = _family(job, tasks)
@@ -72,7 +91,6 @@ def _read(job_pid: int, tasks: Path, queues: RunQueues) -> tuple[dict[str, Any],
         levels.update(queues.read([process.pid for process in family]))
         has_affinity = hasattr(job, "cpu_affinity")
         levels["usable_cores"] = len(job.cpu_affinity()) if has_affinity else psutil.cpu_count()
-    return levels, totals
 
 
 def _family(job: psutil.Process, tasks: Path) -> list[psutil.Process]:

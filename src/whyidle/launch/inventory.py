@@ -99,14 +99,13 @@ def _ask_the_driver() -> Driver:
 
 
 def _seen(card: Card, readings: tuple[dict[str, Any], ...]) -> SeenGpu:
-    processes = or_none(pynvml.nvmlDeviceGetComputeRunningProcesses, card.handle)
     utils = [each["util_pct"] for each in readings if "util_pct" in each]
     return SeenGpu(
         index=card.index,
         name=card.describe()["title"],
         util_pct=sum(utils) / len(utils) if utils else None,
         readings={name: value for each in readings for name, value in each.items()},
-        pids=None if processes is None else [process.pid for process in processes],
+        pids=card.pids(),
     )
 
 

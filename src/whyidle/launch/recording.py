@@ -5,20 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from whyidle import journal, marks
 from whyidle.journal import Notes
 from whyidle.launch.folder import FINISHED, claim, default_folder, wins
+from whyidle.launch.sampling import Samplers
 
-# Short jobs need enough samples, and long ones small files.
-EARLY_PERIOD_S = 0.2
-LATE_PERIOD_S = 1.0
-EARLY_FOR_S = 60
-STUCK_SAMPLER_S = 0.5
 SIBLINGS_WAIT_S = 8
 ENDED, GAVE_UP = ".ended", "gave-up"
 
@@ -49,8 +43,7 @@ class Recording:
             unix_s=time.time(),
             visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
-        self._stopping = threading.Event()
-        self._samplers: list[threading.Thread] = []
+        self._samplers = Samplers(self.write)
 
     def _beside(self, name: str) -> Path:
         return self.folder / journal.FOLDER / name
@@ -58,25 +51,14 @@ class Recording:
     def sample(self, pid: int, command: list[str]) -> None:
         if not wins(self._beside(journal.of_this_host(journal.SAMPLER))):
             return
-        tasks = self._beside(journal.of_this_host(journal.TASKS))
-        # A thread each: a driver call can hang, and must take nothing else with it.
-        for what, source in (
-            ("GPU readings", _gpus),
-            ("host readings", lambda: _host(pid, tasks)),
-            ("the run's conditions", lambda: _conditions(command)),
-        ):
-            sampler = threading.Thread(target=self._guard, args=(what, source), daemon=True)
-            sampler.start()
-            self._samplers.append(sampler)
+        self._samplers.follow_a_job(pid, self._beside(journal.of_this_host(journal.TASKS)), command)
 
     def note(self, name: str, /, **fields: object) -> None:
-        self._write([(name, fields)])
+        self.write([(name, fields)])
 
     def finish(self, returncode: int | None) -> None:
-        self._write([("exit", {"unix_s": time.time(), "returncode": returncode})])
-        self._stopping.set()
-        for sampler in self._samplers:
-            sampler.join(STUCK_SAMPLER_S)
+        self.note("exit", unix_s=time.time(), returncode=returncode)
+        self._samplers.stop()
         with contextlib.suppress(OSError):
             self._writer.publish()
         wins(self._beside(self._name + ENDED))
@@ -110,43 +92,8 @@ class Recording:
             (self.folder / journal.FOLDER).rmdir()
             self.folder.rmdir()
 
-    def _guard(self, what: str, source: Callable[[], Iterator[Notes]]) -> None:
+    def write(self, notes: Notes) -> None:
         try:
-            self._record(source)
-        except Exception as error:  # noqa: BLE001  (No traceback of ours in the job's output.)
-            self._write([("gap", {"what": what, "why": f"{type(error).__name__}: {error}"})])
-
-    def _record(self, source: Callable[[], Iterator[Notes]]) -> None:
-        started_s, period_s = time.monotonic(), EARLY_PERIOD_S
-        for notes in source():
-            stamp = {"unix_s": round(time.time(), 3), "period_s": period_s}
-            self._write([(name, {**stamp, **fields}) for name, fields in notes])
-            if time.monotonic() - started_s > EARLY_FOR_S:
-                period_s = LATE_PERIOD_S
-            if self._stopping.wait(period_s):
-                return
-
-    def _write(self, notes: Notes) -> None:
-        try:
-            self._writer.append(b"".join(journal.note(name, **fields) for name, fields in notes))
+            self._writer.append(journal.notes(notes))
         except OSError:
-            self._stopping.set()  # The job's probe meets the same disk, and warns.
-
-
-# Imported on the samplers' threads, so that the job is not kept waiting.
-def _gpus() -> Iterator[Notes]:
-    from whyidle.launch.gpus import sample_gpus
-
-    return sample_gpus()
-
-
-def _conditions(command: list[str]) -> Iterator[Notes]:
-    from whyidle.launch.conditions import conditions_of, revision
-
-    yield [("conditions", {"found": {**conditions_of(command), **revision()}})]
-
-
-def _host(pid: int, tasks: Path) -> Iterator[Notes]:
-    from whyidle.launch.host import sample_host
-
-    return sample_host(pid, tasks)
+            self._samplers.stop(wait_s=0)  # The job's probe meets the same disk, and warns.

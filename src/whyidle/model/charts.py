@@ -25,6 +25,7 @@ class Slice(NamedTuple):
 class Course:
     """Each point is a stretch of steps."""
 
+    host: str
     first_steps: list[int]  # From 1. This and `unix_s` end with one more, for the last one's end.
     unix_s: list[float]
     phases_ms: dict[str, list[float]]  # Means.

@@ -62,6 +62,18 @@ class Fetches:
 
 
 @dataclass(frozen=True)
+class Forgotten:
+    """What came before a timeline's first mark. A live view keeps only the latest marks."""
+
+    steps: int = 0
+    warmup_steps: int = 0
+    rounds: int = 0  # The steps that held a collective.
+    collectives: int = 0
+    longest_pause_us: int = 0
+    fetches: dict[int, int] = field(default_factory=dict)  # By the key of a pass.
+
+
+@dataclass(frozen=True)
 class Timeline:
     """One thread's marks, in order. Segment `i` lasts from mark `i` to mark `i + 1`."""
 
@@ -72,6 +84,8 @@ class Timeline:
     stamps: Stamps | None = None
     samples: Samples | None = None
     fetches: Fetches | None = None
+    lane: int = 0
+    forgotten: Forgotten = Forgotten()
 
     def __len__(self) -> int:
         return len(self.code)
@@ -242,6 +256,7 @@ class Gpu:
     pcie_generation: int | None = None
     pcie_lanes: int | None = None
     host: str | None = None  # Only in a log of several hosts.
+    programs: tuple[str, ...] = ()  # On it now. Only a watched machine has them.
 
 
 @dataclass
@@ -273,6 +288,7 @@ class Run:
     gaps: list[Gap] = field(default_factory=list)
     conditions: dict[str, str] = field(default_factory=dict)
     scrapes: list[Scrape] = field(default_factory=list)  # Of a server that was watched.
+    is_a_machine: bool = False  # It was watched with no job.
     hang_after_s: float = marks.HANG_AFTER_S
     nodes: dict[str, Node] = field(default_factory=dict)  # By host name, if there are several.
 

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from whyidle import journal, marks
-from whyidle.model.run import Ints, Series, Stamps, Timeline, UnreadableError
+from whyidle.model.run import Forgotten, Ints, Series, Stamps, Timeline, UnreadableError
 
 BLOCKS_AT_ONCE = 512  # Decoding has a cost for each call, and needs memory for each row.
+MARK_COLUMNS = {journal.STAMPS: 0, journal.SAMPLES: 1, journal.FETCHES: 1}
 _NAME_AT = len(b'K{"note":"')  # K is the kind.
 
 
@@ -31,17 +32,26 @@ class Contents:
     """Blocks are decoded each time that they are asked for, since most never are in a large run."""
 
     def __init__(self, data: bytes = b"") -> None:
-        bodies, self.damaged = journal.blocks(data)
-        notes: defaultdict[bytes, list[bytes]] = defaultdict(list)
-        tables: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        self.damaged = False
+        self._notes: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        self._tables: defaultdict[tuple[int, int], list[bytes]] = defaultdict(list)  # Lane, kind.
+        self._starts: dict[int, tuple[int, Forgotten]] = {}  # Of lanes that begin past row 0.
+        self.add(data)
+
+    def add(self, data: bytes) -> int:
+        """Returns how many bytes were used. The rest is a block that is not whole yet."""
+        bodies, damaged, end = journal.blocks(data)
+        self.damaged |= damaged
+        notes, tables = self._notes, defaultdict(list)
         note, prefix = journal.NOTE, journal.KIND_AND_LANE_BYTES
         for body in bodies:
             if body[0] == note:
                 notes[body[_NAME_AT : body.find(b'"', _NAME_AT)]].append(body)
             else:
                 tables[body[:prefix]].append(body)
-        self._notes = notes
-        self._tables = {(key[1:], key[0]): its for key, its in tables.items()}
+        for key, its in tables.items():
+            self._tables[int.from_bytes(key[1:], "little"), key[0]] += its
+        return end
 
     def __bool__(self) -> bool:
         return bool(self._notes or self._tables)
@@ -59,50 +69,61 @@ class Contents:
         if not any(kind == journal.MARKS for _, kind in self._tables):
             return None
         return max(
-            int(_decode(bodies[-1:], kind)[0][0, -1])
+            int(decode(bodies[-1:], kind)[0][0, -1])
             for (_, kind), bodies in self._tables.items()
             if kind in (journal.MARKS, journal.SAMPLES)
         )
 
     def lanes(self, with_causes: bool = True) -> Iterator[Lane]:
         for lane in dict.fromkeys(lane for lane, _ in self._tables):
-            columns = _marks(self._tables.get((lane, journal.MARKS), []))
-            count = len(columns[0]) if columns else 0
-            stamps = self._rows(lane, journal.STAMPS, 0, count)
+            first_row, forgotten = self._starts.get(lane, (0, Forgotten()))
+            columns = _marks(self._tables.get((lane, journal.MARKS), []), first_row)
+            rows = range(first_row, first_row + (len(columns[0]) if columns else 0))
+            stamps = self._rows(lane, journal.STAMPS, rows)
             timeline = None
             if columns:
                 host_us, code, key, size = columns
                 stamped = None if stamps is None else Stamps(*stamps)
-                timeline = Timeline(host_us, code, key, size, stamped)
+                timeline = Timeline(
+                    host_us, code, key, size, stamped, lane=lane, forgotten=forgotten
+                )
             samples, fetches = (
-                self._rows(lane, kind, 1, count) if with_causes else None
+                self._rows(lane, kind, rows) if with_causes else None
                 for kind in (journal.SAMPLES, journal.FETCHES)
             )
             yield Lane(timeline, samples, fetches)
 
-    def _rows(self, lane: bytes, kind: int, mark_column: int, mark_count: int) -> Ints | None:
-        """Less those that refer to marks which a torn file has lost."""
-        pieces = [_decode(some, kind)[0] for some in _batched(self._tables.get((lane, kind), []))]
+    def _rows(self, lane: int, kind: int, marks_kept: range) -> Ints | None:
+        """Less those that refer to marks which were forgotten, or which a torn file has lost."""
+        pieces = [decode(some, kind)[0] for some in _batched(self._tables.get((lane, kind), []))]
         if not pieces:
             return None
         rows = np.concatenate(pieces, axis=1)
-        kept = rows[mark_column] < mark_count
+        mark = rows[MARK_COLUMNS[kind]]
+        kept = mark < marks_kept.stop
+        if marks_kept.start:
+            mark -= marks_kept.start
+            kept &= mark >= 0
         return rows if kept.all() else rows[:, kept] if kept.any() else None
 
 
 def read_journal(path: Path, most_bytes: int = -1) -> Contents:
     with path.open("rb") as file:
         contents = Contents(file.read(most_bytes))
-    version = contents.last("header").get("version", journal.VERSION)
-    if version > journal.VERSION:
-        raise UnreadableError(f"{path}: recorded by a newer whyidle (format {version}); upgrade")
+    check_version(contents, path)
     return contents
 
 
-def _marks(bodies: list[bytes]) -> list[Any]:
-    pieces, next_row = [], 0
+def check_version(contents: Contents, path: Path) -> None:
+    version = contents.last("header").get("version", journal.VERSION)
+    if version > journal.VERSION:
+        raise UnreadableError(f"{path}: recorded by a newer whyidle (format {version}); upgrade")
+
+
+def _marks(bodies: list[bytes], next_row: int) -> list[Any]:
+    pieces = []
     for some in _batched(bodies):
-        rows, starts, first_rows = _decode(some, journal.MARKS)
+        rows, starts, first_rows = decode(some, journal.MARKS)
         runs = np.flatnonzero(np.append(True, np.diff(first_rows) != np.diff(starts)))
         for first_row, run in zip(
             first_rows[runs], np.split(rows, starts[runs[1:]], 1), strict=True
@@ -133,7 +154,7 @@ def series_of(samples: list[dict[str, Any]]) -> Series | None:
     return Series(columns.pop("unix_s"), columns)
 
 
-def _decode(bodies: list[bytes], kind: int) -> tuple[Ints, Ints, Ints]:
+def decode(bodies: list[bytes], kind: int) -> tuple[Ints, Ints, Ints]:
     """The blocks' columns; where each block starts in them; and the first row that each names."""
     columns = journal.COLUMNS[kind]
     first_rows, planes = zip(*map(journal.read_table, bodies), strict=True)

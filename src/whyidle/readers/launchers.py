@@ -21,12 +21,16 @@ class Launcher:
     host: Series | None
     conditions: dict[str, str]
     scrapes: list[Scrape]
+    is_a_machine: bool
     damaged: bool
     written_unix_s: float
 
 
 def read_launcher(path: Path) -> Launcher:
-    contents = read_journal(path)
+    return launcher_of(read_journal(path), path.stat().st_mtime)
+
+
+def launcher_of(contents: Contents, written_unix_s: float) -> Launcher:
     return Launcher(
         header=contents.last("header"),
         ending=contents.last("exit"),
@@ -37,8 +41,9 @@ def read_launcher(path: Path) -> Launcher:
         conditions=dict(
             sorted(pair for n in contents.all("conditions") for pair in n["found"].items())
         ),
+        is_a_machine=bool(contents.last("machine")),
         damaged=contents.damaged,
-        written_unix_s=path.stat().st_mtime,
+        written_unix_s=written_unix_s,
     )
 
 
@@ -61,13 +66,17 @@ def _gpus(contents: Contents) -> list[Gpu]:
     samples: dict[int, list[dict[str, Any]]] = {}
     for sample in contents.all("gpu"):
         samples.setdefault(sample["index"], []).append(sample)
+    programs = {note["index"]: tuple(note["programs"]) for note in contents.all("gpu_programs")}
     return [
         Gpu(
             card["index"],
             card["uuid"],
             card["title"],
             series,
-            *map(card.get, ("nvlinks", "pcie_generation", "pcie_lanes")),
+            card.get("nvlinks"),
+            card.get("pcie_generation"),
+            card.get("pcie_lanes"),
+            programs=programs.get(card["index"], ()),
         )
         for card in contents.all("gpu_card")
         if (series := series_of(samples.get(card["index"], [])))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,11 +29,16 @@ def read_processes(
     cwds: dict[str, str],
     digest: Digest | None,
     on_damage: Callable[[Path], None],
+    held: Mapping[Path, Contents] | None,
 ) -> list[Process]:
     """`cwds` has each host's working directory."""
+
+    def contents_of(path: Path, most_bytes: int = -1) -> Contents:
+        return held[path] if held else read_journal(path, most_bytes)
+
     worker_paths, others = {}, []
     for path in paths:
-        start = ProcessReader(read_journal(path, WORKER_NOTE_WITHIN_BYTES), cwds)
+        start = ProcessReader(contents_of(path, WORKER_NOTE_WITHIN_BYTES), cwds)
         if start.is_worker:
             worker_paths[start.host, start.pid] = path
         else:
@@ -43,14 +48,15 @@ def read_processes(
     def worker(host: str, pid: int) -> Worker | None:
         if (host, pid) not in worker_paths:
             return None
-        contents = read_journal(worker_paths[host, pid])
+        contents = contents_of(worker_paths[host, pid])
         if contents.damaged:
             on_damage(worker_paths[host, pid])
         return ProcessReader(contents, cwds).as_worker()
 
     is_large = len(others) > MANY_FILES
     # A large run's journals would not all fit in memory, so they are read again when needed.
-    load = read_journal if is_large else functools.cache(read_journal)
+    load: Callable[[Path], Contents] = read_journal if is_large else functools.cache(read_journal)
+    load = contents_of if held else load
 
     def unpack(path: Path, process: Process, with_causes: bool) -> Process:
         return ProcessReader(load(path), cwds).unpack(process, worker, with_causes)
@@ -58,9 +64,8 @@ def read_processes(
     read = functools.partial(_read, load=load, cwds=cwds, digest=digest if is_large else None)
     processes = {}
     failures: dict[tuple[str, int], tuple[int, dict[str, Any]]] = {}
-    for path, (process, its, is_worker, damaged) in zip(
-        others, read_each(read, others), strict=True
-    ):
+    results = map(read, others) if held else read_each(read, others)
+    for path, (process, its, is_worker, damaged) in zip(others, results, strict=True):
         if damaged and not is_worker:
             on_damage(path)
         if process and is_worker:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -11,7 +12,8 @@ import psutil
 from whyidle import journal
 from whyidle.model.report import Gap
 from whyidle.model.run import Node, Run
-from whyidle.readers.launchers import Launcher, nodes_of, read_launcher
+from whyidle.readers.journals import Contents
+from whyidle.readers.launchers import Launcher, launcher_of, nodes_of, read_launcher
 from whyidle.readers.parallel import read_each
 from whyidle.readers.processes import Digest, read_processes
 from whyidle.units import signal_name
@@ -26,8 +28,10 @@ def journals_in(folder: Path) -> list[Path]:
     return sorted((folder / journal.FOLDER).glob("*" + journal.SUFFIX))
 
 
-def read_run(*folders: Path, digest: Digest | None = None) -> Run:
-    """Several folders are those of one job's nodes."""
+def read_run(
+    *folders: Path, digest: Digest | None = None, held: Mapping[Path, Contents] | None = None
+) -> Run:
+    """Several folders are those of one job's nodes. `held` takes the place of their files."""
     run = Run()
 
     def note_damage(path: Path) -> None:
@@ -35,10 +39,14 @@ def read_run(*folders: Path, digest: Digest | None = None) -> Run:
         run.gaps.append(Gap(what="part of the run", why=why))
 
     # One journal may be in several folders. The longest copy is read.
-    paths = sorted((p for folder in folders for p in journals_in(folder)), key=_size)
+    paths = sorted(held or (p for folder in folders for p in journals_in(folder)), key=_size)
     own = [path for path in paths if path.match(journal.LAUNCHERS)]
     by_header = {}
-    for path, launcher in zip(own, read_each(read_launcher, own), strict=True):
+    if held:
+        read = [launcher_of(held[path], _written_unix_s(path)) for path in own]
+    else:
+        read = read_each(read_launcher, own)
+    for path, launcher in zip(own, read, strict=True):
         by_header[repr(launcher.header)] = launcher
         if launcher.damaged:
             note_damage(path)
@@ -46,13 +54,14 @@ def read_run(*folders: Path, digest: Digest | None = None) -> Run:
     headers = [launcher.header for launcher in launchers if launcher.header]
     others = {path.name: path for path in paths if not path.match(journal.LAUNCHERS)}
     cwds = {header["host"]: header["cwd"] for header in headers}
-    run.processes = read_processes(sorted(others.values()), cwds, digest, note_damage)
+    run.processes = read_processes(sorted(others.values()), cwds, digest, note_damage, held)
     run.processes.sort(key=lambda process: process.started_unix_s)
     if headers:
         run.name, run.cwd = headers[0]["name"], headers[0]["cwd"]
         run.hang_after_s = headers[0].get("hang_after_s", run.hang_after_s)
     run.conditions = next((its.conditions for its in launchers if its.conditions), {})
     run.scrapes = next((its.scrapes for its in launchers if its.scrapes), [])
+    run.is_a_machine = any(its.is_a_machine for its in launchers)
     gaps = dict.fromkeys(gap for launcher in launchers for gap in launcher.gaps)
     run.gaps += [Gap(what=what, why=why) for what, why in gaps]
     nodes = nodes_of(launchers, run.processes)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from whyidle.model.live import Dial
 from whyidle.model.report import Report, working_util_pct
 from whyidle.render.style import printable
 
 _HELP = {
     "finding_speedup": "A finding's forecast gain, or 1 if it has none",
+    "running": "1 until the job ends",
     "steps": "Steps so far",
     "step_seconds": "Wall time of a step after warm-up",
     "phase_seconds": "Mean time of a step's phase",
     "samples_per_second": "Of one rank",
     "rank_waiting_seconds": "Mean time in a step that a rank waits for others",
     "gpu_utilization_ratio": "While the job was at work",
+    "gpu_latest_utilization_ratio": "The latest reading",
     "gpu_power_watts": "Mean",
     "gpu_memory_bytes": "Peak",
     "request_seconds": "Latency of inference",
@@ -28,7 +31,8 @@ _HELP = {
 Sample = tuple[str, dict[str, object], float | None, float]
 
 
-def _samples(report: Report) -> Iterator[Sample]:
+def _samples(report: Report, dials: Sequence[Dial]) -> Iterator[Sample]:
+    yield "running", {}, report["status"] == "running", 1
     for found in report["findings"]:
         labels: dict[str, object] = {"kind": found["kind"], "cause": found["cause"]}
         labels |= {"severity": found["severity"], "where": found["where"], "rank": found["rank"]}
@@ -47,23 +51,22 @@ def _samples(report: Report) -> Iterator[Sample]:
         yield "gpu_utilization_ratio", labels, working_util_pct(gpu), 1e-2
         yield "gpu_power_watts", labels, gpu["power_w_mean"], 1
         yield "gpu_memory_bytes", labels, gpu["memory_used_bytes_max"], 1
+    for dial in dials:
+        labels = {"gpu": dial.index, "host": dial.host}
+        yield "gpu_latest_utilization_ratio", labels, dial.latest.get("util_pct"), 1e-2
     if serving := report["serving"]:
         yield "decode_tokens_per_second", {}, serving["decode_tokens_per_s"], 1
         parts = {"queue": serving["queue_ms"], "ttft": serving["ttft_ms"], "e2e": serving["e2e_ms"]}
         for part, latency in parts.items():
+            times_ms = cast(dict[str, float | None], latency)
             for statistic in ("mean", "median", "p95", "p99"):
                 labels = {"part": part, "statistic": statistic}
-                yield (
-                    "request_seconds",
-                    labels,
-                    cast(dict[str, float | None], latency)[statistic],
-                    1e-3,
-                )
+                yield "request_seconds", labels, times_ms[statistic], 1e-3
 
 
-def render_prometheus(report: Report, run: str) -> str:
+def render_prometheus(report: Report, run: str, dials: Sequence[Dial] = ()) -> str:
     registry, gauges = CollectorRegistry(), dict[str, Gauge]()
-    for name, own, value, factor in _samples(report):
+    for name, own, value, factor in _samples(report, dials):
         labels = {"run": run, "script": report["job"]["name"], **own}
         if value is not None:
             if name not in gauges:

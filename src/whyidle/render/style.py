@@ -14,7 +14,11 @@ WIDTH, BAR_WIDTH = 80, 44
 _UNSAFE = ("Cc", "Cs", "Zl", "Zp")  # Controls, undecodable bytes and line breaks.
 _BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(us|ms|s|min|h|MiB|GiB|GB/s)\b)")
 _GLUE = "\0"  # A space that lines do not break at. Printable text holds none.
-_COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1;32"}
+# Those of phases are the nearest to the page's.
+_PHASES = {"input": 214, "h2d": 175, "forward": 74, "backward": 31, "optimizer": 36}
+_PHASES |= {"collective": 184, "residual": 166}
+_COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1;32", "name": "1", "quiet": "2"}
+_COLOURS |= {phase: f"38;5;{number}" for phase, number in _PHASES.items()}
 _TITLES = {
     "LOW_GPU_UTILIZATION": "LOW GPU UTIL",
     "MODERATE_GPU_UTILIZATION": "MODERATE GPU UTIL",
@@ -34,8 +38,8 @@ class Style:
         unicode = "utf" in (stream.encoding or "").lower()
         return cls(colour and os.environ.get("TERM") != "dumb", "█" if unicode else "#")
 
-    def paint(self, text: str, severity: str) -> str:
-        return f"\x1b[{_COLOURS[severity]}m{text}\x1b[0m" if self.colour else text
+    def paint(self, text: str, role: str) -> str:
+        return f"\x1b[{_COLOURS[role]}m{text}\x1b[0m" if self.colour else text
 
     def bar(self, share: float, width: int) -> str:
         return (self.block * round(min(max(share, 0), 1) * width)).ljust(width)
@@ -56,10 +60,10 @@ def printable(text: str) -> str:
     )
 
 
-def paragraph(label: str, text: str) -> list[str]:
+def paragraph(label: str, text: str, width: int = WIDTH) -> list[str]:
     lines = textwrap.wrap(
         _BEFORE_A_UNIT.sub(_GLUE, printable(text)),
-        WIDTH,
+        max(width, len(label) + 1),
         initial_indent=label,
         subsequent_indent=" " * len(label),
         break_on_hyphens=False,

@@ -20,7 +20,7 @@ from whyidle.model.report import (
 )
 from whyidle.render import files
 from whyidle.render.serving import serving_lines, setup_text
-from whyidle.render.style import Style, paragraph, title
+from whyidle.render.style import WIDTH, Style, paragraph, title
 from whyidle.units import count, duration, milliseconds, money, number, ranks
 
 SCREEN_LINES = 23  # One is left for the prompt or the run folder's path.
@@ -104,7 +104,7 @@ def _ending(report: Report) -> str:
 
 
 def render_finding(found: Finding, style: Style) -> str:
-    return "\n".join(_in_full(found, style)) + "\n"
+    return "\n".join(in_full(found, style)) + "\n"
 
 
 def blamed_ranks(found: Finding) -> str:
@@ -112,27 +112,34 @@ def blamed_ranks(found: Finding) -> str:
     return f" on {ranks(blamed)}" if blamed else ""
 
 
-def _in_full(verdict: Finding, style: Style) -> list[str]:
+def headline_of(found: Finding) -> str:
+    return f"{title(found['kind'])}{blamed_ranks(found)}: {found['headline']}"
+
+
+def in_full(verdict: Finding, style: Style, width: int = WIDTH) -> list[str]:
     name = title(verdict["kind"])
-    lines = paragraph("", f"{name}{blamed_ranks(verdict)}: {verdict['headline']}")
+    lines = paragraph("", headline_of(verdict), width)
     lines[0] = lines[0].replace(name, style.paint(name, verdict["severity"]), 1)
-    lines += paragraph("Why:  ", verdict["evidence"])
+    lines += paragraph("Why:  ", verdict["evidence"], width)
     if verdict["where"] and verdict["where"] not in verdict["evidence"] + verdict["fix"]:
-        lines += paragraph("At:   ", verdict["where"])
-    lines += paragraph("Fix:  ", verdict["fix"])
-    return lines + paragraph("Gain: ", _gain(verdict))
+        lines += paragraph("At:   ", verdict["where"], width)
+    lines += paragraph("Fix:  ", verdict["fix"], width)
+    return lines + paragraph("Gain: ", _gain(verdict), width)
 
 
 def _verdict(report: Report, style: Style) -> list[str]:
-    lines = _in_full(report["verdict"], style)
-    others = [
-        found
-        for found in report["findings"][1:]
-        if found.get("ranks") or not 0 < (found["speedup"] or 0) < 1.05
-    ]
-    lines += paragraph("Also: ", "; ".join(map(_in_brief, others)))
+    lines = in_full(report["verdict"], style)
+    lines += paragraph("Also: ", other_findings(report))
     hardware = report.get("hardware")
     return lines + paragraph("A faster GPU? ", hardware["answer"] if hardware else "")
+
+
+def other_findings(report: Report) -> str:
+    return "; ".join(
+        _in_brief(found)
+        for found in report["findings"][1:]
+        if found.get("ranks") or not 0 < (found["speedup"] or 0) < 1.05
+    )
 
 
 def facts_of(found: Finding) -> dict[str, str]:

@@ -9,11 +9,13 @@ from statistics import fmean
 import numpy as np
 
 from whyidle.analysis import machine
+from whyidle.analysis.charts import chart_readings
 from whyidle.analysis.health import Health, active_stretch, measure_health
 from whyidle.analysis.series import FEWEST_SAMPLES, Window, during, mean_of
+from whyidle.model.charts import Charts
 from whyidle.model.log import Log
-from whyidle.model.report import Finding, Gap, Report, Topology
-from whyidle.model.run import Gpu, Series
+from whyidle.model.report import Finding, Gap, Input, Report, Topology
+from whyidle.model.run import Gpu, Run, Series
 from whyidle.rules.blank import blank_report, plain
 from whyidle.rules.finding import finding
 from whyidle.rules.health import FULL_UTIL_PCT, health_findings, name_of
@@ -64,6 +66,27 @@ def diagnose_logs(logs: list[Log]) -> Report:
         gaps.append(Gap(what=count(len(hosts) - 1, "vmstat log"), why="Only the first is read."))
     gaps.append(Gap(what="steps and lines", why="A log shows neither. `whyidle run` does."))
     return plain(report)
+
+
+def diagnose_machine(run: Run, charts: Charts | None) -> Report:
+    """What `whyidle watch` saw with no job is a log like any other."""
+    report = diagnose_logs([Log("a machine's readings", run.gpus, host=run.host, gaps=run.gaps)])
+    report["status"] = run.status
+    report["inputs"] = [Input(name=run.name or "this", format="a machine that was watched")]
+    if run.started_unix_s and run.ended_unix_s:
+        report["stages_s"]["total"] = run.ended_unix_s - run.started_unix_s
+    if report["verdict"]["kind"] == "INCOMPLETE_DATA":
+        why = " ".join(gap["why"] for gap in run.gaps)
+        if not run.gpus:
+            found = incomplete("there are no GPU readings.", why, "`whyidle doctor` says more.")
+        elif all(gpu["util_pct_mean"] is None for gpu in report["gpus"]):
+            found = incomplete("the driver gives no utilization.", "It does not under MIG.", "")
+        else:
+            found = incomplete("too few readings to judge.", "", "")
+        report["verdict"] = report["findings"][0] = found
+    if charts is not None:
+        charts.readings = chart_readings(run.gpus, run.host, [])
+    return report
 
 
 def _joined(logs: list[Log]) -> list[Gpu]:
@@ -162,7 +185,7 @@ def _spare(unused: list[Health], others_work: bool) -> Iterator[Finding]:
             "GPU_UNUSED",
             "warning" if len(unused[0].gpu.series.unix_s) >= FEWEST_SAMPLES else "info",
             headline=f"{count(len(unused), 'GPU')} did no work.",
-            evidence=f"{names} stayed idle throughout the log.",
+            evidence=f"{names} stayed idle throughout.",
             fix="Train on all of them with torchrun and DistributedDataParallel, or rent fewer."
             if others_work
             else "If a job was running, check torch.cuda.is_available() and model.to(device). "

@@ -1,15 +1,11 @@
-// Draws `data`, which the page defines: the charts that share the time axis, and the heat map.
+// Draws the data that the page holds: the charts that share the time axis, and the heat map.
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const shown = (value) => value == null ? "–" : value.toLocaleString("en", {maximumFractionDigits: value < 10 ? 2 : 1});
 const LINE_COLOURS = ["forward", "input", "optimizer", "h2d", "backward", "residual", "collective", "other"];
 const EVENT_SIGNS = {"warm-up": "▼", checkpoint: "■", validation: "●"};
 
-const {course, readings, heat} = data;
-const allTimes = [course, ...readings].filter(Boolean).map((chart) => chart.unix_s);
-const originS = Math.min(...allTimes.map((times) => times[0]));
-const endS = Math.max(...allTimes.map((times) => times.at(-1))) - originS;
-const plots = [];
+let data, course, originS, endS, plots = [];
 
 function clock(timeS, spacingS = 0.01) {
   if (timeS > 0 && spacingS >= 60) {
@@ -73,7 +69,7 @@ function addSteps() {
       value: (self, top, number, index) => index == null ? "–" : shown(times[last(index)]),
     });
   }
-  if (course.first_steps.at(-1) > count + 1) {
+  if (course.first_steps.at(-1) - course.first_steps[0] > count) {
     values.push(closed(course.slowest_ms));
     series.push({label: "slowest", paths, stroke: () => colour("text"), width: 1, points: {show: false}, value: (self, ms) => shown(ms)});
   }
@@ -125,8 +121,18 @@ function addHeat({rows, own_ms}) {
   document.getElementById("heat").append(labels, canvas, readout);
 }
 
-if (course) addSteps();
-readings.forEach(addReadings);
-if (heat) addHeat(heat);
+function draw() {
+  plots.splice(0).forEach((plot) => plot.destroy());
+  data = JSON.parse(document.getElementById("data").textContent);
+  course = data.course;
+  const allTimes = [course, ...data.readings].filter(Boolean).map((chart) => chart.unix_s);
+  originS = Math.min(...allTimes.map((times) => times[0]));
+  endS = Math.max(...allTimes.map((times) => times.at(-1))) - originS;
+  if (course) addSteps();
+  data.readings.forEach(addReadings);
+  if (data.heat) addHeat(data.heat);
+}
+
+draw();
 addEventListener("resize", () => plots.forEach((plot) => plot.setSize({width: plot.root.parentNode.clientWidth, height: plot.height})));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => plots.forEach((plot) => plot.redraw()));

@@ -42,20 +42,22 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "figur
     return tag("div.scroll", tag(f"table.{kind}", header, tag("tbody", *body))) if body else None
 
 
-def page(title: str, body: Iterable[str | None], data: object = None) -> str:
+def page(title: str, body: Iterable[str | None], data: object = None, is_live: bool = False) -> str:
     def asset(name: str) -> str:
         return (_HERE / name).read_text(encoding="utf-8")
 
-    styles, scripts = asset("page.css"), ""
+    styles, scripts, policy = asset("page.css"), "", _POLICY + "; connect-src 'self'" * is_live
     if data is not None:
         styles = asset("uplot/uPlot.min.css") + styles
         text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
         library = f"/*! {asset('uplot/LICENSE')} */\n{asset('uplot/uPlot.iife.min.js')}"
-        scripts = f"<script>{library}\nconst data = {text};\n{asset('charts.js')}</script>"
+        own = asset("charts.js") + asset("live.js") * is_live
+        body = [*body, tag("script", Html(text), id="data", type="application/json")]
+        scripts = f"<script>{library}\n{own}</script>"
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         f'<link rel="icon" href="data:,">{tag("title", title)}<style>{styles}</style></head>\n'
         f"<body>{tag('main', *body)}\n{scripts}</body></html>\n"
     )

@@ -4,22 +4,38 @@ from __future__ import annotations
 
 from whyidle.model.charts import Block, Charts, Course
 from whyidle.model.comparison import Comparison
+from whyidle.model.live import View
 from whyidle.model.report import PHASES, Report
-from whyidle.render import comparison, text
+from whyidle.render import comparison, live, text
 from whyidle.render.html import parts
 from whyidle.render.html.markup import Html, card, page, table, tag
 from whyidle.units import count, milliseconds
 
+_DRAWN_OF_A_COURSE = ("first_steps", "unix_s", "phases_ms", "slowest_ms", "events")
+
 
 def render_html(report: Report, charts: Charts) -> str:
-    title, course = text.title_line(report), charts.course
-    others = report["findings"][1:]
+    title = text.title_line(report)
+    has_charts = charts.course or charts.readings or charts.heat
+    body = [tag("p.note", title), *_cards(report, charts)]
+    return page(title, body, _drawn(charts) if has_charts else None)
+
+
+def render_live_html(view: View) -> str:
+    name = view.report["job"]["name"] or view.name
+    state = tag("p.note", tag("b", name), f" {live.state_of(view)}. ", tag("span", id="state"))
+    notices = (tag("p.notice", notice) for notice in live.notices_of(view))
+    body = [state, *notices, *_cards(view.report, view.charts)]
+    return page(f"whyidle: {name}", body, _drawn(view.charts), is_live=True)
+
+
+def _cards(report: Report, charts: Charts) -> list[Html | None]:
+    course, others = charts.course, report["findings"][1:]
     has_a_timeline = course or charts.readings
     note = "Drag to zoom, and double-click to go back."
-    if course and course.first_steps[-1] > len(course.first_steps):
+    if course and course.first_steps[-1] - course.first_steps[0] >= len(course.first_steps):
         note += " Each point is the mean of a stretch of steps; the line is its slowest."
-    body = [
-        tag("p.note", title),
+    return [
         parts.finding(report["verdict"], charts.source, "h1"),
         card("Over the run", tag("div", id="timeline") if has_a_timeline else None, note=note),
         *parts.serving(report["serving"]),
@@ -41,12 +57,15 @@ def render_html(report: Report, charts: Charts) -> str:
             table((), ((g["what"], g["why"]) for g in report["not_measured"]), "words"),
         ),
     ]
-    drawn = {
-        "course": course and {name: x for name, x in vars(course).items() if "lane" not in name},
+
+
+def _drawn(charts: Charts) -> dict[str, object]:
+    course = charts.course
+    return {
+        "course": course and {name: getattr(course, name) for name in _DRAWN_OF_A_COURSE},
         "readings": list(map(vars, charts.readings)),
         "heat": charts.heat and vars(charts.heat),
     }
-    return page(title, body, drawn if has_a_timeline or charts.heat else None)
 
 
 def _lanes(report: Report, course: Course) -> dict[str, list[Block]]:

@@ -1,0 +1,48 @@
+"""How long every GPU has been idle. A command may hang on this, so any doubt starts it again."""
+
+from __future__ import annotations
+
+import time
+
+from whyidle.journal import Notes
+
+LONGEST_GAP_S = 5
+_SIGNS_OF_WORK = ("util_pct", "engine_active_pct", "sm_active_pct")
+
+
+def _now_s() -> float:
+    """Unlike the monotonic clock, this one goes on while the machine is suspended."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class Idleness:
+    def __init__(self) -> None:
+        self.no_gpu: str | None = None  # Why there will never be a reading.
+        self._doubt: str | None = "no reading yet"
+        self._refused: str | None = None
+        self._idle_s: tuple[float, float] | None = None  # The first and the last idle reading.
+
+    def see(self, notes: Notes) -> None:
+        for what, why in ((f["what"], f["why"]) for name, f in notes if name == "gap"):
+            if what == "GPU readings":
+                self.no_gpu = why
+            elif what.startswith("GPU"):
+                self._refused = f"{what} cannot be read"
+        cards = [fields for name, fields in notes if name == "gpu"]
+        if not cards:
+            return
+        unknown = (f"GPU {c['index']} gives no utilization" for c in cards if "util_pct" not in c)
+        self._doubt, now_s = self._refused or next(unknown, None), _now_s()
+        if self._doubt or any(card.get(name) for card in cards for name in _SIGNS_OF_WORK):
+            self._idle_s = None
+        else:
+            first_s, last_s = self._idle_s or (now_s, now_s)
+            self._idle_s = (first_s if now_s - last_s <= LONGEST_GAP_S else now_s), now_s
+
+    def state(self) -> float | str:
+        """The seconds so far, or why they are not being counted."""
+        idle_s = self._idle_s
+        if idle_s is None:
+            return self._doubt or "a GPU is at work"
+        is_fresh = _now_s() - idle_s[1] <= LONGEST_GAP_S
+        return idle_s[1] - idle_s[0] if is_fresh else "the driver does not answer"

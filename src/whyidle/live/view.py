@@ -1,0 +1,60 @@
+"""From the latest part of a run to what every live display shows."""
+
+from __future__ import annotations
+
+from whyidle.analysis.dials import gpu_dial, host_dial, server_dial
+from whyidle.model.charts import Charts
+from whyidle.model.live import View
+from whyidle.model.report import Report
+from whyidle.model.run import Run
+from whyidle.reports import diagnosed
+
+# The device's stamps reach the disk up to two seconds late, and NFS adds as much.
+NOTABLE_PAUSE_S, NOTABLE_PAUSE_STEPS = 6, 3
+
+
+def view_of(run: Run, name: str, is_partial: bool) -> View:
+    report = diagnosed(run, charts := Charts())
+    if is_partial:
+        _drop_what_needs_the_whole_run(report)
+    listed = {(gpu.get("host"), gpu["index"]) for gpu in report["gpus"]}
+    nodes: dict[str | None, Run] = {host: run.on(host) for host in run.nodes}
+    nodes = nodes or {None: run}
+    # Each node's time is that of its newest reading: the watcher's own clock may differ.
+    now_unix_s = run.ended_unix_s or 0
+    steps_s = report["stages_s"]["steady"]
+    return View(
+        report=report,
+        charts=charts,
+        name=name,
+        gpus=[
+            gpu_dial(gpu, host, node.ended_unix_s or 0)
+            for host, node in nodes.items()
+            for gpu in node.gpus
+            if (host, gpu.index) in listed
+        ],
+        host=host_dial(run.host, now_unix_s) if run.host else None,
+        server=server_dial(run.scrapes, now_unix_s) if run.scrapes else None,
+        span_s=(steps_s or _span_of_readings_s(run)) if is_partial else None,
+        stepless_s=_stepless_s(run, report, charts),
+    )
+
+
+def _drop_what_needs_the_whole_run(report: Report) -> None:
+    report["stages_s"].update({"startup": None, "warmup": None, "compile": None})
+    report["progress"] = None
+    for found in (report["verdict"], *report["findings"]):
+        found["saved_s"] = None
+
+
+def _span_of_readings_s(run: Run) -> float | None:
+    return float(run.host.unix_s[-1] - run.host.unix_s[0]) if run.host else None
+
+
+def _stepless_s(run: Run, report: Report, charts: Charts) -> float | None:
+    if report["status"] != "running" or charts.course is None:
+        return None
+    now_unix_s = run.on(charts.course.host).ended_unix_s or 0
+    usual_s = (report["steps"]["time_ms"]["p95"] or 0) / 1000
+    pause_s = now_unix_s - charts.course.unix_s[-1]
+    return pause_s if pause_s > NOTABLE_PAUSE_S + NOTABLE_PAUSE_STEPS * usual_s else None

@@ -1,0 +1,36 @@
+"""What a live view shows: the report on the last minutes, and the latest readings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from whyidle.model.charts import Charts
+from whyidle.model.report import Report
+
+SPAN_S = 120
+
+
+@dataclass(frozen=True)
+class Dial:
+    """A GPU, a host or a server."""
+
+    latest: dict[str, float]  # Less what is unknown or stale.
+    history: list[float | None]  # Of its main reading, for each second.
+    index: int = 0
+    host: str | None = None
+    name: str | None = None
+    programs: tuple[str, ...] = ()
+
+
+@dataclass
+class View:
+    report: Report
+    charts: Charts
+    name: str
+    gpus: list[Dial]
+    host: Dial | None
+    server: Dial | None
+    span_s: float | None  # What the report covers. None if that is the whole run.
+    stepless_s: float | None  # The time since the last step, if that is unusually long.
+    url: str | None = None
+    notices: list[str] = field(default_factory=list)

@@ -1,0 +1,32 @@
+
+// Fetches the page again and again, except while the reader is busy with it.
+
+const REFRESH_MS = 2000;
+
+function isInUse() {
+  const isZoomed = plots.some(({scales: {x}}) => x.min > 0 || x.max < endS);
+  return isZoomed || document.querySelector(".u-over:hover") || !getSelection().isCollapsed;
+}
+
+async function refresh() {
+  const say = (text) => document.getElementById("state").textContent = text;
+  try {
+    const response = await fetch(location.href);
+    const fresh = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
+    if (isInUse()) {
+      say("Paused while you zoom, point or select.");
+    } else if (fresh) {
+      const main = document.querySelector("main");
+      fresh.style.minHeight = `${main.offsetHeight}px`;  // Or the page would jump before its charts are back.
+      main.replaceWith(fresh);
+      draw();
+      await new Promise(requestAnimationFrame);
+      fresh.style.minHeight = "";
+    }
+  } catch {
+    say("whyidle watch does not answer, so this is out of date.");
+  }
+  setTimeout(refresh, REFRESH_MS);
+}
+
+setTimeout(refresh, REFRESH_MS);
