@@ -5,8 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
-from support.cluster import Cluster
-from support.jobs import PRELUDE, ROOT
+from support.cluster import Cluster, Playback
+from support.jobs import PRELUDE, ROOT, wait_until
 from support.servers import Engine
 from support.traces import input_bound
 
@@ -118,6 +118,7 @@ def test_ranks_get_a_heat_map_and_a_long_run_keeps_its_spike(project, opened):
 def test_a_trace(project, opened):
     page = opened("report", input_bound().save(project.path / "trace.json"))
     assert "idle: loading data" in page.locator("main").inner_text()
+    assert "loading data" in hover_and_zoom(page)
 
 
 def test_a_server(project, opened):
@@ -133,6 +134,29 @@ def test_a_comparison(opened):
     page = opened("compare", *(ROOT / f"tests/recorded/format-1{end}" for end in ("", "-causes")))
     assert "the speed for each" in page.locator("h1").inner_text()
     assert page.locator(".lane").count() == 2
+    assert "before" in hover_and_zoom(page)
+
+
+def test_the_live_page_follows_the_run_unless_it_is_zoomed(project, browser):
+    playback, page, troubles = (
+        Playback(Cluster(2, 600), project.path / "run"),
+        browser.new_page(),
+        [],
+    )
+    page.on("pageerror", lambda error: troubles.append(str(error)))
+    playback.advance(0.2)
+    with project.serving("run", "--interval", "0.2") as (_, url):
+        page.on("request", lambda it: it.url == url or troubles.append(it.url))
+        wait_until(lambda: page.goto(url).ok)
+        page.evaluate("() => plots[0].setScale('x', {min: 1, max: 2})")
+        playback.advance(0.9)
+        page.get_by_text("Paused").wait_for()
+        assert page.evaluate("() => course.first_steps.at(-1)") < 200
+        page.locator(".u-over").first.dblclick()
+        page.mouse.move(0, 0)
+        page.wait_for_function("() => course.first_steps.at(-1) > 500")
+    page.get_by_text("out of date").wait_for()
+    assert not troubles
 
 
 def test_a_report_shows_itself_in_a_notebook(project, opened):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from functools import reduce
 from pathlib import Path
 
 from whyidle.analysis.charts import chart_readings
 from whyidle.analysis.traces.account import account_for_trace
-from whyidle.analysis.traces.records import TraceAccount
+from whyidle.analysis.traces.chart import chart_device
+from whyidle.analysis.traces.records import Device, TraceAccount
 from whyidle.model.charts import Readings
 from whyidle.model.log import Foreign, Layout, Log
 from whyidle.model.report import Gap, Input, Report
@@ -23,11 +25,16 @@ from whyidle.rules.traces.diagnose import diagnose_traces
 from whyidle.units import count
 
 
+def _with_2_before_10(file: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(30), file.name)
+
+
 class Imported:
     def __init__(self, layout: Layout, progress: Progress | None) -> None:
         self._layout, self._progress = layout, progress
         self._summary: Report | None = None
         self._accounts: list[TraceAccount] = []
+        self._judged: Device | None = None
         self._logs: list[Log] = []
         self._served: list[Served] = []
         self._inputs: list[Input] = []
@@ -50,7 +57,7 @@ class Imported:
 
     def _add_each(self, files: list[Path]) -> list[str]:
         refusals = []
-        for file in sorted(files, key=lambda file: (len(file.name), file.name)):  # 2 before 10.
+        for file in sorted(files, key=_with_2_before_10):
             try:
                 self._add_file(file, may_be_a_summary=False)
             except UnreadableError as error:
@@ -82,6 +89,9 @@ class Imported:
         self._inputs.append(Input(name=path.name, format=contents.format))
 
     def readings(self) -> list[Readings]:
+        """After `report`. A trace's clock is its own, so it shares no axis with a log."""
+        if self._judged:
+            return chart_device(self._judged)
         gpus = [gpu for log in self._logs for gpu in log.gpus]
         host = next((log.host for log in self._logs if log.host), None)
         return chart_readings(gpus, host, [its for file in self._served for its in file.scrapes])
@@ -91,7 +101,9 @@ class Imported:
             return self._summary
         parts = [run] if run else []
         parts += [diagnose_served(self._served)] if self._served else []
-        parts += [diagnose_traces(self._accounts)] if self._accounts else []
+        if self._accounts:
+            traced, self._judged = diagnose_traces(self._accounts)
+            parts.append(traced)
         parts += [diagnose_logs(self._logs)] if self._logs else []
         report = reduce(combine, parts)
         report["inputs"] = self._inputs

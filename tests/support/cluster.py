@@ -137,3 +137,23 @@ class Cluster:
         notes.append(journal.note("exit", unix_s=header["unix_s"] + length_s + 1, returncode=0))
         writer.append(b"".join(notes))
         writer.close()
+
+
+class Playback:
+    """Copies a finished run piece by piece, so that it seems to go on, on other machines."""
+
+    def __init__(self, cluster, folder):
+        self.folder, self._copied = folder, {}
+        whole = folder.with_name(".whole")
+        cluster.write(lambda node: whole)
+        self._files = {path.name: path.read_bytes() for path in sorted(whole.glob("*/*"))}
+        (folder / journal.FOLDER).mkdir(parents=True)
+
+    def advance(self, share, lag=0.0):
+        """Each file is behind the last by `lag`. Pieces end anywhere, as a reader finds them."""
+        for row, (name, data) in enumerate(self._files.items()):
+            start, stop = self._copied.get(name, 0), round((share - row * lag) * len(data))
+            with (self.folder / journal.FOLDER / name).open("ab") as file:
+                file.write(data[start:stop])
+            self._copied[name] = stop
+        return self

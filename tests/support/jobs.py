@@ -1,5 +1,6 @@
 """Writes small programs and runs them in real processes, bare or under whyidle."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -131,6 +132,16 @@ class Project:
         return subprocess.Popen(
             [*WHYIDLE, *words], cwd=self.path, env=environment(), text=True, **options
         )
+
+    @contextlib.contextmanager
+    def serving(self, *words):
+        """Yields `whyidle watch --web`, and its URL."""
+        streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with self.start("watch", "--web", "--port", "0", *words, **streams) as watch:
+            try:
+                yield watch, next(line for line in watch.stderr if "serving" in line).split()[-1]
+            finally:
+                watch.terminate()
 
     def summary(self, run="run"):
         return json.loads((self.path / run / "final_summary.json").read_text())

@@ -9,6 +9,7 @@ import numpy as np
 from whyidle.analysis.course import stretch_starts
 from whyidle.analysis.team import Team
 from whyidle.model.charts import MOST_POINTS, Heat, Readings
+from whyidle.model.report import Report
 from whyidle.model.run import Gpu, Series
 from whyidle.model.serving import Scrape
 from whyidle.units import ranks
@@ -65,6 +66,18 @@ def _chart(
     if is_thinned:
         grid = np.column_stack([grid, grid + np.diff(grid, append=longest[-1]) / 2]).ravel()
     yield Readings(title, grid.tolist(), drawn)
+
+
+def chart_sides(before: list[Report], after: list[Report]) -> list[Readings]:
+    """Runs differ in length, so each is laid over the same hundred points."""
+    lines: dict[str, list[float | None]] = {}
+    for side, reports in (("before", before), ("after", after)):
+        for number, report in enumerate(reports[: MOST_GPUS // 2], 1):
+            if (progress := report.get("progress")) and (times_ms := progress["stretches_ms"]):
+                at = [min(pct * len(times_ms) // 100, len(times_ms) - 1) for pct in range(101)]
+                lines[side + f" {number}" * (len(reports) > 1)] = [times_ms[row] for row in at]
+    title = "Time for a token, ms" if before[0]["serving"] else "Step time, ms"
+    return [Readings(title, list(map(float, range(101))), lines)] if lines else []
 
 
 def chart_ranks(team: Team | None) -> Heat | None:

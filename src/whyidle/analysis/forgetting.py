@@ -16,6 +16,7 @@ from whyidle.analysis.steps import BY_HAND
 from whyidle.model.run import Forgotten, Process, Timeline
 
 FEWEST_STEPS = 20  # However long they take.
+SHORTEST_SPAN_S = 15  # However many marks that is: ranks reach the disk at different times.
 
 
 def what_to_forget(
@@ -30,8 +31,10 @@ def what_to_forget(
         host_us, edges = ledger.timeline.host_us, ledger.steps.edges
         oldest_us = min(oldest_us, host_us[edges[-FEWEST_STEPS - 1 :][0]])
     for timeline in process.timelines:
-        by_age = min(int(np.searchsorted(timeline.host_us, oldest_us)), len(timeline) - 1)
-        count = max(by_age, len(timeline) - most_marks)
+        least, most = np.searchsorted(
+            timeline.host_us, [oldest_us, newest_us - SHORTEST_SPAN_S * 1e6]
+        )
+        count = int(min(max(least, min(len(timeline) - most_marks, most)), len(timeline) - 1))
         if ledger and timeline is ledger.timeline:
             count, forgotten = _whole_steps(ledger, count)
         else:
@@ -44,9 +47,9 @@ def _whole_steps(ledger: Ledger, count: int) -> tuple[int, Forgotten]:
     timeline, edges = ledger.timeline, ledger.steps.edges
     steps = min(int(np.searchsorted(edges, count)), len(ledger.steps))
     if 0 < steps < len(ledger.steps):
-        # A bare call of whyidle.step() would be taken for the end of one more.
-        is_a_call = ledger.steps.found_by == BY_HAND and not timeline.ends(marks.STEP).any()
-        count = int(edges[steps]) + is_a_call
+        # A call of whyidle.step() at the end of a turn must go with that turn.
+        ends_a_turn = ledger.steps.found_by == BY_HAND and ledger.steps.last_is_whole
+        count = int(edges[steps]) + ends_a_turn
     waits = np.flatnonzero(ledger.phase[edges[0] : edges[steps]] == COLLECTIVE) + edges[0]
     settled = 0 if timeline.forgotten.steps else edges[: UNSETTLED_STEPS + 2][-1]
     return count, _adding(

@@ -6,6 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from whyidle.analysis.charts import chart_sides
 from whyidle.cli.arguments import add_html, add_price, amount
 from whyidle.cli.messages import say, showing_progress, write, write_page
 from whyidle.model.run import UnreadableError
@@ -66,8 +67,10 @@ def main(words: list[str]) -> int:
         say(printable(str(error)))
         return 2
     found = compare(before, after, options.max_step_time_regression_pct)
-    if options.html and not write_page(options.html, render_comparison_as_html(found)):
-        return 2
+    if options.html:
+        page = render_comparison_as_html(found, chart_sides(before, after))
+        if not write_page(options.html, page):
+            return 2
     if options.json:
         write(render_json(found))
     elif options.markdown:

@@ -40,6 +40,7 @@ class Readings:
     title: str
     unix_s: list[float]
     lines: dict[str, list[float | None]]
+    is_stacked: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,35 @@ from typing import cast
 
 import numpy as np
 
-from whyidle.model.report import PHASES, SCHEMA_VERSION, Finding, Job, Report, Stages, Steps, Times
+from whyidle.analysis.uncertainty import stretch_means
+from whyidle.model.report import (
+    PHASES,
+    SCHEMA_VERSION,
+    Finding,
+    Job,
+    Progress,
+    Report,
+    Stages,
+    Steps,
+    Times,
+)
 from whyidle.model.run import Floats
 
 
 def times_of(step_ms: Floats) -> Times:
     median, p95, p99 = map(float, np.percentile(step_ms, (50, 95, 99)))
     return Times(mean=float(step_ms.mean()), median=median, p95=p95, p99=p99)
+
+
+def progress_of(times_ms: Floats) -> Progress:
+    """With nothing on the loss."""
+    return Progress(
+        stretches_ms=stretch_means(times_ms) if len(times_ms) else [],
+        tokens_per_sample=None,
+        loss_passes=[],
+        losses=[],
+        is_scaled=False,
+    )
 
 
 def no_steps() -> Steps:

@@ -23,6 +23,7 @@ from whyidle.model.run import Floats, Mask
 from whyidle.model.trace import KERNEL, Card, Trace
 
 MOST_DEVICES = 64
+SLICES = 500
 # No line is looked for under this share of the time.
 BLAMED_SHARE = 0.02
 
@@ -99,7 +100,17 @@ def _device(feed: Feed, index: int) -> Device:
         work=measure_work(feed, (work.start_us >= edges_us[0]) & (work.start_us <= edges_us[-1])),
         steps=_steps(feed, turns, waits, edges_us, exposed | idle.causes["collective"]),
         loader=_loader(feed, idle.causes["input"]),
+        shares_pct=_shares_pct({"busy": feed.busy, **idle.causes}, edges_us),
     )
+
+
+def _shares_pct(parts: dict[str, Spans], edges_us: Floats) -> dict[str, Floats]:
+    cuts_us, slice_us = np.linspace(edges_us[0], edges_us[-1], SLICES + 1, retstep=True)
+    return {
+        name: 100 * np.diff(spans.before(cuts_us)) / slice_us
+        for name, spans in parts.items()
+        if slice_us > 0 and spans.total_us > 0
+    }
 
 
 def _steady_edges_us(feed: Feed, turns: Turns) -> tuple[Floats, float, Spans]:

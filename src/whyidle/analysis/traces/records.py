@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from whyidle.analysis.traces.blame import Blame
-from whyidle.analysis.traces.idle import (
-    NOT_THE_JOBS,
-)
+from whyidle.analysis.traces.idle import NOT_THE_JOBS
 from whyidle.analysis.traces.kernels import Work
 from whyidle.analysis.traces.spans import Spans
 from whyidle.model.report import Gap
@@ -65,6 +63,7 @@ class Device:
     work: Work
     steps: Steps
     loader: Loader
+    shares_pct: dict[str, Floats]  # Of being busy, and of each cause of idling, over even slices.
 
     @property
     def judged_us(self) -> float:

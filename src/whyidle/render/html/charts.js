@@ -4,10 +4,14 @@ const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${n
 const shown = (value) => value == null ? "–" : value.toLocaleString("en", {maximumFractionDigits: value < 10 ? 2 : 1});
 const LINE_COLOURS = ["forward", "input", "optimizer", "h2d", "backward", "residual", "collective", "other"];
 const EVENT_SIGNS = {"warm-up": "▼", checkpoint: "■", validation: "●"};
+const STACK_COLOURS = ["backward", "input", "h2d", "residual", "collective", "other"];
+const paths = uPlot.paths.stepped({align: 1});
 
 let data, course, originS, endS, plots = [];
 
 function clock(timeS, spacingS = 0.01) {
+  if (data.is_by_share) return `${+timeS.toFixed(1)}%`;
+  if (endS < 2) return `${+(1000 * timeS).toFixed(3)} ms`;
   if (timeS > 0 && spacingS >= 60) {
     const minutes = Math.round(timeS / 60);
     return minutes < 120 ? `${minutes} min` : `${Math.floor(minutes / 60)}h${String(minutes % 60).padStart(2, "0")}`;
@@ -18,7 +22,7 @@ function clock(timeS, spacingS = 0.01) {
 function addPlot(title, height, times, series, values, options = {}) {
   const holder = document.getElementById("timeline");
   const axis = {stroke: () => colour("muted"), grid: {stroke: () => colour("line"), width: 1}, ticks: {show: false}};
-  const incrs = [0.001, 0.01, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 604800];
+  const incrs = [1e-6, 1e-5, 1e-4, 5e-4, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 604800];
   const follow = (plot, key) => {
     const {min, max} = plot.scales.x;
     for (const other of key == "x" ? plots : []) {
@@ -56,19 +60,23 @@ function drawEvents(plot) {
   ctx.restore();
 }
 
+// Each layer is a label, its values and its colour. The top one is painted first.
+function stacked(layers) {
+  const series = [], values = [];
+  for (const [label, own, name] of layers) {
+    values.unshift(own.map((value, index) => value + (values[0]?.[index] ?? 0)));
+    series.unshift({
+      label, paths, width: 0, fill: () => colour(name), stroke: () => colour(name), points: {show: false},
+      value: (self, top, number, index) => index == null ? "–" : shown(own[index]),
+    });
+  }
+  return [series, values];
+}
+
 function addSteps() {
   const count = course.slowest_ms.length, last = (index) => Math.min(index, count - 1);
   const closed = (values) => [...values, values.at(-1)];
-  const paths = uPlot.paths.stepped({align: 1}), series = [], values = [];
-  let tops = course.slowest_ms.map(() => 0);
-  for (const [name, times] of Object.entries(course.phases_ms)) {
-    tops = tops.map((top, index) => top + times[index]);
-    values.unshift(closed(tops));
-    series.unshift({
-      label: name, paths, width: 0, fill: () => colour(name), stroke: () => colour(name), points: {show: false},
-      value: (self, top, number, index) => index == null ? "–" : shown(times[last(index)]),
-    });
-  }
+  const [series, values] = stacked(Object.entries(course.phases_ms).map(([name, times]) => [name, closed(times), name]));
   if (course.first_steps.at(-1) - course.first_steps[0] > count) {
     values.push(closed(course.slowest_ms));
     series.push({label: "slowest", paths, stroke: () => colour("text"), width: 1, points: {show: false}, value: (self, ms) => shown(ms)});
@@ -90,11 +98,16 @@ function addSteps() {
   addPlot(`Step time, ms${signs}`, 250, course.unix_s, series, values, {place, top, draw: drawEvents});
 }
 
-function addReadings({title, unix_s, lines}) {
+function addReadings({title, unix_s, lines, is_stacked}) {
+  if (is_stacked) {
+    const layers = Object.entries(lines).map((line, index) => [...line, STACK_COLOURS[index]]);
+    return addPlot(title, 200, unix_s, ...stacked(layers), {top: () => 100});
+  }
+  const colourOf = (label, index) => data.is_by_share ? (label.startsWith("before") ? "input" : "backward") : LINE_COLOURS[index];
   const series = Object.keys(lines).map((label, index) => ({
-    label, stroke: () => colour(LINE_COLOURS[index]), width: 1.5, spanGaps: true, points: {show: false}, value: (self, value) => shown(value),
+    label, stroke: () => colour(colourOf(label, index)), width: 1.5, spanGaps: true, points: {show: false}, value: (self, value) => shown(value),
   }));
-  addPlot(title, 120, unix_s, series, Object.values(lines), {top: () => title.endsWith("%") ? 102 : null});
+  addPlot(title, data.is_by_share ? 200 : 120, unix_s, series, Object.values(lines), {top: () => title.endsWith("%") ? 102 : null});
 }
 
 function addHeat({rows, own_ms}) {

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from whyidle.model.charts import Block, Charts, Course
+from whyidle.model.charts import Block, Charts, Course, Readings
 from whyidle.model.comparison import Comparison
 from whyidle.model.live import View
 from whyidle.model.report import PHASES, Report
 from whyidle.render import comparison, live, text
+from whyidle.render.files import CAUSES
 from whyidle.render.html import parts
 from whyidle.render.html.markup import Html, card, page, table, tag
 from whyidle.units import count, milliseconds
 
+_HOW_TO_ZOOM = "Drag to zoom, and double-click to go back."
 _DRAWN_OF_A_COURSE = ("first_steps", "unix_s", "phases_ms", "slowest_ms", "events")
 
 
@@ -32,7 +34,7 @@ def render_live_html(view: View) -> str:
 def _cards(report: Report, charts: Charts) -> list[Html | None]:
     course, others = charts.course, report["findings"][1:]
     has_a_timeline = course or charts.readings
-    note = "Drag to zoom, and double-click to go back."
+    note = _HOW_TO_ZOOM
     if course and course.first_steps[-1] - course.first_steps[0] >= len(course.first_steps):
         note += " Each point is the mean of a stretch of steps; the line is its slowest."
     return [
@@ -63,9 +65,14 @@ def _drawn(charts: Charts) -> dict[str, object]:
     course = charts.course
     return {
         "course": course and {name: getattr(course, name) for name in _DRAWN_OF_A_COURSE},
-        "readings": list(map(vars, charts.readings)),
+        "readings": list(map(_labelled, charts.readings)),
         "heat": charts.heat and vars(charts.heat),
     }
+
+
+def _labelled(chart: Readings) -> dict[str, object]:
+    lines = {CAUSES.get(name, name): its for name, its in chart.lines.items()}
+    return {**vars(chart), "lines": lines if chart.is_stacked else chart.lines}
 
 
 def _lanes(report: Report, course: Course) -> dict[str, list[Block]]:
@@ -87,7 +94,7 @@ def _steps(report: Report) -> Html | None:
     return card("Where a step's time goes", phases, note=note + ", ".join(times) + ".")
 
 
-def render_comparison_as_html(found: Comparison) -> str:
+def render_comparison_as_html(found: Comparison, readings: list[Readings]) -> str:
     verdict, (head, *rows) = found["verdict"], comparison.table_of(found)
     severity = comparison.SEVERITIES.get(verdict, "info")
     sides = {"before": found["before"]["figures"], "after": found["after"]["figures"]}
@@ -113,6 +120,8 @@ def render_comparison_as_html(found: Comparison) -> str:
             ),
         ),
         card("A mean step", table((), lanes, "lanes") if has_steps else None),
+        card("Over the runs", tag("div", id="timeline") if readings else None, note=_HOW_TO_ZOOM),
         card("Figures", table(head, ((row[0].replace("  ", "\u2003"), *row[1:]) for row in rows))),
     ]
-    return page(f"whyidle: {verdict}", body)
+    drawn = {**_drawn(Charts(readings=readings)), "is_by_share": True}
+    return page(f"whyidle: {verdict}", body, drawn if readings else None)

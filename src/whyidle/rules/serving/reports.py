@@ -9,11 +9,10 @@ import numpy as np
 from whyidle.analysis.account import Account
 from whyidle.analysis.serving.requests import measure_generation
 from whyidle.analysis.serving.scrapes import Scraped, knee_of, level, measure_scrapes
-from whyidle.analysis.uncertainty import stretch_means
-from whyidle.model.report import Finding, Gap, Progress, Report, Serving
+from whyidle.model.report import Finding, Gap, Report, Serving
 from whyidle.model.run import UnreadableError
 from whyidle.model.serving import Scrape, Served
-from whyidle.rules.blank import blank_report, plain
+from whyidle.rules.blank import blank_report, plain, progress_of
 from whyidle.rules.incomplete import model_unseen
 from whyidle.rules.serving.findings import Seen, serving_findings
 from whyidle.units import count
@@ -32,13 +31,7 @@ def _fill(report: Report, seen: Seen, token_ms: list[float], others: list[Findin
     findings.sort(key=lambda found: (found["kind"] not in _STOPS, found["severity"] == "info"))
     report["serving"], report["findings"], report["verdict"] = seen.serving, findings, findings[0]
     report["hardware"] = None
-    report["progress"] = Progress(
-        stretches_ms=stretch_means(np.array(token_ms)) if token_ms else [],
-        tokens_per_sample=None,
-        loss_passes=[],
-        losses=[],
-        is_scaled=False,
-    )
+    report["progress"] = progress_of(np.array(token_ms))
     known = {"server": seen.serving["source"], "model": seen.serving["model"]}
     report["conditions"] |= {name: value for name, value in known.items() if value}
 

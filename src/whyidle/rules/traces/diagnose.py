@@ -10,25 +10,24 @@ import numpy as np
 from whyidle.analysis.traces import records as traced
 from whyidle.analysis.traces.records import Device, TraceAccount
 from whyidle.analysis.traces.spans import Spans
-from whyidle.analysis.uncertainty import stretch_means
 from whyidle.model.report import (
     PHASES,
     Distributed,
     Gap,
-    Progress,
     Rank,
     Report,
     Steps,
     TracedDevice,
     TraceSummary,
 )
-from whyidle.rules.blank import blank_report, no_steps, plain, times_of
+from whyidle.rules.blank import blank_report, no_steps, plain, progress_of, times_of
 from whyidle.rules.traces.ranks import FEWEST_STEPS, Compared, compare, pace_setter, working_devices
 from whyidle.rules.traces.verdict import findings_on, findings_without_a_device, gaps_of
 from whyidle.units import count, ranks
 
 
-def diagnose_traces(everything: list[TraceAccount]) -> Report:
+def diagnose_traces(everything: list[TraceAccount]) -> tuple[Report, Device | None]:
+    """And the device that it is about."""
     accounts = _latest_of_each_rank(everything)
     devices = [device for account in accounts for device in working_devices(account)]
     compared = compare(devices)
@@ -42,13 +41,7 @@ def diagnose_traces(everything: list[TraceAccount]) -> Report:
         report["steps"] = _steps(focus.steps, "device")
         report["conditions"] = {"gpu": focus.card.name} if focus.card.name else {}
         if len(focus.steps.step_us):
-            report["progress"] = Progress(
-                stretches_ms=stretch_means(focus.steps.step_us / 1000),
-                tokens_per_sample=None,
-                loss_passes=[],
-                losses=[],
-                is_scaled=False,
-            )
+            report["progress"] = progress_of(focus.steps.step_us / 1000)
         report["stages_s"]["startup"] = focus.startup_us / 1e6 or None
         report["stages_s"]["steady"] = focus.window_us / 1e6
         report["stages_s"]["total"] = (focus.startup_us + focus.window_us) / 1e6
@@ -72,7 +65,7 @@ def diagnose_traces(everything: list[TraceAccount]) -> Report:
         )
     report["not_measured"][:0] = (gap for account in accounts for gap in account.gaps)
     report["not_measured"] += _between_ranks(accounts, len(everything), missing, compared)
-    return plain(report)
+    return plain(report), focus
 
 
 def _latest_of_each_rank(accounts: list[TraceAccount]) -> list[TraceAccount]:
