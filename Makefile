@@ -1,17 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test launchers lint benchmarks traces faults tuning servers gpu
+.PHONY: demo test launchers versions lint benchmarks traces faults tuning servers gpu
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 launchers: .venv/dev
 	$(BIN)/python -m pip install 'ray[train]'
 	$(BIN)/pytest -m launchers
+
+# The probe's tests on the oldest Python and torch that whyidle supports, and on the newest.
+PROBE_TESTS := $(patsubst %,tests/test_%.py,accounting api device_causes device_clock failing_hooks \
+	hangs harmless launchers loader_causes mishaps over_time profile residual_causes settings steps \
+	stragglers trial_files)
+TEST_NEEDS := --editable . hypothesis ipython pytest pytest-xdist setuptools tqdm
+
+versions: .venv/oldest/installed .venv/newest/installed
+	status=0; for each in oldest newest; do \
+		.venv/$$each/bin/python -m pytest -n 2 --dist worksteal $(PROBE_TESTS) || status=1; \
+	done; exit $$status
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -61,6 +72,17 @@ $(BIN)/python:
 
 .venv/llama/bin/llama-server: | $(BIN)/python
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/llama -c conda-forge 'llama.cpp=*=cpu*'
+
+.venv/oldest/installed: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) -c conda-forge \
+		python=3.10 'pytorch=2.4.*=cpu*' numpy=1.23 uv
+	$(@D)/bin/uv pip install --python $(@D)/bin/python $(TEST_NEEDS)
+	touch $@
+
+.venv/newest/installed: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) -c conda-forge python uv
+	$(@D)/bin/uv pip install --python $(@D)/bin/python torch $(TEST_NEEDS)
+	touch $@
 
 .venv/hta/installed: | $(BIN)/python
 	$(PYTHON) -m venv .venv/hta

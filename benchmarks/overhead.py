@@ -1,90 +1,165 @@
-"""Measure what whyidle costs a job: bare and wrapped runs, alternating. Uses a GPU if it can."""
+"""Measure what whyidle, and TraceML, cost a job. Uses a GPU if it can.
+
+A shared machine's speed drifts by far more than 1%. So a copy of the job is started under each
+tool, and the copies take turns of 0.2 s, while the others and their tools are stopped.
+"""
 
 import argparse
+import contextlib
+import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-# Layers, their width, and steps.
-MODELS = {"tiny model": (2, 32, 5000), "wide model": (4, 1024, 200), "1,000 modules": (500, 16, 60)}
-WARMUP_STEPS = 10
+import psutil
+from overhead_job import JOBS
+
+from whyidle.analysis.uncertainty import t_975
+
+JOB = Path(__file__).with_name("overhead_job.py")
+BURST_S = 0.2
+SETTLED_AFTER_S = 60  # Until then whyidle samples more often, so that short jobs get a verdict.
+MOST_PCT, MOST_OF_THE_PEERS, MOST_START_AND_EXIT_S = 1, 0.2, 1
+
+# With these, how often glibc gives memory back is no longer luck, which moves a job by up to 20%.
+STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+
+Costs = dict[str, float]  # The bare step in µs, and the median that each tool adds to it.
 
 
-def train(layers: int, width: int, steps: int) -> None:
-    import torch
-    from torch import nn
-
-    torch.set_num_threads(1)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    parts = (part for _ in range(layers) for part in (nn.Linear(width, width), nn.Tanh()))
-    model = nn.Sequential(*parts).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    rows = torch.randn((WARMUP_STEPS + steps) * 32, width)
-    started_s = time.perf_counter()
-    for step, batch in enumerate(torch.utils.data.DataLoader(rows, batch_size=32)):
-        if step == WARMUP_STEPS:
-            steady_s = time.perf_counter()
-        optimizer.zero_grad()
-        loss = model(batch.to(device)).square().mean()
-        loss.backward()
-        optimizer.step()
-    loss.item()
-    now_s = time.perf_counter()
-    print((now_s - steady_s) / steps * 1e6, now_s - started_s)
+def commands(peers: Path | None) -> dict[str, list[object]]:
+    python = peers / "python" if peers else sys.executable
+    whyidle = [sys.executable, "-m", "whyidle", "run", "--", python, JOB]
+    sides = {"bare": [python, JOB], "whyidle": whyidle}
+    traceml = ["env", "WITH_TRACEML=1", "DO_NOT_TRACK=1", f"{peers}/traceml", "run", JOB, "--args"]
+    return {**sides, "TraceML": traceml} if peers else sides
 
 
-def measure(launcher: list[str], model: str) -> tuple[float, float]:
-    """Microseconds a step, and seconds outside the loop."""
-    started_s = time.perf_counter()
-    command = [*launcher, __file__, "--train", model]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    step_us, loop_s = map(float, output.split())
-    return step_us, time.perf_counter() - started_s - loop_s
-
-
-def spread(values: list[float], form: str) -> str:
-    low, middle, high = statistics.quantiles(values, n=4)
-    return f"{middle:{form}} ({low:{form}} to {high:{form}})"
-
-
-def compare(model: str, pairs: int) -> str:
-    bare, wrapped, disk_bytes = [], [], 0
-    for pair in range(pairs):
-        with tempfile.TemporaryDirectory() as run:
-            wrapper = [sys.executable, "-m", "whyidle", "run", "--out", run]
-            sides = [(bare, [sys.executable]), (wrapped, wrapper)]
-            for results, launcher in sides[:: 1 if pair % 2 else -1]:
-                results.append(measure(launcher, model))
-            disk_bytes = sum(file.stat().st_size for file in Path(run).glob("recordings/*"))
-    both = list(zip(bare, wrapped, strict=True))
-    cells = (
-        model,
-        f"{statistics.median(us for us, _ in bare):,.0f}",
-        spread([after[0] - before[0] for before, after in both], "+,.0f"),
-        spread([after[1] - before[1] for before, after in both], "+.2f"),
-        f"{disk_bytes / (MODELS[model][2] + WARMUP_STEPS):.0f}",
+def launch(command: list[object], folder: str) -> subprocess.Popen:
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    return subprocess.Popen(
+        list(map(str, command)), cwd=folder, env=os.environ | STEADY_MALLOC, **quiet
     )
-    return f"| {' | '.join(cells)} |"
 
 
-def main() -> None:
+class Copy:
+    def __init__(self, command: list[object], stack: contextlib.ExitStack) -> None:
+        self._folder, self._stack = stack.enter_context(tempfile.TemporaryDirectory()), stack
+        for name in ("go", "done"):
+            os.mkfifo(f"{self._folder}/{name}")
+        self._process = psutil.Process(stack.enter_context(launch(command, self._folder)).pid)
+        self._family = [self._process]
+
+    def warm_up(self) -> None:
+        self._go = open(f"{self._folder}/go", "w", buffering=1)  # noqa: SIM115
+        self._done = self._stack.enter_context(open(f"{self._folder}/done"))  # noqa: SIM115
+        self.step_us(1)
+
+    def end(self) -> None:
+        self._signal(signal.SIGCONT)
+        self._go.close()
+
+    def _signal(self, number: int) -> None:
+        for process in self._family:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+    def step_us(self, burst_s: float) -> float:
+        self._signal(signal.SIGCONT)
+        print(burst_s, file=self._go)
+        step_us = float(self._done.readline())
+        self._family = [self._process, *self._process.children(recursive=True)]
+        self._signal(signal.SIGSTOP)
+        return step_us
+
+
+def in_turns(names: list[str], count: int) -> Iterator[str]:
+    for turn in range(count):
+        yield from names[:: -1 if turn % 2 else 1]
+
+
+def one_round(sides: dict[str, list[object]], jobs: list[str], turns: int) -> Iterator[Costs]:
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as ending:
+        copies, ready_s = {}, {}
+        for job in jobs:
+            copies[job] = {name: Copy([*command, job], stack) for name, command in sides.items()}
+            for copy in copies[job].values():
+                copy.warm_up()
+                ending.callback(copy.end)
+            ready_s[job] = time.monotonic() + SETTLED_AFTER_S
+        for job in jobs:
+            time.sleep(max(ready_s[job] - time.monotonic(), 0))
+            yield costs_of(copies[job], turns)
+
+
+def costs_of(copies: dict[str, Copy], turns: int) -> Costs:
+    steps_us: dict[str, list[float]] = {name: [] for name in copies}
+    for name in in_turns(list(copies), turns):
+        steps_us[name].append(copies[name].step_us(BURST_S))
+    bare_us = steps_us.pop("bare")
+    added_us = {
+        name: statistics.median(after - before for before, after in zip(bare_us, its, strict=True))
+        for name, its in steps_us.items()
+    }
+    return {"bare": statistics.median(bare_us), **added_us}
+
+
+def start_and_exit_s(sides: dict[str, list[object]], runs: int) -> dict[str, list[float]]:
+    times_s: dict[str, list[float]] = {name: [] for name in sides}
+    for name in in_turns(list(sides), runs):
+        with tempfile.TemporaryDirectory() as folder:
+            began_s = time.perf_counter()
+            if launch([*sides[name], "short"], folder).wait():
+                sys.exit(f"the short job failed under {name}")
+            times_s[name].append(time.perf_counter() - began_s)
+    bare_s = times_s.pop("bare")
+    return {n: [b - a for a, b in zip(bare_s, its, strict=True)] for n, its in times_s.items()}
+
+
+def with_interval(values: list[float], form: str) -> str:
+    mean = statistics.fmean(values)
+    margin = t_975(len(values) - 1) * statistics.stdev(values) / len(values) ** 0.5
+    return f"{mean:{form}} ({mean - margin:{form}} to {mean + margin:{form}})"
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=9, help="runs of each side (default: 9)")
-    parser.add_argument("--train", choices=MODELS, help=argparse.SUPPRESS)
+    parser.add_argument("--peers", type=Path, help="the bin folder of an environment with TraceML")
+    parser.add_argument("--pairs", type=int, default=6, help="fresh starts of each job")
+    parser.add_argument("--turns", type=int, default=30, help="in each start")
+    parser.add_argument("--only", help="the jobs whose names hold this")
     options = parser.parse_args()
-    if options.train:
-        train(*MODELS[options.train])
-        return
-    print(
-        "| Job | Bare step, µs | Added to a step, µs | Added at start and exit, s | Bytes a step |"
-    )
-    print("|---|---|---|---|---|")
-    for model in MODELS:
-        print(compare(model, max(options.pairs, 2)), flush=True)
+    sides, misses = commands(options.peers and options.peers.absolute()), []
+    tools = list(sides)[1:]
+    print("| Job | Bare step, µs |", *(f"{tool}, µs | {tool}, % |" for tool in tools))
+    jobs = [job for job in JOBS if (options.only or "") in job]
+    measured = [list(one_round(sides, jobs, options.turns)) for _ in range(max(options.pairs, 2))]
+    for job, *rounds in zip(jobs, *measured, strict=True):
+        us = {name: [each[name] for each in rounds] for name in sides}
+        pct = {tool: [100 * each[tool] / each["bare"] for each in rounds] for tool in tools}
+        cells = (
+            f"{with_interval(us[t], '+,.0f')} | {with_interval(pct[t], '+.1f')} |" for t in tools
+        )
+        print(f"| {job} | {statistics.fmean(us['bare']):,.0f} |", *cells, flush=True)
+        if job != "tiny model":
+            misses += [job] * (statistics.fmean(pct["whyidle"]) >= MOST_PCT)
+        elif "TraceML" in us:
+            misses += [job] * (sum(us["whyidle"]) > MOST_OF_THE_PEERS * sum(us["TraceML"]))
+    if (options.only or "") in "start and exit":
+        added_s = start_and_exit_s(sides, 2 * max(options.pairs, 2))
+        print("Start and exit, s:", *(f"{t} {with_interval(added_s[t], '+.2f')};" for t in tools))
+        misses += ["start and exit"] * (
+            statistics.fmean(added_s["whyidle"]) >= MOST_START_AND_EXIT_S
+        )
+    if misses:
+        print("Missed the target:", "; ".join(misses))
+    return bool(misses)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -41,12 +41,24 @@ def real(scripts, project):
     return lambda *parts: scripts.run(project, parts, virtual=False)
 
 
+@pytest.fixture
+def quick(scripts, project):
+    """As `project.train`, without the seconds that importing torch takes."""
+    return lambda *parts, **options: scripts.train(project, *parts, **options)
+
+
 @pytest.fixture(scope="session")
-def nvml(tmp_path_factory):
+def compiled(tmp_path_factory):
+    def build(source, name):
+        library, flags = tmp_path_factory.mktemp("c") / name, ("-shared", "-fPIC")
+        source = Path(__file__).parent / "support" / source
+        subprocess.run(["cc", *flags, f"-Wl,-soname,{name}", "-o", library, source], check=True)
+        return library
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def nvml(compiled):
     """The environment in which nvidia-ml-py loads the stand-in."""
-    folder = tmp_path_factory.mktemp("nvml")
-    source = Path(__file__).parent / "support" / "nvml.c"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True
-    )
-    return {"LD_LIBRARY_PATH": str(folder)}
+    return {"LD_LIBRARY_PATH": str(compiled("nvml.c", "libnvidia-ml.so.1").parent)}

@@ -15,8 +15,8 @@ MODEL_MS = {"forward": 10, "backward": 20, "optimizer": 5}
 
 
 @pytest.fixture
-def train(project):
-    return lambda source: project.train(VIRTUAL_TIME, MODEL, source)
+def train(quick):
+    return lambda source: quick(VIRTUAL_TIME, MODEL, source)
 
 
 def test_phases_tile_the_step(train):
@@ -167,19 +167,19 @@ BACKGROUND = """
 """
 
 
-def test_a_background_thread_s_fetches_are_not_the_trainer_s_wait(project):
+def test_a_background_thread_s_fetches_are_not_the_trainer_s_wait(quick):
     source = """
         for step in range(20):
             go.put("now, while the trainer logs")
             fetched.get()
             learn(ready.get())
     """
-    summary = project.train(VIRTUAL_TIME, MODEL, BACKGROUND, source)
+    summary = quick(VIRTUAL_TIME, MODEL, BACKGROUND, source)
     assert summary["steps"]["count"] == 20
     assert phases(summary) == pytest.approx({"input": 0, **MODEL_MS, "residual": 50})
 
 
-def test_waiting_for_a_background_thread_is_input_and_for_another_is_not(project):
+def test_waiting_for_a_background_thread_is_input_and_for_another_is_not(quick):
     source = """
         from concurrent.futures import ThreadPoolExecutor
         def save(started):
@@ -194,7 +194,7 @@ def test_waiting_for_a_background_thread_is_input_and_for_another_is_not(project
             started.put(future := saver.submit(save, started))
             future.result()
     """
-    summary = project.train(VIRTUAL_TIME, MODEL, BACKGROUND, source)
+    summary = quick(VIRTUAL_TIME, MODEL, BACKGROUND, source)
     assert phases(summary) == pytest.approx({"input": 50, **MODEL_MS, "residual": 7})
     assert kinds(summary) == ["INPUT_BOUND"]
 
@@ -293,8 +293,8 @@ def test_a_crashed_device_keeps_its_clock(project):
     assert kinds(project.summary()) == ["COMPUTE_BOUND"]
 
 
-def test_the_device_clock_survives_a_change_of_trainer(project):
-    summary = project.train("""
+def test_the_device_clock_survives_a_change_of_trainer(quick):
+    summary = quick("""
         import threading
         from support import simulator
         model.register_forward_hook(lambda *_: simulator.stream.launch(0.05))
@@ -333,8 +333,8 @@ def test_compiling_is_warm_up(project):
     assert sum(stages[name] for name in parts) == pytest.approx(stages["total"])
 
 
-def test_one_late_compile_is_left_out_of_the_step_times(project):
-    summary = project.train("""
+def test_one_late_compile_is_left_out_of_the_step_times(quick):
+    summary = quick("""
         optimizer, fast = sgd(), torch.compile(model, backend="aot_eager")
         for step in range(40):
             fast(torch.randn(3 if step == 30 else 4, 8)).sum().backward()

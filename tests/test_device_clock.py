@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.jobs import environment, kinds, phases
+from support.jobs import environment, kinds, need_the_simulator, phases
 from support.workload import Workload, Workloads
 
 import whyidle
@@ -28,6 +28,7 @@ def serve(device, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def simulate(tmp_path_factory):
+    need_the_simulator()
     yield from serve("sim", tmp_path_factory)
 
 

@@ -11,6 +11,9 @@ from support.cluster import Cluster
 from support.jobs import PRELUDE, ROOT
 
 import whyidle
+from whyidle.readers.run_folder import read_run
+from whyidle.rules.diagnose import diagnose
+from whyidle.rules.redaction import redacted
 
 RECORDED = ROOT / "tests/recorded/format-1-causes"
 
@@ -81,6 +84,35 @@ def test_a_bundle_names_no_path_host_or_source_unless_asked(project):
     assert [word for word in private if word in clean] == []
     assert all(word in whole for word in private)
     assert ".py:3 slowly" in clean and '"torch": ' in clean and "traceEvents" in clean
+
+
+def test_a_bundle_keeps_words_that_the_job_shares_and_drops_quoted_paths():
+    run = read_run(RECORDED)
+    report, run.name = diagnose(run), "rank"
+    report["job"]["name"], report["steps"]["spans_ms"] = "rank", {"model": 2.0}
+    report["verdict"]["evidence"] = "shard == 'data/Jane Doe/part5' on one rank, and it's 1/2"
+    clean = redacted(report, run)
+    assert clean["verdict"]["evidence"] == "shard == (a path) on one rank, and it's 1/2"
+    assert (clean["job"]["name"], clean["steps"]["spans_ms"]) == ("the job", {"model": 2.0})
+
+
+def test_no_recording_holds_a_string_that_caused_a_recompile(real):
+    job = real("""
+        ask = torch.compile(lambda x, prompt: model(x) * len(prompt), backend="eager")
+        for i, x in enumerate(batches(3)):
+            ask(x, f"my # {i} private".upper())
+    """)
+    assert {each.reason[-8:] for each in job.run.processes[0].recompiles} == {"== '...'"}
+
+
+def test_out_writes_through_a_link_and_spares_a_file_of_another_kind(project):
+    project.write("print(1)", name="mine.py")
+    (project.path / "link").symlink_to("target")
+    for name, status in (("mine.py", 2), ("link", 0)):
+        words = "export", RECORDED, "--to", "prometheus", "--out", name
+        assert project.whyidle(*words).returncode == status
+    assert (project.path / "mine.py").read_text() == "print(1)"
+    assert "whyidle_steps" in (project.path / "target").read_text()
 
 
 def test_a_summary_has_no_timeline(project):

@@ -1,6 +1,8 @@
 """A live view keeps only the last minutes of a run, and must say what the whole run would."""
 
+import os
 import pickle
+import time
 
 import pytest
 from support.cluster import Cluster, Playback
@@ -54,6 +56,21 @@ def test_no_byte_is_read_twice_and_damage_is_passed_over(tmp_path):
     report = follower.look().report
     assert report["steps"]["count"] > 2 * before
     assert "part of the run" in [gap["what"] for gap in report["not_measured"]]
+
+
+def test_a_silent_node_s_cards_are_unknown_and_old_files_are_no_death(tmp_path, monkeypatch):
+    playback = Playback(Cluster(2, 600, per_node=1), tmp_path / "run").advance(0.4)
+    follower, now_s = Follower(playback.folder), time.monotonic()
+    assert [gpu.latest["util_pct"] for gpu in follower.look().gpus] == [99, 99]
+    del playback._files["launcher-node1.journal"]
+    for path in playback.advance(0.6).folder.glob("*/*"):
+        os.utime(path, (time.time() - 100,) * 2)
+    monkeypatch.setattr(time, "monotonic", lambda: now_s + 30)
+    view = follower.look()
+    assert [gpu.latest.get("util_pct") for gpu in view.gpus] == [99, None]
+    assert view.report["status"] == "running"
+    now_s += 600
+    assert follower.look().report["status"] == "killed"
 
 
 @pytest.fixture

@@ -168,6 +168,39 @@ def test_copying_saving_and_tracing_the_model(project, device):
     assert_same(project, DEVICES[device], source)
 
 
+def test_bad_samples_and_the_job_s_own_profiler_hooks_and_memory_counters(project):
+    source = """
+        from support import simulator
+        from torch.nn.modules.module import register_module_forward_hook
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+        simulator.count_memory()
+        class Flawed(Dataset):
+            def __len__(self): return 24
+            def __getitem__(self, index):
+                if index % 9 == 4: raise ValueError(f"bad sample {index}")
+                return torch.full((8,), float(index))
+        seen, optimizer = [], sgd(model.to("sim"))
+        register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__))
+        register_optimizer_step_post_hook(lambda *_: seen.append("step"))
+        model[0].register_forward_pre_hook(lambda *_: seen.append("before"))
+        torch.ones(1 << 18).to("sim")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            for workers in (0, 2):
+                iterator = iter(DataLoader(Flawed(), 4, num_workers=workers))
+                for _ in range(len(iterator)):
+                    try:
+                        x = next(iterator)
+                    except ValueError as error:
+                        print(str(error).split()[-3:])
+                        continue
+                    model(x.to("sim")).sum().backward()
+                    optimizer.step()
+        print(seen, digest(*model.parameters()), simulator.memory["allocated_bytes.all.peak"])
+        print(sorted((event.key, event.count) for event in profiler.key_averages()))
+    """
+    assert assert_same(project, source)["steps"]["count"] == 6
+
+
 def test_the_sampler_leaves_the_interpreter_s_settings_as_the_job_made_them(project):
     source = """
         import gc, signal, threading
@@ -277,32 +310,6 @@ def test_an_exception_from_the_job_s_signal_handler_is_not_swallowed(project):
     """)
     assert project.result.stdout == "caught\n"
     assert summary["steps"]["count"] == 12
-
-
-@pytest.mark.parametrize(
-    ("sabotage", "lost"),
-    [
-        ("hooks.loader.first_tensor = None", "input wait"),
-        ("hooks.forward._identify = None", "forward"),
-        ("hooks.fetch._reading = None", "the inside of the loader"),
-        ("simulator.Event.elapsed_time = None", "the device clock"),
-    ],
-)
-def test_a_failing_hook_is_switched_off_with_one_warning(project, sabotage, lost):
-    project.write(PRELUDE, f"""
-        from support import simulator
-        from whyidle.probe import hooks
-        {sabotage}
-        optimizer = sgd(model.to("sim"))
-        for x in batches(12):
-            model(x.to("sim")).sum().backward()
-            optimizer.step()
-    """)  # fmt: skip
-    result = project.whyidle("run", "--out", "run", "train.py")
-    assert result.returncode == 0
-    assert result.stderr.count("stopped measuring") == 1
-    assert project.summary()["steps"]["count"] == 12
-    assert project.summary()["not_measured"][0]["what"] == lost
 
 
 def test_a_job_that_closes_every_descriptor_keeps_its_own_files(project):

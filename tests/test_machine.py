@@ -78,20 +78,20 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
         (20, 0.2, ["INPUT_BOUND", "SYNC_BOUND", "LOW_GPU_UTILIZATION"]),
     ],
 )
-def test_utilization_is_a_symptom(project, nvml, util_pct, input_s, expected):
+def test_utilization_is_a_symptom(quick, nvml, util_pct, input_s, expected):
     source = ON_THE_SIMULATOR.format(input_s=input_s)
-    assert kinds(project.train(source, env={**nvml, "NVML_UTIL": f"100,{util_pct}"})) == expected
+    assert kinds(quick(source, env={**nvml, "NVML_UTIL": f"100,{util_pct}"})) == expected
 
 
-def test_a_hot_card_leads(project, nvml):
-    summary = project.train(HEALTHY, env={**nvml, "NVML_UTIL": "0,99", "NVML_FAULT": "hot"})
+def test_a_hot_card_leads(quick, nvml):
+    summary = quick(HEALTHY, env={**nvml, "NVML_UTIL": "0,99", "NVML_FAULT": "hot"})
     assert (summary["verdict"]["kind"], summary["verdict"]["cause"]) == ("THROTTLED", "thermal")
     assert "900 of 1,980 MHz" in summary["verdict"]["evidence"]
 
 
-def test_activity_comes_through_gpm_and_a_narrow_link_is_noted(project, nvml):
+def test_activity_comes_through_gpm_and_a_narrow_link_is_noted(quick, nvml):
     faults = {"NVML_UTIL": "0,99", "NVML_SM": "21.5", "NVML_FAULT": "narrow"}
-    summary = project.train(HEALTHY, env={**nvml, **faults})
+    summary = quick(HEALTHY, env={**nvml, **faults})
     (gpu,) = summary["gpus"]
     activity = [gpu[f"{part}_active_pct_mean"] for part in ("sm", "tensor", "dram")]
     assert activity == [pytest.approx(21.5), pytest.approx(7), None]
@@ -99,24 +99,24 @@ def test_activity_comes_through_gpm_and_a_narrow_link_is_noted(project, nvml):
     assert {"BUSY_BUT_LIGHT", "PCIE_DEGRADED"} <= {each["kind"] for each in summary["findings"]}
 
 
-def test_a_cpu_job_lists_the_visible_cards_as_unused(project, nvml):
-    summary = project.train(ON_THE_CPU, env={**nvml, "CUDA_VISIBLE_DEVICES": "1"})
+def test_a_cpu_job_lists_the_visible_cards_as_unused(quick, nvml):
+    summary = quick(ON_THE_CPU, env={**nvml, "CUDA_VISIBLE_DEVICES": "1"})
     assert [(gpu["index"], gpu["used_by_job"]) for gpu in summary["gpus"]] == [(1, False)]
     assert kinds(summary) == ["GPU_UNUSED", "LOW_GPU_UTILIZATION"]
     build = "model_on_cpu" if torch.version.cuda else "cpu_build"
     assert summary["verdict"]["cause"] == build
 
 
-def test_an_unsupported_reading_is_null(project, nvml):
-    summary = project.train(HEALTHY, env={**nvml, "NVML_FAULT": "unsupported"})
+def test_an_unsupported_reading_is_null(quick, nvml):
+    summary = quick(HEALTHY, env={**nvml, "NVML_FAULT": "unsupported"})
     (gpu,) = summary["gpus"]
     assert (gpu["util_pct_mean"], gpu["power_w_mean"], gpu["temperature_c_max"]) == (None, None, 61)
     assert kinds(summary) == ["COMPUTE_BOUND"]
     assert "GPU utilization" in gaps(summary)
 
 
-def test_a_card_that_stops_answering_does_not_read_as_idle(project, nvml):
-    summary = project.train(HEALTHY, env={**nvml, "NVML_UTIL": "90,90", "NVML_FAULT": "lost"})
+def test_a_card_that_stops_answering_does_not_read_as_idle(quick, nvml):
+    summary = quick(HEALTHY, env={**nvml, "NVML_UTIL": "90,90", "NVML_FAULT": "lost"})
     assert summary["gpus"][0]["util_pct_mean"] == pytest.approx(90)
 
 

@@ -250,9 +250,9 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("name", LOOPS)
-def test_steps_are_counted_exactly(project, name):
+def test_steps_are_counted_exactly(quick, name):
     samples, seen, source = LOOPS[name]
-    summary = project.train(source)
+    summary = quick(source)
     steps = summary["steps"]
     assert steps["count"] == 12
     assert set(phases(summary)) == seen

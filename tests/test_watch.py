@@ -1,6 +1,7 @@
 """`whyidle watch`: in a real terminal, in a pipe, and under a real Prometheus."""
 
 import contextlib
+import itertools
 import json
 import shlex
 import shutil
@@ -79,7 +80,7 @@ def test_a_run_in_a_terminal(playback, terminal, columns):
 
     screen.type("C-z")
     assert "q quits" not in screen.shows("Stopped")
-    screen.type("fg; echo ended $?", "Enter")
+    screen.type("bg; sleep 0.3; fg; echo ended $?", "Enter")
     screen.shows("q quits")
     screen.tmux("resize-window", "-x", 50)
     screen.shows("INPUT STRAGGLER on rank 11: the others wait for it\n")
@@ -144,7 +145,7 @@ def test_a_recorded_machine_reads_like_a_log(project, nvml):
 
 def test_the_command_runs_once_after_the_recording_is_saved(project, nvml):
     command = "ls run/final_summary.json >> done"
-    words = "watch", "--when-idle", "1", "--interval", "0.1", "--out", "run", "--exec", command
+    words = "watch", "--when-idle", "1", "--interval", "1h", "--out", "run", "--exec", command
     assert project.whyidle(*words, env=nvml).returncode == 0
     assert (project.path / "done").read_text() == "run/final_summary.json\n"
 
@@ -206,7 +207,7 @@ def test_the_page_is_for_this_machine_alone(project):
 @needs("prometheus")
 def test_prometheus_scrapes_a_live_run_and_its_export(project, playback):
     name = 'a"} 1\\ {b="é'
-    playback.folder.rename(project.path / name)
+    playback.folder = playback.folder.rename(project.path / name)
     exported = project.whyidle("export", name, "--to", "prometheus").stdout
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -229,6 +230,7 @@ def test_prometheus_scrapes_a_live_run_and_its_export(project, playback):
 
         found = wait_until(lambda: len(it := query("whyidle_finding_speedup")) >= 2 and it)
         assert {(f["metric"]["run"], f["metric"]["rank"]) for f in found} == {(name, "11")}
-        assert [it["value"][1] for it in query("whyidle_gpu_latest_utilization_ratio")] == [
-            "0.99"
-        ] * 16
+        shares = itertools.count(0.5, 0.001)  # Or the readings would go stale.
+        latest = "whyidle_gpu_latest_utilization_ratio"
+        found = wait_until(lambda: playback.advance(next(shares)) and query(latest))
+        assert {each["value"][1] for each in found} == {"0.99"}

@@ -28,6 +28,9 @@ FLUSHES_PER_TABLE = 4  # For all but marks, while there are any.
 COLUMNS = {MARKS: 4, STAMPS: 3, SAMPLES: 6, FETCHES: 9}  # whyidle.model names them.
 
 PUBLISH_EVERY_S = 2
+# While the disk is full or stalls, so much is kept for it: about a million steps.
+MOST_HELD_BYTES = 32 << 20
+STALLED_DISK_S = 5.0
 
 _monotonic = time.monotonic  # The job may mock it.
 _MAGIC = b"\xf7WHY"
@@ -70,19 +73,22 @@ def _frame(kind: int, payload: bytes) -> bytes:
 
 
 class Writer:
-    """Appends blocks to a file that must not exist yet."""
+    """Appends blocks to a file that must not exist yet. What a full disk refuses is tried again."""
 
     def __init__(self, path: str, **header: Any) -> None:
         self._path = os.path.abspath(path)
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o666)
         self._file, self._publish_at_s = os.fstat(self._fd), 0.0
+        self.unwritten = bytearray()
         self.append(note("header", version=VERSION, **header))
 
     def append(self, data: bytes) -> None:
+        if len(self.unwritten) < MOST_HELD_BYTES:
+            self.unwritten += data
         if not self._holds_its_file():
             self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-        while data:
-            data = data[os.write(self._fd, data) :]
+        while self.unwritten:
+            del self.unwritten[: os.write(self._fd, self.unwritten)]
         if _monotonic() >= self._publish_at_s:
             self.publish()
 

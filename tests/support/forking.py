@@ -1,4 +1,4 @@
-"""Imports torch once, then runs each request under the probe in a fresh child."""
+"""Imports torch once, then runs each request in a fresh child."""
 
 import json
 import os
@@ -28,6 +28,13 @@ class Server:
         self._process.communicate()
 
 
+def start_the_probe(folder):
+    from whyidle import journal, probe
+
+    (Path(folder) / journal.FOLDER).mkdir(parents=True)
+    probe.activate(folder)
+
+
 def serve(answer):
     for line in sys.stdin:
         reader, writer = os.pipe()
@@ -40,17 +47,9 @@ def serve(answer):
             continue
         os.dup2(2, 1)
         try:
-            reply = _under_the_probe(answer, json.loads(line))
+            reply = answer(json.loads(line))
         except BaseException:  # noqa: BLE001
             reply = {"error": traceback.format_exc()}
         with open(writer, "w") as pipe:
             json.dump(reply, pipe)
         os._exit(0)
-
-
-def _under_the_probe(answer, request):
-    from whyidle import journal, probe
-
-    (Path(request["folder"]) / journal.FOLDER).mkdir(parents=True)
-    probe.activate(request["folder"])
-    return answer(request)

@@ -3,16 +3,22 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
 import time
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 WHYIDLE = [sys.executable, "-m", "whyidle"]
 PATIENCE_S = 300
+TORCH = tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2]))
+HAS_SIMULATOR = TORCH >= (2, 10)
 
 PRELUDE = """\
 import json, os, sys, time
@@ -79,6 +85,11 @@ def slow_batches(count, batch_ms):
 """
 
 
+def need_the_simulator():
+    if not HAS_SIMULATOR:
+        pytest.skip("the simulated device needs torch 2.10")
+
+
 def environment(**extra):
     inherited = {name: value for name, value in os.environ.items() if name != "WHYIDLE_RUN"}
     return {
@@ -109,6 +120,8 @@ class Project:
     path: Path
 
     def write(self, *parts, name="train.py"):
+        if re.search(r"\bsimulator\b|[\"']sim[\"']", "".join(parts)):
+            need_the_simulator()
         file = self.path / name
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("\n".join(map(textwrap.dedent, parts)))

@@ -1,12 +1,16 @@
 """Runs a test's script as a job, without paying for torch's import each time."""
 
+import atexit
+import ctypes
 import itertools
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import whyidle
 from support import forking
-from support.jobs import PRELUDE
+from support.jobs import HAS_SIMULATOR, PRELUDE
 from whyidle.model.run import Run
 from whyidle.readers.run_folder import read_run
 from whyidle.rules.diagnose import diagnose
@@ -51,18 +55,37 @@ class Scripts(forking.Server):
     def run(self, project, parts, virtual):
         name = f"job{next(self._numbers)}"
         header = "from support.virtual import *" if virtual else ""
-        footer = "simulator.stream.drain()" if virtual else ""
+        footer = "simulator.stream.drain()" if virtual and HAS_SIMULATOR else ""
         script = project.write(PRELUDE, header, *parts, footer, name=f"{name}/train.py")
         self.ask(script.parent, script=str(script))
         job = Job(read_run(script.parent), script)
         assert not [process.failed_hooks for process in job.run.processes if process.failed_hooks]
         return job
 
+    def train(self, project, *parts, env=None):
+        """As `Project.train`, but started by whyidle.start(), in place of the launcher."""
+        script = project.write(PRELUDE, *parts)
+        self.ask(project.path, script=str(script), env=env or {})
+        summary = project.summary()
+        assert not [gap for gap in summary["not_measured"] if "hook failed" in gap["why"]]
+        return summary
+
 
 def _answer(request):
     os.chdir(request["folder"])
+    sys.argv = [request["script"]]
+    exec(request.get("before", ""), {})
+    if "env" in request:
+        os.environ.update(request["env"])
+        if "LD_LIBRARY_PATH" in request["env"]:  # It is read only as a process starts.
+            ctypes.CDLL(f"{request['env']['LD_LIBRARY_PATH']}/libnvidia-ml.so.1")
+        whyidle.start("run")
+    else:
+        forking.start_the_probe(request["folder"])
     code = compile(Path(request["script"]).read_text(), request["script"], "exec")
     exec(code, {"__name__": "__main__"})
+    if "env" in request:
+        atexit._run_exitfuncs()
     return {}
 
 
@@ -73,4 +96,5 @@ if __name__ == "__main__":
 
     for module in (forking.__file__, __file__):
         frames.declare_library(module, "whyidle/tests")
+    atexit._clear()
     forking.serve(_answer)

@@ -4,6 +4,7 @@ Operators compute their real results on the CPU at once and book time on one str
 runs ahead, events complete later, and `.item()` or a blocking copy waits for the queue.
 """
 
+import ctypes
 import functools
 import os
 import threading
@@ -105,7 +106,7 @@ class Event:
         if not (self._timing and self.query() and end.query()):
             raise RuntimeError("both events must be timed and complete")
         milliseconds = (end._at - self._at) * 1000 * (1 + stream.drift)
-        return torch.tensor(milliseconds, dtype=torch.float32).item()
+        return ctypes.c_float(milliseconds).value
 
 
 class Graph:

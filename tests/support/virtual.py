@@ -5,7 +5,7 @@ The sampler's thread is replaced by a sample at every tick of that clock, so res
 
 import torch
 
-from support import simulator
+from support.jobs import HAS_SIMULATOR
 from whyidle import marks
 from whyidle.probe import frames, procfs
 from whyidle.probe import sampler as sampling
@@ -33,7 +33,11 @@ class Clock:
             sampler.sample(state, tick * PERIOD_US, PERIOD_US, PERIOD_US * collecting)
 
 
-clock = simulator.stream.clock = Clock()
+clock, simulator = Clock(), None
+if HAS_SIMULATOR:
+    from support import simulator
+
+    simulator.stream.clock = clock
 recorder.clock_ns = lambda: clock.us * 1000
 procfs.thread_usage_us = lambda: (clock.cpu_us, clock.queue_us)
 sampling._in_native_code = lambda *_: marks.IN_NATIVE_CODE

@@ -217,6 +217,7 @@ def train(workload, machine):
 
 
 def _answer(request):
+    forking.start_the_probe(request["folder"])
     workload = Workload(**request["workload"])
     machine = (Simulated if sys.argv[1] == "sim" else Cuda)(workload)
     return {"diary": train(workload, machine), **machine.truth()}

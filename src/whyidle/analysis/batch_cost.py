@@ -14,12 +14,20 @@ from whyidle.model.stack import Stack
 
 STAGES = ("storage", "preprocessing", "collate")
 MOST_PARTS = 8
+MOST_BATCHES_A_ROW = 32  # Past that, the row before was another loader's.
 
 
 class Maker(NamedTuple):
     fetches: Fetches
     counted: Mask
     samples: Samples | None
+    sampled: Mask | None = None  # The samples that count, if not just those in counted fetches.
+
+    @property
+    def batches(self) -> Ints:
+        """How many each row stands for. Of the trainer's quick fetches, only some have one."""
+        since = np.diff(self.fetches.index, prepend=self.fetches.index[:1])
+        return np.where(self.counted, since.clip(1, MOST_BATCHES_A_ROW), 0)
 
 
 @dataclass(frozen=True)
@@ -40,12 +48,12 @@ class BatchCost:
 
 
 def measure_batch_cost(makers: list[Maker]) -> BatchCost | None:
-    count = sum(np.count_nonzero(maker.counted) for maker in makers)
+    count = sum(maker.batches.sum() for maker in makers)
     if not count:
         return None
 
     def mean_ms(column: str) -> float:
-        total_us = sum(getattr(m.fetches, column)[m.counted].sum() for m in makers)
+        total_us = sum((getattr(m.fetches, column) * m.batches).sum() for m in makers)
         return float(total_us / count / 1000)
 
     # CPU time is capped, since a kernel that counts it in ticks can overshoot.
@@ -74,15 +82,21 @@ def ready_us(fetches: Fetches) -> Ints:
 
 
 def _weights(maker: Maker, stage: str) -> Weights:
-    fetches, counted, samples = maker
+    fetches, counted, samples, sampled = maker
     if samples is None:
         return []
     row = np.searchsorted(fetches.start_us, samples.host_us, "right") - 1
     chosen = (row >= 0) & counted[row] & (samples.host_us <= ready_us(fetches)[row])
+    chosen = chosen if sampled is None else sampled.copy()
     if stage != "collate":
         chosen &= (samples.state == marks.BLOCKED) == (stage == "storage")
     weights = weights_by_stack(samples.stacks, samples.stack[chosen], samples.elapsed_us[chosen])
-    return [pair for pair in weights if _collates(pair[0]) == (stage == "collate")]
+    inside = [pair for pair in weights if sampled is None or is_in_a_fetch(pair[0])]
+    return [pair for pair in inside if _collates(pair[0]) == (stage == "collate")]
+
+
+def is_in_a_fetch(stack: Stack) -> bool:
+    return bool(stack) and stack[0].function == marks.FETCH_BOUNDARY
 
 
 def _collates(stack: Stack) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from whyidle import marks
 from whyidle.analysis import phases, recognise
-from whyidle.analysis.batch_cost import BatchCost, Maker, measure_batch_cost
+from whyidle.analysis.batch_cost import BatchCost, Maker, is_in_a_fetch, measure_batch_cost
 from whyidle.analysis.hotspots import Hotspot, hottest, users_frames
 from whyidle.analysis.ledger import Ledger
 from whyidle.analysis.profile import Profile
@@ -56,7 +56,8 @@ def measure_loading(
 
     makers = [Maker(w.fetches, _typical(w.fetches, ledger), w.samples) for w in workers]
     if timeline.fetches is not None and not loader.workers:
-        makers = [Maker(timeline.fetches, steady[timeline.fetches.mark], timeline.samples)]
+        sampled = steady[timeline.samples.mark] if timeline.samples else None
+        makers = [Maker(timeline.fetches, steady[timeline.fetches.mark], timeline.samples, sampled)]
     cost = measure_batch_cost(makers)
     if cost is None or not delivers.any():
         return None
@@ -76,7 +77,7 @@ def measure_loading(
             waits_us[[wait, SAMPLING]] += -moved_us, moved_us
     else:
         host_us = np.diff(timeline.host_us, append=0)[steady].sum()
-        made_us = (cost.ms + cost.queue_ms) * 1000 * np.count_nonzero(makers[0].counted)
+        made_us = (cost.ms + cost.queue_ms) * 1000 * np.count_nonzero(delivers)
         making = min(made_us / max(host_us, 1), 1)
         pins = profile.own_us[receiving].sum() / max(profile.own_us[beside].sum(), 1)
         waits_us[[MAKING, HANDOFF, SAMPLING]] = (
@@ -118,7 +119,7 @@ def _after_the_timed_call(stack: Stack) -> Stack:
 
 
 def _beside_the_fetch(stack: Stack) -> bool:
-    return bool(stack) and stack[0].function != marks.FETCH_BOUNDARY
+    return bool(stack) and not is_in_a_fetch(stack)
 
 
 def _is_the_users(stack: Stack) -> bool:

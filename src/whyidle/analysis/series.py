@@ -38,6 +38,10 @@ def max_of(series: Series, name: str, where: Mask | None = None) -> float | None
     return None if np.isnan(values).all() else float(np.nanmax(values))
 
 
+def times_of(series: Series, name: str) -> Floats:
+    return series.unix_s[~np.isnan(series.column(name))]
+
+
 def last_of(series: Series, name: str) -> float | None:
     values = series.column(name)
     known = values[~np.isnan(values)]

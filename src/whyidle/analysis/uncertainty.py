@@ -28,7 +28,7 @@ def stretch_means(step_ms: Floats) -> list[float]:
     return [float(its.mean()) for its in np.array_split(step_ms, min(STRETCHES, len(step_ms)))]
 
 
-def _t_975(freedom: float) -> float:
+def t_975(freedom: float) -> float:
     """Student's t: exact for 1 and 2 degrees of freedom, and by Fisher's series past 3."""
     if freedom < 3:
         return float(np.interp(freedom, [1, 2, 3], [12.706, 4.303, 3.182]))
@@ -68,5 +68,5 @@ def speedup_of(before: list[Timing], after: list[Timing]) -> tuple[float, list[f
         if first is None or second is None:
             return math.exp(gain), None
         spread, freedom = first[0] + second[0], min(first[1], second[1])
-    reach = min(_t_975(freedom) * math.sqrt(spread), 20)
+    reach = min(t_975(freedom) * math.sqrt(spread), 20)
     return math.exp(gain), [math.exp(gain - reach), math.exp(gain + reach)]

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from whyidle import exports
-from whyidle.cli.messages import say, show, write
+from whyidle.cli.messages import say, show, would_be_lost, write
 from whyidle.model.run import UnreadableError
 from whyidle.render.style import printable
 from whyidle.reports import save_whole
@@ -41,8 +41,13 @@ def main(words: list[str]) -> int:
             sys.stdout.buffer.write(data) if contents else write(data.decode())
             return 0
         out = out or options.run / name
-        is_a_device = out.exists() and not out.is_file()  # Such as /dev/stdout.
-        out.write_bytes(data) if is_a_device else save_whole(data, out)
+        if out.is_symlink() or (out.exists() and not out.is_file()):  # Such as /dev/stdout.
+            out.write_bytes(data)
+        elif would_be_lost(out, (Path(name).suffix,)):
+            say(printable(f"{out} exists and is no {Path(name).suffix} file; choose another --out"))
+            return 2
+        else:
+            save_whole(data, out)
     except UnreadableError as error:
         say(printable(str(error)))
         return 2

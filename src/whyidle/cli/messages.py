@@ -34,12 +34,16 @@ def write(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def would_be_lost(path: Path, suffixes: tuple[str, ...]) -> bool:
+    """Only a file of the same kind is replaced: `--html trace.json` is a slip."""
+    return path.is_file() and path.suffix.lower() not in suffixes and path.stat().st_size > 0
+
+
 def write_page(path: Path, text: str) -> bool:
-    """Only a page is ever replaced: `--html trace.json` is a slip, and must cost nothing."""
     from whyidle.render.style import printable
 
     try:
-        if path.is_file() and path.suffix.lower() not in (".html", ".htm") and path.stat().st_size:
+        if would_be_lost(path, (".html", ".htm")):
             say(printable(f"{path} exists and is no .html file; give --html another name"))
             return False
         path.write_text(text, encoding="utf-8")

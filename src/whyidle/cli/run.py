@@ -125,6 +125,10 @@ def _start_recording(options: argparse.Namespace, command: list[str]) -> Recordi
 
 def _report(recording: Recording, price_per_hour: float | None) -> None:
     folder = recording.folder
+    if recording.trouble:
+        why = f"cannot write to {folder} ({recording.trouble})"
+        say(f"no report: {why}; `whyidle report` reads what came before")
+        return
     if not (folder / journal.FOLDER).is_dir():
         say(f"no report: {folder} was emptied while the job ran; give --out a folder of its own")
         return

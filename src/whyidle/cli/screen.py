@@ -19,7 +19,7 @@ from whyidle.render.style import Style
 
 # The other screen, no cursor, and no wrapping; and back.
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Lines:
@@ -78,6 +78,7 @@ class Screen(Lines):
         super().__init__(stream, 0)
         self._view: View | None = None
         self._modes: list[Any] = []
+        self._is_entered = False
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
@@ -91,8 +92,9 @@ class Screen(Lines):
             self._leave()
 
     def _enter(self) -> None:
-        if not _is_in_front(self._stream):
+        if self._is_entered or not _is_in_front(self._stream):
             return
+        self._is_entered = True
         self._write(f"{_ENTER}\x1b[Hreading...")
         if sys.stdin and _is_in_front(sys.stdin):
             self._keyboard = sys.stdin.fileno()
@@ -100,8 +102,9 @@ class Screen(Lines):
             tty.setcbreak(self._keyboard)
 
     def _leave(self) -> None:
-        if _is_in_front(self._stream):
+        if self._is_entered:
             self._write(_LEAVE)
+        self._is_entered = False
         if self._keyboard is not None:
             with contextlib.suppress(termios.error):  # It has hung up.
                 termios.tcsetattr(self._keyboard, termios.TCSAFLUSH, self._modes)
@@ -110,11 +113,11 @@ class Screen(Lines):
     def _suspend(self, *_: object) -> None:
         self._leave()
         os.kill(os.getpid(), signal.SIGSTOP)
-        self._enter()
 
     def show(self, view: View) -> None:
         self._view = view
-        if _is_in_front(self._stream):
+        self._enter()
+        if self._is_entered:
             width, height = os.get_terminal_size(self._stream.fileno())
             lines = render_screen(view, Style.of(self._stream), width or 80, height or 24)
             # Each line is cleared first: after a full one, that would take its last cell.

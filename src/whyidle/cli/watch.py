@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from whyidle.cli.arguments import add_price, port, time_span
@@ -70,7 +71,11 @@ def main(words: list[str]) -> int:
     except (ScrapeError, UnreadableError) as error:
         say(printable(str(error)))
     except OSError as error:
-        say(printable(f"cannot write to {error.filename or options.out} ({error.strerror})"))
+        say(
+            printable(
+                f"cannot write to {error.filename or options.out or 'stdout'} ({error.strerror})"
+            )
+        )
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 2
@@ -119,7 +124,7 @@ def _watch(options: argparse.Namespace, website: Website | None) -> int:
         if subject.recording:
             say(printable(f"saved in {subject.recording.folder}"))
     finally:  # A full disk must not keep a rented machine running.
-        has_failed = is_idle and _run_the_command(options)
+        has_failed = is_idle and not display.is_stopped and _run_the_command(idleness, options)
     return 2 if has_failed else 0
 
 
@@ -133,30 +138,51 @@ def _follow(
     """Returns whether it stopped because the GPUs had idled long enough."""
     ends_s = time.monotonic() + (options.duration or math.inf)
     every_s = LOOK_EVERY_S if options.metrics else options.interval or LOOK_EVERY_S
-    is_the_first = True  # That look also catches up.
+    view, cost_s = subject.look(), 0.0  # The first look also catches up, so its cost is no guide.
     while not display.is_stopped:
-        began_s = time.thread_time()
-        view = subject.look()
+        if _idle_left_s(idleness, options) <= 0:
+            return True
+        shown = replace(view, notices=view.notices + _of_idling(idleness, options))
         if website:
-            view.url, website.view = website.url, view
-        if idleness:
-            state, limit = idleness.state(), duration(options.when_idle)
-            if isinstance(state, float) and state >= options.when_idle:
-                return not display.is_stopped
-            so_far = state if isinstance(state, str) else f"{duration(state)} so far"
-            view.notices.append(f"The command runs after {limit} of idling: {so_far}.")
-        display.show(view)
-        is_over = view.report["status"] != "running" and not (website or idleness)
+            shown.url, website.view = website.url, shown
+        display.show(shown)
+        outlasts_the_run = bool(website or idleness)
+        is_over = view.report["status"] != "running" and not outlasts_the_run
         if is_over or time.monotonic() >= ends_s:
             break
-        affordable_s = 0 if is_the_first else (time.thread_time() - began_s) / MOST_TIME_SHARE
-        display.wait(min(max(every_s, affordable_s), ends_s - time.monotonic()))
-        is_the_first = False
+        left_s = min(ends_s - time.monotonic(), _idle_left_s(idleness, options) + LOOK_EVERY_S)
+        display.wait(min(max(every_s, cost_s / MOST_TIME_SHARE), left_s))
+        began_s = time.thread_time()
+        try:
+            view = subject.look()
+        except UnreadableError as error:
+            if not outlasts_the_run:
+                raise
+            view = replace(view, gpus=[], notices=[f"This is out of date: {error}"])
+        cost_s = time.thread_time() - began_s
     return False
 
 
-def _run_the_command(options: argparse.Namespace) -> bool:
-    """Returns whether it failed."""
+def _idle_left_s(idleness: Idleness | None, options: argparse.Namespace) -> float:
+    if idleness is None:
+        return math.inf
+    state = idleness.state()
+    return float(options.when_idle - (0 if isinstance(state, str) else state))
+
+
+def _of_idling(idleness: Idleness | None, options: argparse.Namespace) -> list[str]:
+    if idleness is None:
+        return []
+    state = idleness.state()
+    so_far = state if isinstance(state, str) else f"{duration(state)} so far"
+    return [f"The command runs after {duration(options.when_idle)} of idling: {so_far}."]
+
+
+def _run_the_command(idleness: Idleness | None, options: argparse.Namespace) -> bool:
+    """Returns whether that failed."""
+    if _idle_left_s(idleness, options) > 0:
+        say("a GPU got work while the report was being saved, so the command was not run")
+        return True
     say(f"every GPU has been idle for {duration(options.when_idle)}; running the command")
     output = sys.stderr if options.json else None
     if status := subprocess.call(options.exec, shell=True, stdout=output):

@@ -14,17 +14,17 @@ from typing import Any
 import psutil
 
 from whyidle.journal import Notes
-from whyidle.launch.run_queues import RunQueues
+from whyidle.launch.run_queues import MOST_TIME_SHARE, RunQueues
 
 
 def sample_host(job: tuple[int, Path] | None) -> Iterator[Notes]:
     """A job is a process, and a file that lists its ranks on this host, whoever started them."""
     before: dict[str, float] = {}
-    queues = RunQueues()
+    family = job and _Family(*job)
     while True:
         levels, totals = _read()
-        if job:
-            _read_the_job(*job, queues, levels, totals)
+        if family:
+            family.read(levels, totals)
         else:
             levels.update(_queued_processes())
         grown = {
@@ -81,19 +81,26 @@ def _queued_processes() -> dict[str, int]:
     return {}
 
 
-def _read_the_job(
-    job_pid: int, tasks: Path, queues: RunQueues, levels: dict[str, Any], totals: dict[str, float]
-) -> None:
-    with contextlib.suppress(OSError, psutil.Error):
-        job = psutil.Process(job_pid)
-        family = _family(job, tasks)
-        totals["job_cpu_s"] = sum(map(_cpu_s, family))
-        levels.update(queues.read([process.pid for process in family]))
-        has_affinity = hasattr(job, "cpu_affinity")
-        levels["usable_cores"] = len(job.cpu_affinity()) if has_affinity else psutil.cpu_count()
+class _Family:
+    def __init__(self, pid: int, tasks: Path) -> None:
+        self._pid, self._tasks, self._queues = pid, tasks, RunQueues()
+        self._members: list[psutil.Process] = []
+        self._due_s = 0.0
+
+    def read(self, levels: dict[str, Any], totals: dict[str, float]) -> None:
+        with contextlib.suppress(OSError, psutil.Error):
+            job, began_s = psutil.Process(self._pid), time.thread_time()
+            # Finding children means reading every process of the machine.
+            if time.monotonic() >= self._due_s:
+                self._members = _members(job, self._tasks)
+                self._due_s = time.monotonic() + (time.thread_time() - began_s) / MOST_TIME_SHARE
+            totals["job_cpu_s"] = sum(map(_cpu_s, self._members))
+            levels.update(self._queues.read([process.pid for process in self._members]))
+            has_affinity = hasattr(job, "cpu_affinity")
+            levels["usable_cores"] = len(job.cpu_affinity()) if has_affinity else psutil.cpu_count()
 
 
-def _family(job: psutil.Process, tasks: Path) -> list[psutil.Process]:
+def _members(job: psutil.Process, tasks: Path) -> list[psutil.Process]:
     family = {process.pid: process for process in (job, *job.children(recursive=True))}
     for pid in map(int, tasks.read_text().split() if tasks.exists() else ()):
         with contextlib.suppress(psutil.Error):

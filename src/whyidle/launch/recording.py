@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import threading
 import time
 from pathlib import Path
 
@@ -43,7 +44,8 @@ class Recording:
             unix_s=time.time(),
             visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
-        self._samplers = Samplers(self.write)
+        self._samplers, self._lock = Samplers(self.write), threading.Lock()
+        self.trouble: str | None = None
 
     def _beside(self, name: str) -> Path:
         return self.folder / journal.FOLDER / name
@@ -57,8 +59,23 @@ class Recording:
         self.write([(name, fields)])
 
     def finish(self, returncode: int | None) -> None:
-        self.note("exit", unix_s=time.time(), returncode=returncode)
+        """Afterwards, `trouble` says why the recording is not whole, if it is not."""
+        ended_unix_s = time.time()
         self._samplers.stop()
+        try:
+            ending = threading.Thread(
+                target=self._end, args=(ended_unix_s, returncode), daemon=True
+            )
+            ending.start()
+        except RuntimeError:  # Python is exiting, and starts no more threads.
+            self._end(ended_unix_s, returncode)
+            return
+        ending.join(journal.STALLED_DISK_S)
+        if ending.is_alive():
+            self.trouble = "it does not answer"
+
+    def _end(self, unix_s: float, returncode: int | None) -> None:
+        self.note("exit", unix_s=unix_s, returncode=returncode)
         with contextlib.suppress(OSError):
             self._writer.publish()
         wins(self._beside(self._name + ENDED))
@@ -93,7 +110,9 @@ class Recording:
             self.folder.rmdir()
 
     def write(self, notes: Notes) -> None:
-        try:
-            self._writer.append(journal.notes(notes))
-        except OSError:
-            self._samplers.stop(wait_s=0)  # The job's probe meets the same disk, and warns.
+        with self._lock:
+            try:
+                self._writer.append(journal.notes(notes))
+                self.trouble = None
+            except OSError as error:
+                self.trouble = error.strerror  # The job's probe meets the same disk, and warns.

@@ -33,10 +33,11 @@ class Samplers:
         self._start("GPU readings", lambda: _gpus(with_programs=True))
         self._start("host readings", lambda: _host(None))
 
-    def stop(self, wait_s: float = STUCK_SAMPLER_S) -> None:
+    def stop(self) -> None:
         self._stopping.set()
-        for thread in self._threads if wait_s else ():
-            thread.join(wait_s)
+        deadline = time.monotonic() + STUCK_SAMPLER_S
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def _start(self, what: str, source: Source) -> None:
         thread = threading.Thread(target=self._guard, args=(what, source), daemon=True)

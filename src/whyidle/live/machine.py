@@ -54,7 +54,7 @@ class ThisMachine:
             gaps=[Gap(what=what, why=why) for what, why in seen.gaps],
             is_a_machine=True,
         )
-        return view_of(run, socket.gethostname(), now_unix_s - self._started_unix_s > SPAN_S)
+        return view_of(run, socket.gethostname(), now_unix_s - self._started_unix_s > SPAN_S, {})
 
     def stop(self) -> None:
         self._samplers.stop()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import socket
-from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -47,7 +46,7 @@ class WatchedRun:
             self._final = view
             view.report = reports.report_on(self._follower.folder, charts=view.charts)
             view.span_s = None
-        return replace(view, notices=[*view.notices])
+        return view
 
     def finish(self, price_per_hour: float | None) -> Report:
         report = self._final.report if self._final else reports.report_on(self._follower.folder)

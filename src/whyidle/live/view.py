@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from whyidle.analysis.dials import gpu_dial, host_dial, server_dial
 from whyidle.model.charts import Charts
-from whyidle.model.live import View
+from whyidle.model.live import SPAN_S, View
 from whyidle.model.report import Report
 from whyidle.model.run import Run
 from whyidle.reports import diagnosed
@@ -13,22 +13,24 @@ from whyidle.reports import diagnosed
 NOTABLE_PAUSE_S, NOTABLE_PAUSE_STEPS = 6, 3
 
 
-def view_of(run: Run, name: str, is_partial: bool) -> View:
+def view_of(run: Run, name: str, is_partial: bool, silences_s: dict[str | None, float]) -> View:
     report = diagnosed(run, charts := Charts())
     if is_partial:
         _drop_what_needs_the_whole_run(report)
     listed = {(gpu.get("host"), gpu["index"]) for gpu in report["gpus"]}
     nodes: dict[str | None, Run] = {host: run.on(host) for host in run.nodes}
     nodes = nodes or {None: run}
-    # Each node's time is that of its newest reading: the watcher's own clock may differ.
-    now_unix_s = run.ended_unix_s or 0
+    # The watcher's clock may differ, so a node's time is counted from its newest reading.
+    over_s = 0 if run.status == "running" else SPAN_S
+    times_s = {h: (n.ended_unix_s or 0) + silences_s.get(h, 0) + over_s for h, n in nodes.items()}
+    now_unix_s = next(iter(times_s.values()))
     steps_s = report["stages_s"]["steady"]
     return View(
         report=report,
         charts=charts,
         name=name,
         gpus=[
-            gpu_dial(gpu, host, node.ended_unix_s or 0)
+            gpu_dial(gpu, host, times_s[host])
             for host, node in nodes.items()
             for gpu in node.gpus
             if (host, gpu.index) in listed

@@ -11,6 +11,8 @@ from whyidle.probe.recorder import recorder
 
 T = TypeVar("T")
 
+_announced: set[str] = set()
+
 
 def _set_eval_frame_without_dynamo(callback: object) -> object:
     return None
@@ -31,17 +33,23 @@ class Guard:
         compiler = set_eval_frame(None)
         try:
             return action(*args)
-        except Exception as error:
-            if _raised_by_signal_handler(error.__traceback__):
-                raise
-            self.failed = True
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
-            recorder.note("hook_failed", hook=self.name, reason=reason)
-            warn(f"stopped measuring {self.name} ({reason})")
+        except Exception as error:  # noqa: BLE001
+            self.fail(error)
             return None
         finally:
             if compiler is not None:
                 set_eval_frame(compiler)
+
+    def fail(self, error: Exception) -> None:
+        if _raised_by_signal_handler(error.__traceback__):
+            raise error
+        self.failed = True
+        if self.name in _announced:  # Several hooks may measure one thing.
+            return
+        _announced.add(self.name)
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        recorder.note("hook_failed", hook=self.name, reason=reason)
+        warn(f"stopped measuring {self.name} ({reason})")
 
 
 def _raised_by_signal_handler(trace: TracebackType | None) -> bool:

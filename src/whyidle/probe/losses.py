@@ -12,33 +12,36 @@ import torch
 from whyidle.probe.device import backend, has_events
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
+from whyidle.probe.tensors import are_operators_watched
 
 # Every pass at first, then ever fewer, down to one in this many. All runs pick the same passes.
 SPARSEST = 64
 MOST_PENDING = 256
 
-guard = Guard("the loss")
 _tensor: Any = torch._C.TensorBase  # Below the probe's own hooks on copies and syncs.
 
 
 class Losses:
     def __init__(self) -> None:
+        self.guard = Guard("the loss")
         self.reset()
 
     def reset(self) -> None:
-        self._passes = 0
+        self.passes = self.due = 0  # The hook counts the passes, and calls `look` when it is due.
         self._pending: deque[tuple[int, torch.Tensor, Any]] = deque()
         self.are_scaled = False
 
     def look(self, root: torch.Tensor) -> None:
-        index, self._passes = self._passes, self._passes + 1
+        index = self.passes - 1
         while self._pending and self._pending[0][2].query():
             self._note(*self._pending.popleft()[:2])
-        if index % min(1 << max(index.bit_length() - 6, 0), SPARSEST):
-            return
-        # A mode would see these calls, and may count or refuse them.
-        is_watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
-        if is_watched or root.numel() != 1 or not root.is_floating_point():
+        stride = min(1 << max(index.bit_length() - 6, 0), SPARSEST)
+        if index % stride == 0:
+            self._read(index, root)
+        self.due = 0 if self._pending else self.passes + stride - index % stride
+
+    def _read(self, index: int, root: torch.Tensor) -> None:
+        if are_operators_watched() or root.numel() != 1 or not root.is_floating_point():
             return
         if root.is_cpu:
             self._note(index, root.detach())

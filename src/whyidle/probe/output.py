@@ -8,12 +8,12 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any
 
 from whyidle import journal, probe
 
 FLUSH_PERIOD_S = 0.4
-STALLED_DISK_S = 5.0
 
 _sleep = time.sleep  # The job may mock it.
 
@@ -35,7 +35,7 @@ def start_unseen_thread(work: Callable[[], None]) -> None:
 
 
 class Output:
-    """Owns a process's journal, and a thread that appends whatever `collect` returns."""
+    """Owns a process's journal. One thread collects and another writes, since a disk may stall."""
 
     def __init__(
         self,
@@ -47,34 +47,72 @@ class Output:
         self._header = header
         self._collect = collect
         self._writer: journal.Writer | None = None
-        self._failed = False
+        self._queue: SimpleQueue[tuple[bytes, _thread.LockType | None]] = SimpleQueue()
+        self._queued_bytes = self._written_bytes = 0  # Each has one thread that adds to it.
+        self._has_warned = self._has_no_file = self._is_stalled = self._has_threads = False
         self._lock = _thread.allocate_lock()
         self._started = _thread.allocate_lock()
 
     def keep_flushing(self) -> None:
         if self._started.acquire(blocking=False):
-            start_unseen_thread(self._loop)
+            start_unseen_thread(self._keep_writing)
+            self._has_threads = True
+            start_unseen_thread(self._keep_collecting)
 
-    def _loop(self) -> None:
+    def _keep_collecting(self) -> None:
         while True:
-            self.flush(may_hold_back=True)
-            self._after_each_period()
+            self._hand_over(may_hold_back=True)
             _sleep(FLUSH_PERIOD_S)
 
-    def flush(self, may_hold_back: bool = False) -> None:
-        if not self._lock.acquire(timeout=STALLED_DISK_S):
+    def _keep_writing(self) -> None:
+        while True:
+            data, written = self._queue.get()
+            self._write(data)
+            self._written_bytes += len(data)
+            self._is_stalled = False
+            if written:
+                written.release()
+            else:
+                self._after_each_period()
+
+    def flush(self) -> None:
+        """Waits until all is written, or the disk has stalled."""
+        if not self._has_threads:
+            self._write(self._collect(False))
+            return
+        written = _thread.allocate_lock()
+        written.acquire()
+        self._hand_over(may_hold_back=False, written=written)
+        if not self._is_stalled and not written.acquire(timeout=journal.STALLED_DISK_S):
+            self._is_stalled = True
+            self._warn("it does not answer")
+
+    def _hand_over(self, may_hold_back: bool, written: _thread.LockType | None = None) -> None:
+        # With a time limit, since a signal handler of the job's may come here from here.
+        if self._lock.acquire(timeout=journal.STALLED_DISK_S):
+            try:
+                data = self._collect(may_hold_back)
+                if self._queued_bytes - self._written_bytes < journal.MOST_HELD_BYTES:
+                    self._queued_bytes += len(data)
+                    self._queue.put((data, written))
+            finally:
+                self._lock.release()
+
+    def _write(self, data: bytes) -> None:
+        if self._has_no_file or not (data or (self._writer and self._writer.unwritten)):
             return
         try:
-            data = self._collect(may_hold_back)  # Even with nowhere to write: memory stays flat.
-            if data and not self._failed:
-                self._writer = self._writer or self._open()
-                self._writer.append(data)
+            self._writer = self._writer or self._open()
+            self._writer.append(data)
         except OSError as error:
-            self._failed = True
-            folder = probe.run_folder
-            warn(f"cannot write to {folder} ({error.strerror}); the job goes on unrecorded")
-        finally:
-            self._lock.release()
+            self._has_no_file = self._writer is None
+            self._warn(error.strerror)
+
+    def _warn(self, why: str | None) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            how = " unrecorded" * self._has_no_file
+            warn(f"cannot write to {probe.run_folder} ({why}); the job goes on{how}")
 
     def _open(self) -> journal.Writer:
         # Containers repeat both host names and process ids.

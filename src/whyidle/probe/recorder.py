@@ -30,7 +30,9 @@ class Lane:
         self.activity = marks.OTHER
         self.is_fetching = False
         self.ticks_left = self.tick_due_ns = 0  # Not due at all while it is 0.
-        self.count = 0
+        self.count = self.now_us = 0  # Of its marks, and the latest one's time.
+        self.quick_fetches = 0  # So many more need not be looked into.
+        self.careful_fetches = 0  # So many more must be.
         self.marks: list[int] = []
         self.stamps: list[int] = []
         self.samples: list[int] = []  # The sampler appends to this one.
@@ -41,7 +43,7 @@ class Lane:
         self.events: Events | None = None  # The training thread alone has them.
 
     def mark(self, subject: int, flags: int = 0, key: int = 0, size: int = 0) -> None:
-        now_us = recorder.clock_ns() // 1000
+        now_us = self.now_us = recorder.clock_ns() // 1000
         index = self.count
         # No call between these two lines, so no signal handler can put them out of step.
         self.marks += (now_us, self.activity | subject << marks.SUBJECT_SHIFT | flags, key, size)

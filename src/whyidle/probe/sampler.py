@@ -16,7 +16,7 @@ from whyidle.probe.recorder import Lane, recorder
 # Short jobs need enough samples, and long ones low cost.
 SHORTEST_PERIOD_S = 0.01
 LONGEST_PERIOD_S = 0.1
-PERIODS_SO_FAR = 2000
+PERIODS_SO_FAR = 400
 THREAD_CHECK_EVERY = 8
 SECOND_LOOKS, SECOND_LOOK_S = 3, 0.0002
 

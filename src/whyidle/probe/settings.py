@@ -12,7 +12,7 @@ from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
 
-LOOK_EVERY_NS = 100_000_000
+SHORTEST_PERIOD_NS, LONGEST_PERIOD_NS = 100_000_000, 2_000_000_000
 MOST_SHAPES = 1000
 MOST_MODELS = 100
 
@@ -24,10 +24,10 @@ class Settings:
         self.reset()
 
     def reset(self) -> None:
-        self._due_ns = {False: 0, True: 0}  # By whether gradients are on.
+        self.due_ns = {False: 0, True: 0}  # By whether gradients are on.
         self._noted: set[tuple[Any, ...]] = set()
         self._shapes: set[tuple[int, ...]] = set()
-        self._models = 0
+        self._models = self._first_ns = 0
 
     def look(self, inputs: torch.Tensor | None, learning: bool) -> None:
         now_ns = recorder.clock_ns()
@@ -36,10 +36,12 @@ class Settings:
             if shape not in self._shapes and len(self._shapes) < MOST_SHAPES:
                 self._shapes.add(shape)
                 recorder.note("new_shape", at_us=now_ns // 1000)
-        if not self._due_ns[learning] and (learning or not self._due_ns[True]):
+        if not self.due_ns[learning] and (learning or not self.due_ns[True]):
             _note_the_input(inputs)
-        if now_ns >= self._due_ns[learning]:
-            self._due_ns[learning] = now_ns + LOOK_EVERY_NS
+        if now_ns >= self.due_ns[learning]:
+            self._first_ns = self._first_ns or now_ns
+            period_ns = max((now_ns - self._first_ns) // 20, SHORTEST_PERIOD_NS)
+            self.due_ns[learning] = now_ns + min(period_ns, LONGEST_PERIOD_NS)
             self._note_once("settings", **_switches())
             for frame, line in frames.callers():
                 code = frame.f_code

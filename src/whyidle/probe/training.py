@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
 
 import torch
 
@@ -16,7 +15,6 @@ from whyidle.probe.identity import declare_backend, note_identity
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.sampler import sampler
 from whyidle.probe.step_count import listeners
-from whyidle.probe.tensors import first_tensor
 
 # What a thread has been seen to do. The thread that has done the most is the trainer.
 JOINED_RANKS, CALLED_MODULE, RAN_MODEL, RAN_BACKWARD, UPDATED_WEIGHTS = range(1, 6)
@@ -29,38 +27,39 @@ class Training:
         self.reset()
 
     def reset(self) -> None:
-        self._deed = 0
+        self.deed = self._vitals_due_us = 0
+        self.due_us = 0  # Until then, `finished` has nothing to do.
 
     def saw(self, lane: Lane, deed: int) -> None:
-        if deed > self._deed:
-            self._deed = deed
+        if deed > self.deed:
+            self.deed = deed
             sampler.is_early = deed == JOINED_RANKS
             recorder.stillness.trains = deed >= RAN_BACKWARD
             _identity_guard.run(note_identity, device_clock.device)
-        elif lane is device_clock.lane or deed < self._deed or _is_alive(device_clock.lane):
+        elif lane is device_clock.lane or deed < self.deed or _is_alive(device_clock.lane):
             return
         if lane is not device_clock.lane:
             device_clock.attach(lane)
-            sampler.trainer = lane
+            sampler.trainer, self.due_us = lane, 0
             sampler.start()
 
     def finished(self, lane: Lane, deed: int, key: int) -> None:
         """Memory is read at the same point of every step, or its swings would hide its trend."""
-        lane.resolve_events()
-        if deed == self._deed and lane is device_clock.lane:
-            vitals.read_those_due(vitals.TRAINER)
-        for listener in listeners if lane is device_clock.lane else ():
+        if lane.events is not None:
+            lane.events.resolve()
+        if lane is not device_clock.lane:
+            return
+        if deed == self.deed and lane.now_us >= self._vitals_due_us:
+            self._vitals_due_us = vitals.read_those_due(vitals.TRAINER) // 1000
+        self.due_us = 0 if lane.events or listeners else self._vitals_due_us
+        for listener in listeners:
             listener.call_ended(deed, key, trains=deed >= RAN_BACKWARD)
 
-    def look_for_device(self, values: Any) -> None:
-        """Only a tensor that is already on a device proves that the job has a context there."""
-        if device_clock.device is None:
-            self.saw_tensor(first_tensor(values))
-
     def saw_tensor(self, tensor: torch.Tensor | None) -> None:
+        """Only a tensor that is already on a device proves that the job has a context there."""
         if tensor is None or tensor.is_cpu or tensor.is_meta or device_clock.lane is None:
             return
-        device_clock.device = tensor.device
+        device_clock.device, self.due_us = tensor.device, 0
         device_clock.attach(device_clock.lane)
         _identity_guard.run(note_identity, tensor.device)
         _identity_guard.run(declare_backend, tensor.device)

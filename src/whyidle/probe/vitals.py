@@ -37,11 +37,12 @@ class Periodic:
         self._first_ns: int | None = None
         self._due_ns = 0
 
-    def read_if_due(self, now_ns: int) -> None:
+    def read_if_due(self, now_ns: int) -> int:
         if self._first_ns is None:
             self._first_ns, self._due_ns = now_ns, now_ns + int(self._delay_s * 1e9)
         if now_ns >= self._due_ns and not captures:
             self._guard.run(self._note, now_ns, (now_ns - self._first_ns) / 1e9)
+        return now_ns + LONGEST_PERIOD_S * 10**9 if self._guard.failed else self._due_ns
 
     def _note(self, now_ns: int, so_far_s: float) -> None:
         began_s = _thread_time()
@@ -93,10 +94,10 @@ def _of_the_device() -> dict[str, Any]:
     return {}
 
 
-def read_those_due(readings: tuple[Periodic, ...]) -> None:
+def read_those_due(readings: tuple[Periodic, ...]) -> int:
+    """Returns when the next is due."""
     now_ns = recorder.clock_ns()
-    for reading in readings:
-        reading.read_if_due(now_ns)
+    return min([reading.read_if_due(now_ns) for reading in readings])
 
 
 TRAINER = (

@@ -32,8 +32,7 @@ class Tail(Contents):
 
     def catch_up(self, path: Path) -> Iterator[None]:
         """Pauses after each piece, so that the caller can forget what it does not need."""
-        if path.stat().st_size == self._offset:
-            return
+        # Always opened, since NFS may give an old size for a minute, but checks at each opening.
         with path.open("rb", buffering=0) as file:
             file.seek(self._offset)
             while data := file.read(CHUNK_BYTES):

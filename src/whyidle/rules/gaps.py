@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whyidle.analysis.account import Account
+from whyidle.analysis.series import times_of
 from whyidle.analysis.survey import Survey
 from whyidle.model.report import Gap, GpuReadings
-from whyidle.model.run import Run
+from whyidle.model.run import Node, Run
 from whyidle.rules.finding import Evidence
 from whyidle.rules.healthy import supply_is_unclear
 from whyidle.units import count, duration, ranks
 
-NOTABLE_WORK_S = 5
+NOTABLE_WORK_S, NOTABLE_SILENCE_S = 5, 3
 FEWEST_STACK_SAMPLES = 20
 
 
@@ -36,12 +37,27 @@ def in_the_run(run: Run, found: Survey, gpus: list[GpuReadings]) -> Iterator[Gap
         yield Gap(what="GPU utilization", why="The driver does not report it for this card.")
     elif gpus and found.accounts and all(gpu["steady_util_pct_mean"] is None for gpu in gpus):
         yield Gap(what="steady GPU utilization", why="The steady state was too short to sample.")
+    if silent_s := _silent_at_the_end_s(run, gpus):
+        why = "The driver stopped answering. The GPU's figures are of the time before."
+        yield Gap(what=f"GPU readings of the last {duration(silent_s)}", why=why)
     if gpus and gpus[0]["used_by_job"] is None:
         yield Gap(
             what="which GPU the job used",
             why="No process named a UUID that the driver knows, so all visible GPUs are listed.",
         )
     yield from _between_ranks(run, found)
+
+
+def _silent_at_the_end_s(run: Run, gpus: list[GpuReadings]) -> float | None:
+    """Against the host's readings, which end too if the launcher does."""
+    listed = {gpu["uuid"] for gpu in gpus}
+    silences_s = [
+        float(node.host.unix_s[-1] - known_s[-1])
+        for node in list[Node | Run](run.nodes.values()) or [run]
+        for gpu in node.gpus
+        if node.host and gpu.uuid in listed and len(known_s := times_of(gpu.series, "util_pct"))
+    ]
+    return max((time_s for time_s in silences_s if time_s > NOTABLE_SILENCE_S), default=None)
 
 
 def _between_ranks(run: Run, found: Survey) -> Iterator[Gap]:

@@ -11,15 +11,18 @@ from whyidle.model.run import Run
 
 _PRIVATE_CONDITIONS = ("command", "revision", "container", "model")
 _PRIVATE_FIELDS = ("uuid", "model")
+_KEYED_BY_THE_JOB = ("spans_ms", "parts_ms")
 # Words of the product's own, which a host or a folder may happen to share.
 _FIXED_FIELDS = ("kind", "cause", "severity", "status", "clock", "found_by", "source", "limit")
 # Whatever else looks like a path, such as one within an error's text.
-_PATH = re.compile(r"""(?<![\w/])(?!/dev/shm\b)~?/[^\s'"]+/[^\s'"]*|[^\s'"(]+\.py\b""")
+_PATH = re.compile(
+    r"""(?<!\w)(['"])[^'"]*/[^'"]*\1|(?<![\w/])(?!/dev/shm\b)~?/[^\s'"]+/[^\s'"]*|[^\s'"(]+\.py\b"""
+)
 _ALIAS = re.compile(r"file-\d+\.py")
 
 
 def _files(run: Run) -> Iterator[str | None]:
-    yield run.name
+    yield run.name if "." in (run.name or "") else None  # A module's name may be any word.
     for packed in run.processes[:8]:  # Ranks run the same files.
         process = packed.unpacked()
         workers = (worker for its in process.workers.values() for worker in its if worker)
@@ -46,14 +49,17 @@ def redacted(report: Report, run: Run) -> Report:
 
     conditions = (report.get("conditions") or {}).items()
     kept = {name: text for name, text in conditions if name not in _PRIVATE_CONDITIONS}
-    return cast(Report, _cleaned({**report, "conditions": kept, "inputs": []}, clean))
+    job = {**report["job"], "name": aliases.get(run.name or "", "the job")}
+    return cast(Report, _cleaned({**report, "job": job, "conditions": kept, "inputs": []}, clean))
 
 
 def _cleaned(value: Any, clean: Callable[[str], str], name: str = "") -> Any:
     if name in _PRIVATE_FIELDS:
         return None
+    if name in _KEYED_BY_THE_JOB:
+        return {clean(key): time_ms for key, time_ms in value.items()}
     if isinstance(value, dict):
-        return {clean(key): _cleaned(inner, clean, key) for key, inner in value.items()}
+        return {key: _cleaned(inner, clean, key) for key, inner in value.items()}
     if isinstance(value, list):
         return [_cleaned(inner, clean) for inner in value]
     return clean(value) if isinstance(value, str) and name not in _FIXED_FIELDS else value

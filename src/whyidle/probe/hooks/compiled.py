@@ -7,23 +7,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from whyidle import marks
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import methods
 from whyidle.probe.hooks.forward import ModelCall
-from whyidle.probe.hooks.timing import Args, Kwargs, follow, never_compile
+from whyidle.probe.hooks.timing import follow, never_compile
 from whyidle.probe.imports import when_imported
 from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.tensors import first_tensor
 
 
 class CompiledCall(ModelCall):
     name = "compiled code"
     activity = marks.COMPILED
     within = frozenset({marks.OTHER, marks.OPTIMIZER})
-
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
-        key, inputs = args
-        return self.call(lane, marks.WEIGHTS, key, inputs)
 
 
 _hook = CompiledCall()
@@ -36,23 +35,30 @@ def _on_enter(key: int) -> Callable[[], None]:
     if lane is None or lane.activity not in _hook.within:
         return bool  # type: ignore[return-value]
     outer = lane.activity
-    begun = _hook.guard.run(_begin, key, sys._getframe(1))
+    flags = _hook.guard.run(_begin, lane, key, sys._getframe(1))
 
     def leave() -> None:
         lane.activity = outer
-        if begun is not None:
-            _hook.guard.run(_hook.end, begun, (), None)
+        if flags is not None:
+            _hook.guard.run(_hook.finish, lane, (), None, flags | marks.END, key)
 
     never_compile(leave)
     return leave
 
 
-def _begin(key: int, caller: Any) -> tuple[Lane, int, int] | None:
+def _begin(lane: Lane, key: int, caller: Any) -> int | None:
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return None
     if caller.f_code.co_name == "<listcomp>":
         caller = caller.f_back
     # The hook is not given the call's arguments, which alone tell the batch size and device.
     names = caller.f_locals
-    return _hook.begin((key, (names.get("args"), names.get("kwargs"))), {})
+    inputs = first_tensor((names.get("args"), names.get("kwargs")))
+    if (opening := _hook.call(lane, marks.WEIGHTS, key, inputs)) is None:
+        return None
+    lane.activity = marks.COMPILED
+    lane.mark(marks.COMPILED, *opening)
+    return opening[0]
 
 
 def _watch_calls(context: Any) -> None:

@@ -42,8 +42,14 @@ def _note_new_reasons(now_us: int) -> None:
                 at_us=now_us,
                 function=None if frames.library_of(code.co_filename) else code.co_name,
                 where=frames.user_line(frames.callers()),
-                reason=re.sub(r"^\d+/\d+: |\s+#.*", "", reason)[:LONGEST_REASON],
+                reason=_without_the_jobs_text(reason)[:LONGEST_REASON],
             )
+
+
+def _without_the_jobs_text(reason: str) -> str:
+    """A guard on a string quotes it, and it may be a prompt."""
+    reason = re.sub(r"""(==|!=| in) [^'"]{0,8}['"].*""", r"\1 '...'", reason)
+    return re.sub(r"^\d+/\d+: |\s+#.*", "", reason)
 
 
 def _install_into_dynamo() -> None:

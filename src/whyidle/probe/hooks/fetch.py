@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from _thread import get_ident
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +18,10 @@ from whyidle.probe.sampler import sampler
 # Each watched worker leaves a file, and workers are alike, so a few stand for all.
 WATCHED_WORKERS = 4
 WATCHED_FIRST_PASSES = 16
+# Looking into a fetch takes six system calls. In the trainer, few of the quick ones are worth it.
+QUICK_US, MOST_SKIPPED, WATCHED_FIRST_BATCHES = 2000, 30, 32
+# A stall that comes again is looked into, if it costs each batch in between this much.
+STALL_US, NOTABLE_US = 10_000, 100
 
 _guard = guard.Guard("the inside of the loader")
 _under_way: dict[int, _Fetch] = {}  # By thread.
@@ -33,6 +36,10 @@ def plan_pass(where: str | None) -> None:
     _watches_workers = count <= WATCHED_FIRST_PASSES or count.bit_count() == 1
 
 
+def expect_more_stalls(lane: Lane, stall_us: int) -> None:
+    lane.quick_fetches, lane.careful_fetches = 0, max(lane.careful_fetches, stall_us // NOTABLE_US)
+
+
 def _reading() -> tuple[int, int, int]:
     return recorder.clock_ns() // 1000, *procfs.thread_usage_us()
 
@@ -42,11 +49,13 @@ class _Collate:
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
-        self.next_index = itertools.count().__next__
+        self.batches = 0
 
     def whyidle_collate(self, samples: Any) -> Any:
         if not is_tracing():
-            _guard.run(self._note_the_time)
+            self.batches += 1
+            if _under_way:
+                _guard.run(self._note_the_time)
         return self._collate(samples)
 
     def _note_the_time(self) -> None:
@@ -61,7 +70,7 @@ class _Fetch:
         if not isinstance(collate, _Collate):
             collate = _Collate(fetcher.collate_fn)
             fetcher.collate_fn = collate.whyidle_collate
-        self._lane, self.collate, self._index = lane, collate, collate.next_index()
+        self._lane, self.collate, self._index = lane, collate, collate.batches
         self.collating: tuple[int, int, int] | None = None
         self._began = _reading()
         _under_way[get_ident()], lane.is_fetching = self, True
@@ -81,8 +90,13 @@ class _Fetch:
             *map(int.__sub__, collating, began),
             *map(int.__sub__, ended, collating),
         )
+        lane, is_quick = self._lane, ended[0] - began[0] < QUICK_US
         if recorder.is_worker:
             vitals.read_those_due(vitals.WORKER)
+        elif lane.careful_fetches:
+            lane.careful_fetches -= 1
+        elif is_quick and lane is sampler.trainer and self._index >= WATCHED_FIRST_BATCHES:
+            lane.quick_fetches = ended[0] % (MOST_SKIPPED + 1)  # Out of step with any loop.
 
 
 def _begin(fetcher: Any) -> _Fetch | None:
@@ -100,6 +114,10 @@ def _measured(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def whyidle_fetch(fetcher: Any, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
+            return original(fetcher, *args, **kwargs)
+        lane = recorder.lanes.get(get_ident())
+        if lane is not None and lane.quick_fetches:
+            lane.quick_fetches -= 1
             return original(fetcher, *args, **kwargs)
         # Inside a compiled function, Dynamo would compile the fetch, and see our collate_fn.
         compiler = guard.set_eval_frame(None)

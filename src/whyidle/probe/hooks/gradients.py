@@ -23,7 +23,7 @@ from whyidle.probe.tags import Tags
 
 _reducers: Tags[tuple[int, list[Any]]] = Tags()  # The gradients' bytes, and the comm hooks.
 armed: dict[int, int] = {}  # The bytes of each reducer that the next backward pass will run.
-_hooks: list[Any] = []
+hooks: list[Any] = []
 
 
 def watch(lane: Lane, root: Any) -> None:
@@ -44,12 +44,12 @@ def watch(lane: Lane, root: Any) -> None:
     never_compile(mark)
     never_compile(queue)
     if node is not None:
-        _hooks.append(node.register_prehook(queue))
+        hooks.append(node.register_prehook(queue))
 
 
 def unwatch() -> None:
-    while _hooks:
-        _hooks.pop().remove()
+    while hooks:
+        hooks.pop().remove()
 
 
 def _note_its_size(ddp: Any) -> None:

@@ -21,7 +21,7 @@ class Replay(ModelCall):
     within = frozenset({marks.OTHER})
 
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
-        return self.call(lane, marks.WEIGHTS, recorder.key_of("module", "CUDAGraph"), ())
+        return self.call(lane, marks.WEIGHTS, recorder.key_of("module", "CUDAGraph"), None)
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
         super().finish(lane, args, result, flags, key)

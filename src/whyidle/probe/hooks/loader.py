@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import dataloader
 
 from whyidle import marks
 from whyidle.probe import conditions, frames
+from whyidle.probe.device import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import fetch, waits
 from whyidle.probe.hooks.timing import RAISED, Args, Hook, Kwargs, follow, timed
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.tags import Tags
-from whyidle.probe.tensors import first_tensor, leading_size
+from whyidle.probe.tensors import first_tensor
 
 MOST_DATASETS = 64
 # Lightning wraps a DataLoader's __init__, as the probe does.
@@ -27,8 +29,13 @@ class _Pass:
         self._packed: bool | None = None
 
     def samples_in(self, batch: Any) -> int:
+        first = batch[0] if type(batch) is list and batch else batch
+        if type(first) is Tensor and self._packed is not None and not first.is_nested:
+            shape = first.shape
+            if shape and shape[0] == self._batch_size:  # As nearly always.
+                return shape[0]
         tensor = first_tensor(batch)
-        leading = leading_size(tensor)
+        leading = 0 if tensor is None else int(tensor.size(0))
         if self._batch_size is None:
             return leading
         if self._packed is None:
@@ -61,6 +68,7 @@ class Opening(_Input):
         loader, key = args[0], recorder.new_key()
         where = frames.user_line(frames.callers())
         fetch.plan_pass(where)
+        lane.quick_fetches = 0
         recorder.note(
             "loader",
             key=key,
@@ -87,17 +95,18 @@ class Opening(_Input):
 
 class Fetch(_Input):
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int]:
-        waits.saw_fetch(lane)
-        return 0, _pass_of(args[0]).key, 0
+        if lane is not device_clock.lane:
+            waits.saw_fetch_off_the_trainer(lane)
+        # It may have been opened before the hooks were in, or by a subclass.
+        its_pass = _passes.get(args[0]) or _passes.put(args[0], _Pass(recorder.new_key(), None))
+        return 0, its_pass.key, 0
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
-        samples = 0 if result is RAISED else _pass_of(args[0]).samples_in(result)
-        lane.mark(self.activity, flags, key, samples)
-
-
-def _pass_of(iterator: object) -> _Pass:
-    # It may have been opened before the hooks were in, or by a subclass.
-    return _passes.get(iterator) or _passes.put(iterator, _Pass(recorder.new_key(), None))
+        its_pass, began_us = _passes.get(args[0]), lane.now_us
+        samples = its_pass.samples_in(result) if its_pass and result is not RAISED else 0
+        lane.mark(marks.INPUT, flags, key, samples)
+        if lane.now_us - began_us > fetch.STALL_US:
+            fetch.expect_more_stalls(lane, lane.now_us - began_us)
 
 
 def _note_its_line(loader: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from whyidle import marks
-from whyidle.probe.device import captures
+from whyidle.probe.device import captures, device_clock
 from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
 from whyidle.probe.losses import losses
 from whyidle.probe.recorder import Lane, recorder
@@ -26,33 +26,32 @@ class Update(Hook):
     activity = marks.OPTIMIZER
     within = frozenset({marks.OTHER, marks.FORWARD, marks.COMPILED})
 
-    def optimizer(self, args: Args, kwargs: Kwargs) -> Any:
-        return args[0]
-
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
         if torch._C._current_graph_task_id() != -1:  # An optimizer that runs inside backward.
             return None
-        optimizer = self.optimizer(args, kwargs)
+        optimizer = args[0]
         key = _keys.get(optimizer) or _keys.put(optimizer, recorder.new_key())
         if captures:
             graph = captures[-1]
             captured_updates.put(graph, [*(captured_updates.get(graph) or ()), key])
             return None
-        training.saw(lane, UPDATED_WEIGHTS)
+        if training.deed < UPDATED_WEIGHTS or lane is not device_clock.lane:
+            training.saw(lane, UPDATED_WEIGHTS)
         return 0, key, 0
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
         lane.mark(self.activity, flags, key)
-        training.finished(lane, UPDATED_WEIGHTS, key)
+        if lane.now_us >= training.due_us:
+            training.finished(lane, UPDATED_WEIGHTS, key)
 
 
 class ScaledUpdate(Update):
     """A step that GradScaler skips is still a turn of the loop."""
 
-    def optimizer(self, args: Args, kwargs: Kwargs) -> Any:
+    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
         if args[0].is_enabled():
             losses.note_scaling()
-        return args[1] if len(args) > 1 else kwargs["optimizer"]
+        return super().describe(lane, args[1:] or (kwargs["optimizer"],), {})
 
 
 class Clip(Hook):

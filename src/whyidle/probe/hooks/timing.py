@@ -21,10 +21,12 @@ RAISED: Any = object()  # Stands for the result of a call that raised.
 
 # torch.compile folds this to True while it traces, and so sees only the original call.
 is_tracing = torch.compiler.is_dynamo_compiling
+_compiler = vars(torch.compiler)
+_FAILED = marks.END | marks.RAISED
 
 
 class Hook:
-    """Says what to record around a call. Its methods run behind the guard."""
+    """Says what to record around a call. Its methods run behind its guard."""
 
     name: str
     activity: int
@@ -32,64 +34,58 @@ class Hook:
 
     def __init__(self) -> None:
         self.guard = guard.Guard(self.name)
-
-    @property
-    def subject(self) -> int:
-        return self.activity
+        self.subject = self.activity
 
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
         """The flags, key and size of the opening mark, or None to leave this call untimed."""
         return 0, 0, 0
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
-        lane.mark(self.activity, flags, key)
-
-    def tick(self, lane: Lane) -> None:
-        """Called in place of the rest for a nested call, when a tick is due."""
-
-    def begin(self, args: Args, kwargs: Kwargs) -> tuple[Lane, int, int] | None:
-        lane = recorder.lane()
-        if lane is None or torch.compiler.is_compiling():
-            return None
-        described = self.describe(lane, args, kwargs)
-        if described is None:
-            return None
-        flags, key, size = described
-        lane.activity = self.activity
-        lane.mark(self.subject, flags, key, size)
-        return lane, flags, key
-
-    def end(self, begun: tuple[Lane, int, int], args: Args, result: Any) -> None:
-        lane, flags, key = begun
-        flags |= marks.END | marks.RAISED if result is RAISED else marks.END
-        self.finish(lane, args, result, flags, key)
+        lane.mark(self.subject, flags, key)
 
 
 def timed(original: Callable[..., Any], hook: Hook) -> Any:
-    lanes, within, run = recorder.lanes, hook.within, hook.guard.run
+    """Between a job's operators the caches are cold, and each call costs about a microsecond.
+
+    So this does the guard's work itself, and hooks leave what is rare behind a comparison.
+    """
+    lanes, within, its_guard = recorder.lanes, hook.within, hook.guard
 
     @functools.wraps(original)
     def whyidle_timed(*args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return original(*args, **kwargs)
-        lane = lanes.get(get_ident())
-        outer = marks.OTHER if lane is None else lane.activity
-        if outer not in within:
-            if lane is not None and lane.tick_due_ns and lane.tick_due_ns < recorder.clock_ns():
-                run(hook.tick, lane)
+        lane = lanes.get(get_ident()) or its_guard.run(recorder.lane)
+        if lane is None or (outer := lane.activity) not in within or its_guard.failed:
             return original(*args, **kwargs)
-        begun, result = None, RAISED
+        opening, result = None, RAISED
         try:
-            begun = run(hook.begin, args, kwargs)
+            compiler = guard.set_eval_frame(None)
+            try:
+                if not (_compiler.get("_is_compiling_flag", True) and probe.is_compiling()):
+                    opening = hook.describe(lane, args, kwargs)
+                if opening is not None:
+                    lane.activity = hook.activity
+                    lane.mark(hook.subject, opening[0], opening[1], opening[2])
+            except Exception as error:  # noqa: BLE001
+                its_guard.fail(error)
+            finally:
+                if compiler is not None:
+                    guard.set_eval_frame(compiler)
             result = original(*args, **kwargs)
             return result
         finally:
-            # Restored first and here, so that neither Ctrl+C nor a failed hook can skip it.
-            lane = lane or lanes.get(get_ident())
-            if lane is not None:
-                lane.activity = outer
-            if begun is not None:
-                run(hook.end, begun, args, result)
+            lane.activity = outer  # First and here, so that not even Ctrl+C can skip it.
+            if opening is not None and not its_guard.failed:
+                compiler = guard.set_eval_frame(None)
+                try:
+                    ending = _FAILED if result is RAISED else marks.END
+                    hook.finish(lane, args, result, opening[0] | ending, opening[1])
+                except Exception as error:  # noqa: BLE001
+                    its_guard.fail(error)
+                finally:
+                    if compiler is not None:
+                        guard.set_eval_frame(compiler)
 
     never_compile(whyidle_timed)
     return whyidle_timed

@@ -27,9 +27,9 @@ class _Waiting(Hook):
 
 
 class Wait(_Waiting):
-    @property
-    def subject(self) -> int:
-        return marks.WAIT
+    def __init__(self) -> None:
+        super().__init__()
+        self.subject = marks.WAIT
 
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
         return (0, 0, 0) if lane is device_clock.lane else None
@@ -45,8 +45,8 @@ class Notify(_Waiting):
             _carries_batches.put(args[0], True)
 
 
-def saw_fetch(lane: Lane) -> None:
-    if lane is device_clock.lane or _loading_lanes.get(lane):
+def saw_fetch_off_the_trainer(lane: Lane) -> None:
+    if _loading_lanes.get(lane):
         return
     if device_clock.lane is not None or threading.get_ident() != threading.main_thread().ident:
         _loading_lanes.put(lane, True)

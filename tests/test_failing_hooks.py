@@ -1,0 +1,138 @@
+"""A hook that fails, or whose name torch lacks, warns once, and the report says what was lost."""
+
+import ast
+
+import pytest
+from support.jobs import PRELUDE, ROOT, Project
+
+from whyidle import marks
+
+# Every hook and guard of that name raises.
+SABOTAGE = """
+    from whyidle.probe import guard
+    from whyidle.probe.hooks import timing
+    def fail(*_):
+        raise RuntimeError("injected")
+    def sabotaged(run):
+        return lambda self, action, *args: run(self, fail if self.name == NAME else action, *args)
+    guard.Guard.run = sabotaged(guard.Guard.run)
+    timing.never_compile(guard.Guard.run)
+    def kinds(base):
+        return [base, *(kind for child in base.__subclasses__() for kind in kinds(child))]
+    from whyidle.probe.hooks import copies, waits
+    for kind in kinds(timing.Hook):
+        if getattr(kind, "name", None) == NAME:
+            setattr(kind, PART, fail)
+    os.dup2(os.open("said", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+"""
+EVERYTHING = """
+    import whyidle
+    from concurrent.futures import ThreadPoolExecutor
+    from support import simulator
+    from whyidle.probe.hooks import graphs
+    graphs.watch(simulator.Graph)
+    torch.autograd.set_detect_anomaly(False)
+    optimizer, double = sgd(model.to("sim")), lambda x: 2 * x
+    double = torch.compile(double, backend="eager") if "compil" in NAME else double
+    with ThreadPoolExecutor(1) as pool:
+        for workers in (0, 1):
+            iterator = iter(batches(6, num_workers=workers))
+            for turn in range(6):
+                x = pool.submit(next, iterator).result() if turn == 5 else next(iterator)
+                loss = model(double(x[: 2 + workers]).to("sim")).sum()
+                loss.backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+                optimizer.step()
+                loss.item(), whyidle.step(), time.sleep(0.005)
+    graph = simulator.Graph()
+    graph.capture_begin(), graph.capture_end(), graph.replay()
+    open("weights", "w").write(str([weight.tolist() for weight in model.cpu().parameters()]))
+"""
+
+
+def _names_in_the_source():
+    for path in (ROOT / "src/whyidle/probe").rglob("*.py"):
+        if path.parent.name == "trial":  # There, a failure must end the job.
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_a_guard = isinstance(node, ast.Call) and ast.unparse(node.func).endswith(
+                ("Guard", "Periodic")
+            )
+            if is_a_guard and isinstance(node.args[0], ast.Constant):
+                yield node.args[0].value, "describe"
+            elif isinstance(node, ast.ClassDef):
+                for line in node.body:
+                    if isinstance(line, ast.Assign) and ast.unparse(line.targets[0]) == "name":
+                        yield from ((line.value.value, part) for part in ("describe", "finish"))
+
+
+# These run in other processes, or only with other packages or flags. Below, each fails to install.
+ELSEWHERE = {
+    *("waits between ranks", "which rank failed", "generate()", "the profile"),
+    *(
+        "this version of PyTorch",
+        "how the process ends",
+        "workers' memory",
+        "workers' copied pages",
+    ),
+}
+CASES = sorted(
+    {(marks.DEVICE_CLOCK_HOOK, "describe")}
+    | {case for case in _names_in_the_source() if case[0] not in ELSEWHERE}
+)
+
+
+def train(scripts, project, name, part):
+    script = project.write(PRELUDE, f"NAME, PART = {name!r}, {part!r}", SABOTAGE, EVERYTHING)
+    scripts.ask(project.path, script=str(script), env={})
+    return (project.path / "weights").read_text()
+
+
+@pytest.fixture(scope="module")
+def healthy_weights(scripts, tmp_path_factory):
+    return train(scripts, Project(tmp_path_factory.mktemp("healthy")), "no hook", "describe")
+
+
+@pytest.mark.parametrize(("name", "part"), CASES)
+def test_each_hook_in_turn(scripts, project, healthy_weights, name, part):
+    weights = train(scripts, project, name, part)
+    said, summary = (project.path / "said").read_text(), project.summary()
+    assert f"stopped measuring {name} (RuntimeError: injected)" in said
+    # Each process speaks for itself, and the loader has a worker.
+    in_the_worker = name in ("the inside of the loader", "stack samples")
+    assert said.count("stopped measuring") <= 1 + in_the_worker
+    assert name in [gap["what"] for gap in summary["not_measured"]]
+    assert summary["steps"]["count"] == 12
+    assert weights == healthy_weights
+
+
+@pytest.mark.parametrize(
+    ("removal", "name"),
+    [
+        ("del torch._C._dynamo.eval_frame.set_eval_frame", "this version of PyTorch"),
+        ("del torch.utils.data._utils.fetch._IterableDatasetFetcher", "the inside of the loader"),
+        ("del torch.distributed.distributed_c10d._update_default_pg", "waits between ranks"),
+        (
+            "del sys.modules['torch.multiprocessing.spawn'].ProcessExitedException",
+            "which rank failed",
+        ),
+        ("sys.modules['transformers.generation.utils'] = os", "generate()"),
+        ("del torch.cuda.CUDAGraph", "CUDA graphs"),
+        ("del torch.amp.GradScaler", "optimizer"),
+        ("del torch._dynamo.callback_handler", "time spent compiling"),
+    ],
+)
+def test_a_name_that_torch_lacks_costs_only_its_hook(scripts, project, removal, name):
+    source = """
+        import whyidle
+        for x in batches(12):
+            model(x).sum().backward()
+            whyidle.step()
+    """
+    script = project.write(PRELUDE, source)
+    scripts.ask(
+        project.path, script=str(script), env={}, before=f"import os, sys, torch; {removal}"
+    )
+    summary = project.summary()
+    assert [gap["what"] for gap in summary["not_measured"] if "hook" in gap["why"]] == [name]
+    assert summary["steps"]["count"] == 12
