@@ -8,10 +8,10 @@ import pytest
 from support.jobs import PRELUDE, ROOT
 
 from whyidle.launch import landlock
-from whyidle.launch.trials import Bounds, FailedError, direct_paths
+from whyidle.launch.trials import Bounds, CrashedError, direct_paths
 from whyidle.render.style import Style
 from whyidle.render.tuning import render_tuning
-from whyidle.tune import search, soundness
+from whyidle.tune import search, series, soundness
 from whyidle.tune.ideas import Idea, ideas_for, unsharded
 from whyidle.tune.measure import Job, Length
 
@@ -197,8 +197,8 @@ def test_the_search(project, measure, monkeypatch):
 
     def tuned(step_ms, budget_s=600):
         job = Scripted(trial, step_ms)
-        monkeypatch.setattr(search, "monotonic", lambda: job.now_s)
-        return search.Search(job, budget_s, False, lambda *_: None).run()
+        monkeypatch.setattr(series, "monotonic", lambda: job.now_s)
+        return search.tune(series.Series(job, budget_s, lambda *_: None), False)
 
     def two_help(changes, _):
         return 100 - 20 * ("gc_freeze" in changes) - 30 * ("pin_memory" in changes)
@@ -221,7 +221,7 @@ def test_the_search(project, measure, monkeypatch):
 
     def one_crashes(changes, count):
         if "pin_memory" in changes:
-            raise FailedError("it failed with exit status 1", "Traceback\nMemoryError\n")
+            raise CrashedError(1, "Traceback\nMemoryError\n")
         return two_help(changes, count)
 
     survived = tuned(one_crashes)

@@ -50,7 +50,7 @@ def _timeline(run: Run, charts: Charts) -> str:
 
 def perfetto(folder: Path) -> bytes:
     run = _recorded(folder)
-    reports.report_on(folder, charts=(charts := Charts()))
+    reports.diagnosed(run, charts := Charts())
     return _timeline(run, charts).encode()
 
 

@@ -75,7 +75,7 @@ class _Shares:
     """Marks give each phase's time exactly, so samples need only say how it is shared."""
 
     def __init__(self, ledger: Ledger, idle: Idle, profile: Profile) -> None:
-        self._ledger, self._idle, self._profile = ledger, idle, profile
+        self._ledger, self._profile = ledger, profile
         segment = profile.segment
         busy_us = np.maximum(idle.host_us - idle.waited_us, 1)[segment]
         self._scale = np.ones(len(segment))

@@ -38,7 +38,7 @@ def max_of(series: Series, name: str, where: Mask | None = None) -> float | None
     return None if np.isnan(values).all() else float(np.nanmax(values))
 
 
-def times_of(series: Series, name: str) -> Floats:
+def known_at_s(series: Series, name: str) -> Floats:
     return series.unix_s[~np.isnan(series.column(name))]
 
 

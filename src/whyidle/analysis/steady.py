@@ -24,7 +24,6 @@ class Steady:
     quickest_fed_ms: float  # The shortest step, less its input.
     quick_model_ms: float  # The model's time in its quickest tenth of steps.
     opening_ms: float  # The part of input that is spent starting a pass over the loader.
-    copied_mib: float
     validation_ms: float
     compile_ms: float
     spans_ms: dict[str, float]
@@ -65,7 +64,6 @@ def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> S
         quickest_fed_ms=float((phases_ms.sum(axis=1) - phases_ms[:, phases.INPUT]).min()),
         quick_model_ms=float(np.quantile(phases_ms[:, phases.IN_THE_MODEL].sum(axis=1), 0.1)),
         opening_ms=ledger.mean_ms(is_input & _starts_a_pass(timeline)),
-        copied_mib=ledger.mean(timeline.size, timeline.begins(marks.H2D) & ~validation) / 1024,
         validation_ms=ledger.mean_ms(validation),
         compile_ms=float(ledger.compile_us[ledger.timed].mean() / 1000),
         spans_ms=_spans_ms(ledger, process.span_names),

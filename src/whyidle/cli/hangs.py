@@ -44,8 +44,8 @@ def _watch(folder: Path, ended: threading.Event) -> None:
         except OSError:
             continue
         from whyidle import reports  # Only now, so that most jobs never load NumPy here.
+        from whyidle.render.findings import render_finding
         from whyidle.render.style import Style
-        from whyidle.render.text import render_finding
 
         began_s = time.thread_time()
         hang = reports.hang_in(folder)

@@ -16,12 +16,13 @@ from whyidle.cli.arguments import own_and_the_jobs, time_span
 from whyidle.cli.messages import say, show, write
 from whyidle.launch import landlock
 from whyidle.launch.command import job_command
-from whyidle.launch.trials import Bounds, FailedError, direct_paths
+from whyidle.launch.trials import Bounds, FailedError, TooSlowError, direct_paths
 from whyidle.render.data import render_json
 from whyidle.render.style import Style, paragraph, printable
 from whyidle.render.tuning import render_tuning
 from whyidle.tune.measure import Job
-from whyidle.tune.search import Progress, Search
+from whyidle.tune.search import tune
+from whyidle.tune.series import Progress, Series
 from whyidle.units import duration
 
 USAGE = """whyidle tune [OPTIONS] script.py [ARGS]
@@ -88,7 +89,7 @@ def main(words: list[str]) -> int:
     try:
         with direct_paths(named) as direct, _showing_trials() as progress:
             job = Job(command, Bounds(direct, is_locked))
-            tuning = Search(job, options.budget, options.numerics, progress).run()
+            tuning = tune(Series(job, options.budget, progress), options.numerics)
     except FailedError as error:
         _explain(error, is_locked)
         return 2
@@ -125,7 +126,7 @@ def _explain(error: FailedError, is_locked: bool) -> None:
         hint = ". A write may have been refused: see --writable and --no-lock"
     elif "no such file" in error.output.lower():
         hint = ". If native code cannot find what the job wrote, see --writable"
-    elif "time" in str(error):
+    elif isinstance(error, TooSlowError):
         hint = ". Give a larger --budget"
     say(printable(f"cannot tune the job, since as a trial {error}{hint}"))
 

@@ -56,6 +56,16 @@ class FailedError(Exception):
         self.output = output
 
 
+class CrashedError(FailedError):
+    def __init__(self, status: int, output: str) -> None:
+        super().__init__(f"it failed with exit status {status}", output)
+
+
+class TooSlowError(FailedError):
+    def __init__(self, output: str) -> None:
+        super().__init__("it ran out of time", output)
+
+
 @dataclass(frozen=True)
 class Bounds:
     """What trials may write to."""

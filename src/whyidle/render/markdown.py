@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 
 from whyidle.model.report import Report
+from whyidle.render.findings import facts_of
 from whyidle.render.style import Style, printable, title
-from whyidle.render.text import facts_of, render_text
+from whyidle.render.text import render_text
 
 
 def escaped(text: str) -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from whyidle.changes import described
 from whyidle.model.tuning import Best, Trial, Tuning
+from whyidle.render.findings import render_finding
 from whyidle.render.style import Style, paragraph, printable
-from whyidle.render.text import render_finding
 from whyidle.units import count, duration, milliseconds
 
 _CHANGE_WIDTH = 46

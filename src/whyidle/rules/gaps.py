@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whyidle.analysis.account import Account
-from whyidle.analysis.series import times_of
+from whyidle.analysis.series import known_at_s
 from whyidle.analysis.survey import Survey
 from whyidle.model.report import Gap, GpuReadings
 from whyidle.model.run import Node, Run
@@ -55,7 +55,7 @@ def _silent_at_the_end_s(run: Run, gpus: list[GpuReadings]) -> float | None:
         float(node.host.unix_s[-1] - known_s[-1])
         for node in list[Node | Run](run.nodes.values()) or [run]
         for gpu in node.gpus
-        if node.host and gpu.uuid in listed and len(known_s := times_of(gpu.series, "util_pct"))
+        if node.host and gpu.uuid in listed and len(known_s := known_at_s(gpu.series, "util_pct"))
     ]
     return max((time_s for time_s in silences_s if time_s > NOTABLE_SILENCE_S), default=None)
 

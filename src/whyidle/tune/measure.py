@@ -11,7 +11,15 @@ from typing import Any, cast
 
 from whyidle.analysis.survey import survey
 from whyidle.changes import Changes
-from whyidle.launch.trials import Bounds, Ended, Facts, FailedError, trial
+from whyidle.launch.trials import (
+    Bounds,
+    CrashedError,
+    Ended,
+    Facts,
+    FailedError,
+    TooSlowError,
+    trial,
+)
 from whyidle.model.report import Report
 from whyidle.readers.run_folder import read_run
 from whyidle.rules.diagnose import diagnose
@@ -91,14 +99,14 @@ def _head_start(first: Measured, changes: Changes) -> int:
 
 def _measured(ended: Ended, changes: Changes, first: Measured | None) -> Measured:
     if ended.returncode:
-        raise FailedError(f"it failed with exit status {ended.returncode}", ended.output)
+        raise CrashedError(ended.returncode, ended.output)
     run = read_run(ended.folder)
     report, seen = diagnose(run), gather(run, survey(run), [])
     failed = {hook: why for p in run.processes for hook, why in p.failed_hooks.items()}
     if why := next((why for hook, why in failed.items() if hook.startswith("the trial")), None):
         raise FailedError(f"the change could not be made ({why})")
     if ended.returncode is None and not any(fact["fact"] == "stopped" for fact in ended.facts):
-        raise FailedError("it ran out of time", ended.output)
+        raise TooSlowError(ended.output)
     if seen is None:
         verdict = report["verdict"]
         raise FailedError(f"{verdict['headline']} {verdict['evidence']}".rstrip("."), ended.output)

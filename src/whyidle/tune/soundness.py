@@ -25,15 +25,12 @@ _CAVEATS = {
 
 
 def _reports(trials: list[Measured]) -> list[Report]:
-    reports = [trial.report for trial in trials]
-    for report in reports:
-        if progress := report.get("progress"):
-            progress["is_scaled"] = False  # Trials start from one scale, so they scale alike.
-    return reports
+    return [trial.report for trial in trials]
 
 
 def agreement(before: list[Measured], after: list[Measured]) -> bool | None:
-    return losses_agree(_reports(before), _reports(after))[0]
+    # Trials start from one loss scale.
+    return losses_agree(_reports(before), _reports(after), are_scaled_alike=True)[0]
 
 
 def flaw(before: list[Measured], after: list[Measured]) -> str | None:

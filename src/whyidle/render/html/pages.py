@@ -6,7 +6,7 @@ from whyidle.model.charts import Block, Charts, Course, Readings
 from whyidle.model.comparison import Comparison
 from whyidle.model.live import View
 from whyidle.model.report import PHASES, Report
-from whyidle.render import comparison, live, text
+from whyidle.render import comparison, context, live, text
 from whyidle.render.files import CAUSES
 from whyidle.render.html import parts
 from whyidle.render.html.markup import Html, card, page, table, tag
@@ -52,7 +52,7 @@ def _cards(report: Report, charts: Charts) -> list[Html | None]:
         *parts.trace(report["trace"]),
         tag("h2.between", "Also found") if others else None,
         *(parts.finding(found, {}, "h3") for found in others),
-        card("The machine", table((), text.context_of(report), "words")),
+        card("The machine", table((), context.context_of(report), "words")),
         card("Conditions", table((), (report.get("conditions") or {}).items(), "words")),
         card(
             "Not measured",

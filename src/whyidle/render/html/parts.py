@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from whyidle.model.charts import Block
 from whyidle.model.report import PHASES, Finding, LoaderCosts, Serving, TraceSummary
 from whyidle.render import files
+from whyidle.render.findings import blamed_ranks, facts_of
 from whyidle.render.html.markup import Html, card, table, tag
 from whyidle.render.serving import counts_of, latency_rows, setup_text, sizes_of
 from whyidle.render.style import title
-from whyidle.render.text import blamed_ranks, facts_of
 from whyidle.units import microseconds, milliseconds, number
 
 SHOWN_KERNELS = 8

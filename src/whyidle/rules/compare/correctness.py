@@ -38,10 +38,13 @@ def _batch(report: Report) -> float:
     return (steps["samples_per_s"] or 0) * (steps["time_ms"]["mean"] or 0) * rank_count(report)
 
 
-def losses_agree(before: list[Report], after: list[Report]) -> tuple[bool | None, str | None]:
+def losses_agree(
+    before: list[Report], after: list[Report], are_scaled_alike: bool = False
+) -> tuple[bool | None, str | None]:
     """And what to tell the user, if anything."""
     everything = [*before, *after]
-    if any((each.get("progress") or {"is_scaled": False})["is_scaled"] for each in everything):
+    is_scaled = any((its := each.get("progress")) and its["is_scaled"] for each in everything)
+    if is_scaled and not are_scaled_alike:
         return None, "The loss curves were not compared: a GradScaler scales them."
     curves = [{at: v for at, v in _losses(each).items() if v is not None} for each in everything]
     shared = sorted(set.intersection(*map(set, curves)))
