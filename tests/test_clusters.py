@@ -137,6 +137,12 @@ def test_communication_is_set_against_the_link(report_of, ranks, nvlinks, mib, c
     assert report["distributed"]["bytes_per_step"] == mib << 20
 
 
+def test_cards_bridged_in_pairs_talk_over_pcie(report_of):
+    cluster = Cluster(4)
+    cluster.communication_ms, cluster.gradient_mib, cluster.card["no_nvlink_to"] = 80, 2000, [2, 3]
+    assert "PCIe 5.0 x16" in report_of(cluster)["verdict"]["evidence"]
+
+
 def test_skew_and_separate_folders_change_nothing(report_of, project):
     cluster = Cluster(24)
     cluster.ms["backward"][11] *= 1.8

@@ -133,9 +133,7 @@ def test_a_real_cards_losses_are_read_without_a_sync(project):
         torch.cuda.set_sync_debug_mode("default")
         print(json.dumps([loss.item() for loss in seen]))
     """)
-    assert summary["progress"]["losses"][:15] == pytest.approx(
-        json.loads(project.result.stdout)[:15]
-    )
+    assert summary["progress"]["losses"] == pytest.approx(json.loads(project.result.stdout))
 
 
 def test_real_runs_keep_their_conditions_and_losses(project):

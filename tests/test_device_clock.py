@@ -237,3 +237,38 @@ def test_removing_the_loader_gains_at_least_what_it_was_blamed_for(simulate, wor
     assert (
         phases(before)["input"] - 0.005 * step_ms <= gain_ms <= workload.input_ms + 0.005 * step_ms
     )
+
+
+def test_backward_is_timed_on_its_own_stream_after_a_teacher_on_another(virtual):
+    virtual("""
+        streams, used, record = ["main"], [], simulator.Event.record
+        torch.sim.current_stream = lambda device: streams[-1]
+        simulator.Event.record = lambda event, on=None: (used.append(on), record(event))
+        net, teacher, augment = Net(30, "sim"), Net(3, "sim"), nn.Identity()
+        for x in batches(5):
+            output = net(x := x.to("sim"))
+            streams.append("side")
+            augment(x)
+            assert used[-1] == "main"
+            teacher(x)
+            streams.pop()
+            assert used[-1] == "side"
+            learn(net, output)
+            assert used[-4:] == ["main"] * 4
+    """)
+
+
+def test_the_last_loss_is_read_with_a_default_device_too(quick):
+    need_the_simulator()
+    summary = quick("""
+        from support import simulator
+
+        optimizer = sgd(model.to("sim"))
+        x = torch.ones(4, 8).to("sim")
+        torch.set_default_device("cpu")
+        for step in range(10):
+            (model(x).sum() * (float("nan") if step == 9 else 1)).backward()
+            optimizer.step()
+    """)
+    losses = summary["progress"]["losses"]
+    assert len(losses) == 10 and losses[-1] is None

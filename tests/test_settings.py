@@ -44,6 +44,13 @@ def test_full_precision(virtual, options, raised):
         assert [found["severity"] for found in job.report["findings"]] == ["info", "info"]
 
 
+def test_convolutions_are_not_offered_the_tf32_that_they_have(virtual):
+    for convolves in (False, True):
+        found = virtual(on_a_card(convolves=convolves)).report["findings"]
+        [fix] = [each["fix"] for each in found if each["kind"] == "FULL_PRECISION"]
+        assert ("matmul_precision" in fix) != convolves
+
+
 def test_cudnn_benchmark_off_for_fixed_shapes(virtual):
     assert "CUDNN_BENCHMARK off" in virtual(on_a_card(TF32, convolves=True)).said
     assert virtual(on_a_card(TF32)).said == ["COMPUTE_BOUND"]

@@ -32,7 +32,8 @@ def slowest_link(host_count: int, gpus: list[Gpu]) -> Link | None:
         return Link("the network", None)
     if not gpus:
         return None
-    if links := min(gpu.nvlinks or 0 for gpu in gpus):
+    are_joined = not any(other.index in gpu.no_nvlink_to for gpu in gpus for other in gpus)
+    if are_joined and (links := min(gpu.nvlinks or 0 for gpu in gpus)):
         return Link("NVLink", links * NVLINK_BYTES_PER_S)
     slots = [(gpu.pcie_generation or 0, gpu.pcie_lanes or 0) for gpu in gpus]
     generation, lanes = min(slots, key=lambda slot: 2 ** slot[0] * slot[1])

@@ -12,6 +12,7 @@ import pynvml
 from whyidle.journal import Notes
 from whyidle.launch.activity import Activity
 
+_P2P_OVER_NVLINK = 2
 _PERMANENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
@@ -97,6 +98,11 @@ class Card:
             "pcie_lanes": or_none(pynvml.nvmlDeviceGetMaxPcieLinkWidth, self.handle),
         }
 
+    def is_linked_to(self, other: Card) -> bool | None:
+        """By NVLink. Cards that are bridged in pairs have links, but not to every other card."""
+        status = or_none(pynvml.nvmlDeviceGetP2PStatus, self.handle, other.handle, _P2P_OVER_NVLINK)
+        return None if status is None else status == 0
+
     def pids(self) -> list[int] | None:
         running = or_none(pynvml.nvmlDeviceGetComputeRunningProcesses, self.handle)
         return None if running is None else [process.pid for process in running]
@@ -135,7 +141,9 @@ def sample_gpus(with_programs: bool) -> Iterator[Notes]:
             notes.append(_gap(f"GPU {index}", f"The driver refused it: {error}."))
     if (driver := or_none(pynvml.nvmlSystemGetDriverVersion)) is not None:
         notes.append(("conditions", {"found": {"driver": driver}}))
-    notes += [("gpu_card", card.describe()) for card in cards]
+    for card in cards:
+        apart = [its.index for its in cards if its is not card and card.is_linked_to(its) is False]
+        notes.append(("gpu_card", {**card.describe(), "no_nvlink_to": apart}))
     programs: dict[int, list[str]] = {}
     while True:
         for card in cards if with_programs else ():

@@ -26,7 +26,6 @@ DRIVER_PATIENCE_S, TORCH_PATIENCE_S = 20, 180
 
 # By the nearest part of the PCIe tree that two cards share, as `nvidia-smi topo -m` has them.
 _ROUTES = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
-_P2P_OVER_NVLINK = 2
 
 _ASK_TORCH = """
 import json, torch
@@ -110,7 +109,7 @@ def _seen(card: Card, readings: tuple[dict[str, Any], ...]) -> SeenGpu:
 
 
 def _link(a: Card, b: Card) -> str | None:
-    if or_none(pynvml.nvmlDeviceGetP2PStatus, a.handle, b.handle, _P2P_OVER_NVLINK) == 0:
+    if a.is_linked_to(b):
         return "NVLink"
     return _ROUTES.get(or_none(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle))
 

@@ -255,6 +255,7 @@ class Gpu:
     nvlinks: int | None = None
     pcie_generation: int | None = None
     pcie_lanes: int | None = None
+    no_nvlink_to: tuple[int, ...] = ()  # The indices of other cards.
     host: str | None = None  # Only in a log of several hosts.
     programs: tuple[str, ...] = ()  # On it now. Only a watched machine has them.
 

@@ -7,6 +7,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -26,9 +27,7 @@ class EventClock:
         self._lane = lane
         self._module = backend(device)
         self._stream: Any = None
-        self._stream_is_capturing: Callable[[], bool] = getattr(
-            self._module, "is_current_stream_capturing", bool
-        )
+        self._capturing = capture_check(device)
         self._spare: list[Any] = []
         self._pending: deque[tuple[Any, int, int]] = deque()  # event, mark index, host_us
         self._previous: Any = None
@@ -76,9 +75,18 @@ class EventClock:
             time.sleep(0.005)
             self.resolve()
 
-    def _capturing(self) -> bool:
-        # A capture on any thread is broken by an event call on any other.
-        return bool(captures) or self._stream_is_capturing()
+
+def capture_check(device: torch.device) -> Callable[[], bool]:
+    """A capture on any thread is broken by an event call on any other."""
+    on_this_stream: Callable[[], bool] = getattr(
+        backend(device), "is_current_stream_capturing", bool
+    )
+    return lambda: bool(captures) or on_this_stream()
+
+
+def made_current(device: torch.device | None) -> AbstractContextManager[object]:
+    """Calls that name no card go to the current one, and would create a context on card 0."""
+    return torch.cuda.device(device) if device and device.type == "cuda" else nullcontext()
 
 
 def backend(device: torch.device) -> Any:
@@ -130,9 +138,12 @@ class DeviceClock:
 
     def resolve_at_exit(self) -> None:
         self._guard.run(EventClock.resolve_at_exit, self._events)
+        for collect in once_drained:
+            collect()
 
 
 captures: list[Any] = []  # The graphs that are being captured now.
+once_drained: list[Callable[[], None]] = []  # Run at exit, when the device has done its work.
 device_clock = DeviceClock()
 
 

@@ -9,7 +9,14 @@ from typing import Any
 
 import torch
 
-from whyidle.probe.device import backend, has_events
+from whyidle.probe.device import (
+    backend,
+    capture_check,
+    captures,
+    has_events,
+    made_current,
+    once_drained,
+)
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
 from whyidle.probe.tensors import are_operators_watched
@@ -33,12 +40,17 @@ class Losses:
 
     def look(self, root: torch.Tensor) -> None:
         index = self.passes - 1
-        while self._pending and self._pending[0][2].query():
-            self._note(*self._pending.popleft()[:2])
+        if has_events(root.device) and capture_check(root.device)():
+            return
+        self.collect()
         stride = min(1 << max(index.bit_length() - 6, 0), SPARSEST)
         if index % stride == 0:
             self._read(index, root)
         self.due = 0 if self._pending else self.passes + stride - index % stride
+
+    def collect(self) -> None:
+        while self._pending and self._pending[0][2].query():
+            self._note(*self._pending.popleft()[:2])
 
     def _read(self, index: int, root: torch.Tensor) -> None:
         if are_operators_watched() or root.numel() != 1 or not root.is_floating_point():
@@ -46,8 +58,9 @@ class Losses:
         if root.is_cpu:
             self._note(index, root.detach())
         elif has_events(root.device) and len(self._pending) < MOST_PENDING:
-            value = torch.empty(root.shape, dtype=root.dtype, device="cpu").pin_memory()
-            _tensor.copy_(value, root.detach(), non_blocking=True)
+            with made_current(root.device):
+                value = torch.empty(root.shape, dtype=root.dtype, device="cpu").pin_memory()
+                _tensor.copy_(value, root.detach(), non_blocking=True)
             module = backend(root.device)
             copied = module.Event()
             has_streams = hasattr(module, "current_stream")
@@ -65,6 +78,7 @@ class Losses:
 
 
 losses = Losses()
+once_drained.append(lambda: None if captures else losses.guard.run(losses.collect))
 _inherited: list[object] = []
 
 

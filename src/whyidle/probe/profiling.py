@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from whyidle import journal, probe
-from whyidle.probe.device import captures
+from whyidle.probe.device import captures, device_clock, made_current
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
 from whyidle.probe.step_count import StepCount
@@ -125,7 +125,8 @@ class Profiling:
     def _as_ourselves(self, action: Callable[[], None]) -> None:
         self._is_ours = True
         try:
-            action()
+            with made_current(device_clock.device):
+                action()
         finally:
             self._is_ours = False
 

@@ -13,7 +13,10 @@ _MOST_ITEMS = 8
 
 def are_operators_watched() -> bool:
     """A mode, tracer or profiler of the job's would see ours, and may count or refuse them."""
-    has_a_mode = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    function_modes = torch._C._len_torch_function_stack()
+    if function_modes and type(torch._C._get_function_stack_at(0)).__name__ == "DeviceContext":
+        function_modes -= 1  # It only sets the default device.
+    has_a_mode = function_modes or torch._C._len_torch_dispatch_stack()
     return bool(has_a_mode or torch._C._is_tracing() or torch._C._autograd._profiler_enabled())
 
 

@@ -76,6 +76,7 @@ def _gpus(contents: Contents) -> list[Gpu]:
             card.get("nvlinks"),
             card.get("pcie_generation"),
             card.get("pcie_lanes"),
+            tuple(card.get("no_nvlink_to", ())),
             programs=programs.get(card["index"], ()),
         )
         for card in contents.all("gpu_card")

@@ -97,6 +97,9 @@ def _spare_gpus(seen: Evidence) -> Iterator[Finding]:
         )
 
 
+_BF16 = 'Run forward under torch.autocast("cuda", dtype=torch.bfloat16)'
+
+
 def _kernels_set_the_pace(seen: Evidence) -> bool:
     overlap = seen.causes.overlap
     busy_ms = seen.steady.model_ms - overlap.starved_ms - overlap.unclear_ms if overlap else 0.0
@@ -110,13 +113,16 @@ def full_precision(seen: Evidence) -> Iterator[Finding]:
         return
     if seen.causes.autocast or settings.tf32 or (settings.float32_share or 0) < 0.9:
         return
+    unseen, fix = "neither autocast nor TF32 was seen.", precision_fix(capability)
+    if settings.convolutional and capability >= BF16_SINCE:
+        unseen = "autocast was not seen. Only convolutions get TF32 by default."
+        fix = f"{_BF16}."
     found = finding(
         "FULL_PRECISION",
         "info",
         headline="the GPU does its matrix products in float32.",
-        evidence="Its kernels set the pace, the weights are float32, and neither autocast nor "
-        "TF32 was seen.",
-        fix=precision_fix(capability),
+        evidence=f"Its kernels set the pace, the weights are float32, and {unseen}",
+        fix=fix,
     )
     yield bounded(seen, found, MOST_PRECISION_GAIN * seen.steady.model_ms)
 
@@ -124,10 +130,7 @@ def full_precision(seen: Evidence) -> Iterator[Finding]:
 def precision_fix(compute_capability: int) -> str:
     if compute_capability < BF16_SINCE:
         return 'Run forward under torch.autocast("cuda"), with a GradScaler.'
-    return (
-        'Run forward under torch.autocast("cuda", dtype=torch.bfloat16), or call '
-        'torch.set_float32_matmul_precision("high").'
-    )
+    return f'{_BF16}, or call torch.set_float32_matmul_precision("high").'
 
 
 def cudnn_benchmark_off(seen: Evidence) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from whyidle import marks
-from whyidle.probe.device import captures
+from whyidle.probe.device import captures, device_clock
 from whyidle.probe.hooks import collectives, gradients
 from whyidle.probe.hooks.forward import graph_nodes, opening_flags
 from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
@@ -27,6 +27,8 @@ class Backward(Hook):
         root = args[0][0] if args[0] else None
         plain = root if type(root) is torch.Tensor else None
         flags = opening_flags(lane, RAN_BACKWARD, plain)
+        if lane.events is not None:
+            device_clock.follow_stream()
         flags |= marks.ANOMALY_MODE if torch.is_anomaly_enabled() else 0
         if not kwargs.get("accumulate_grad"):
             return flags, 0, 0

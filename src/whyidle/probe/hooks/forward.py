@@ -57,7 +57,7 @@ class ModelCall(Hook):
             return None
         flags |= opening_flags(lane, RAN_MODEL if flags & WEIGHTS else CALLED_MODULE, tensor)
         learning = _has_grad()
-        if lane.events is not None:
+        if lane.events is not None and flags & WEIGHTS:
             device_clock.follow_stream()
         is_due = device_clock.device is not None or recorder.clock_ns() >= settings.due_ns[learning]
         if is_due and flags & WEIGHTS and lane is device_clock.lane:

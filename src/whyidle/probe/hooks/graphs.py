@@ -31,7 +31,7 @@ class Replay(ModelCall):
 
 
 def watch(graph: Any) -> None:
-    begin, end = graph.capture_begin, graph.capture_end
+    begin = graph.capture_begin
 
     @functools.wraps(begin)
     def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -42,6 +42,14 @@ def watch(graph: Any) -> None:
             captures.remove(self)
             raise
 
+    never_compile(capture_begin)
+    graph.capture_begin, graph.replay = capture_begin, timed(graph.replay, Replay())
+    graph.capture_end = _ending(graph.capture_end)
+    if hasattr(graph, "capture_end_pre"):  # Newer releases end a failed capture with it alone.
+        graph.capture_end_pre = _ending(graph.capture_end_pre)
+
+
+def _ending(end: Any) -> Any:
     @functools.wraps(end)
     def capture_end(self: Any, *args: Any, **kwargs: Any) -> None:
         try:
@@ -50,10 +58,8 @@ def watch(graph: Any) -> None:
             if self in captures:
                 captures.remove(self)
 
-    never_compile(capture_begin)
     never_compile(capture_end)
-    graph.capture_begin, graph.capture_end = capture_begin, capture_end
-    graph.replay = timed(graph.replay, Replay())
+    return capture_end
 
 
 def install() -> None:

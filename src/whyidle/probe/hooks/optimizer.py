@@ -37,6 +37,8 @@ class Update(Hook):
             return None
         if training.deed < UPDATED_WEIGHTS or lane is not device_clock.lane:
             training.saw(lane, UPDATED_WEIGHTS)
+        if lane.events is not None:
+            device_clock.follow_stream()
         return 0, key, 0
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
