@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test launchers versions lint benchmarks traces faults tuning servers gpu
+.PHONY: demo test launchers versions schema lint benchmarks overhead traces faults tuning servers gpu
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
@@ -17,12 +17,15 @@ launchers: .venv/dev
 PROBE_TESTS := $(patsubst %,tests/test_%.py,accounting api device_causes device_clock failing_hooks \
 	hangs harmless launchers loader_causes mishaps over_time profile residual_causes settings steps \
 	stragglers trial_files)
-TEST_NEEDS := --editable . hypothesis ipython pytest pytest-xdist setuptools tqdm
+TEST_NEEDS := --editable . accelerate safetensors tokenizers hypothesis ipython pytest pytest-xdist setuptools tqdm
 
 versions: .venv/oldest/installed .venv/newest/installed
 	status=0; for each in oldest newest; do \
 		.venv/$$each/bin/python -m pytest -n 2 --dist worksteal $(PROBE_TESTS) || status=1; \
 	done; exit $$status
+
+schema: .venv/dev
+	$(BIN)/python tests/support/schema.py > docs/summary.schema.json
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -33,9 +36,12 @@ lint: .venv/dev
 benchmarks: .venv/dev
 	$(BIN)/python benchmarks/stopwatch_agreement.py
 	$(BIN)/python benchmarks/generation_agreement.py
-	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/long_run.py
 	$(BIN)/python benchmarks/gate.py
+
+overhead: .venv/dev .venv/peers/installed
+	$(BIN)/python benchmarks/overhead.py --peers .venv/peers/bin
 
 traces: .venv/dev .venv/hta/installed
 	$(BIN)/python benchmarks/live_agreement.py
@@ -58,7 +64,7 @@ gpu:
 	$(PYTHON) -m pytest -m gpu || status=1; \
 	$(PYTHON) -m whyidle doctor || status=1; \
 	$(PYTHON) -m whyidle demo || status=1; \
-	$(PYTHON) benchmarks/overhead.py --pairs 3 || status=1; \
+	$(PYTHON) benchmarks/overhead.py --pairs 2 --turns 10 || status=1; \
 	exit $$status
 
 $(BIN)/python:

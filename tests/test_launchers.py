@@ -126,7 +126,10 @@ WEIGHTS = """
     import hashlib, warnings
     from torch import distributed as dist
     from torch.distributed import all_reduce
-    from torch.distributed.fsdp import fully_shard
+    from support.jobs import SHARDS_ON_THE_CPU
+    fully_shard = nn.parallel.DistributedDataParallel
+    if SHARDS_ON_THE_CPU:
+        from torch.distributed.fsdp import fully_shard
     from torch._dynamo.utils import counters
     warnings.simplefilter("always")
     DDP = nn.parallel.DistributedDataParallel

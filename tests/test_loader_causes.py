@@ -246,6 +246,20 @@ def test_many_epochs_leave_few_journals(real):
     assert len(list(job.script.parent.glob("recordings/*"))) == 1 + 16
 
 
+def test_so_do_workers_from_a_fork_server(project):
+    summary = project.train("""
+        if __name__ == "__main__":
+            multiprocessing.set_forkserver_preload(["torch"])
+            loader = batches(1, num_workers=1, multiprocessing_context="forkserver")
+            for epoch in range(24):
+                for x in loader:
+                    model(x)
+    """)
+    assert summary["loader"]["workers"] == 1
+    # Besides the workers', there are the launcher's, the job's and the fork server's.
+    assert 2 + 16 <= len(list(project.path.glob("run/recordings/*.journal"))) <= 3 + 16
+
+
 def test_a_hand_written_prefetch_thread_is_followed(real):
     job = real("""
         import queue, threading

@@ -1,6 +1,7 @@
 """Who everyone waits for, in real gloo jobs."""
 
 import pytest
+from support.jobs import SHARDS_ON_THE_CPU
 
 RANKS = "from support.ranks import *"
 
@@ -43,6 +44,8 @@ MODELS = {
 @pytest.fixture
 def ranks(real):
     def run(fault="", model="DDP(Net())", count=3):
+        if "sharded" in model and not SHARDS_ON_THE_CPU:
+            pytest.skip("this torch's FSDP2 needs a GPU")
         return real(RANKS, USUAL, fault, JOB.format(model=model, count=count))
 
     return run

@@ -18,15 +18,16 @@ ROOT = Path(__file__).parents[2]
 WHYIDLE = [sys.executable, "-m", "whyidle"]
 PATIENCE_S = 300
 TORCH = tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2]))
-HAS_SIMULATOR = TORCH >= (2, 10)
+HAS_SIMULATOR, SHARDS_ON_THE_CPU = TORCH >= (2, 10), TORCH >= (2, 6)
 
 PRELUDE = """\
-import json, os, sys, time
+import json, multiprocessing, os, sys, time
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+multiprocessing.set_start_method("fork", force=True)  # No longer the default in Python 3.14.
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 8))
 

@@ -49,6 +49,7 @@ def _note_new_reasons(now_us: int) -> None:
 def _without_the_jobs_text(reason: str) -> str:
     """A guard on a string quotes it, and it may be a prompt."""
     reason = re.sub(r"""(==|!=| in) [^'"]{0,8}['"].*""", r"\1 '...'", reason)
+    reason = re.sub(r"\bL\['(\w+)'\]", r"\1", reason)  # How older releases spell a local.
     return re.sub(r"^\d+/\d+: |\s+#.*", "", reason)
 
 

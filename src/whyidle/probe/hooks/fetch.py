@@ -6,6 +6,7 @@ import functools
 from _thread import get_ident
 from collections import Counter
 from collections.abc import Callable
+from multiprocessing import current_process
 from typing import Any
 
 from torch.utils.data import _utils, get_worker_info
@@ -26,14 +27,18 @@ STALL_US, NOTABLE_US = 10_000, 100
 _guard = guard.Guard("the inside of the loader")
 _under_way: dict[int, _Fetch] = {}  # By thread.
 _pass_counts: Counter[str | None] = Counter()
-_watches_workers = True  # Forked workers inherit it.
+_SKIPS_WORKERS = "whyidle_skips_workers"
 
 
 def plan_pass(where: str | None) -> None:
-    global _watches_workers
     _pass_counts[where] += 1
     count = _pass_counts[where]
-    _watches_workers = count <= WATCHED_FIRST_PASSES or count.bit_count() == 1
+    _inherited()[_SKIPS_WORKERS] = count > WATCHED_FIRST_PASSES and count.bit_count() > 1
+
+
+def _inherited() -> dict[str, object]:
+    """What a child process is given, whether it is forked or spawned."""
+    return getattr(current_process(), "_config", {})
 
 
 def expect_more_stalls(lane: Lane, stall_us: int) -> None:
@@ -101,7 +106,7 @@ class _Fetch:
 
 def _begin(fetcher: Any) -> _Fetch | None:
     worker = get_worker_info()
-    if worker is not None and not (_watches_workers and worker.id < WATCHED_WORKERS):
+    if worker is not None and (worker.id >= WATCHED_WORKERS or _inherited().get(_SKIPS_WORKERS)):
         return None
     lane = recorder.lane() if worker is None else recorder.worker_lane()
     if lane is None or lane.is_fetching:  # A data set may read from a loader of its own.
