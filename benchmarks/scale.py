@@ -28,7 +28,7 @@ def report(folder: Path, *options: str) -> tuple[str, float, int]:
                 family = process, *process.children()
                 peak_bytes = max(peak_bytes, sum(each.memory_info().rss for each in family))
             with contextlib.suppress(psutil.TimeoutExpired):
-                process.wait(0.05)
+                process.wait(0.1)
         output.seek(0)
         return output.read(), time.perf_counter() - began_s, peak_bytes
 

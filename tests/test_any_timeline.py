@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.jobs import phases
+from support.jobs import ROOT, phases
 
 from whyidle import marks
+from whyidle.analysis import scan
 from whyidle.model.run import (
     Collective,
     Fetches,
@@ -21,9 +22,11 @@ from whyidle.model.run import (
     Worker,
 )
 from whyidle.model.stack import Frame
+from whyidle.readers import journals
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
+from whyidle.reports import report_on
 from whyidle.rules.diagnose import diagnose
 
 ACTIVITIES = range(marks.INPUT, marks.CLIP + 1)
@@ -99,3 +102,20 @@ def test_time_is_conserved(before, turn, turns, lost, on_device, has_ranks):
     assert all((found["speedup"] or 1) >= 1 for found in report["findings"])
     assert all(time_ms >= 0 for time_ms in phases(report).values())
     assert sum(phases(report).values()) == pytest.approx(report["steps"]["time_ms"]["mean"] or 0)
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=12))
+def test_looking_backwards_and_forwards(rows):
+    where, value = np.array(rows, dtype=bool).reshape(-1, 2).T
+    seen = [[its for is_at, its in rows[: i + 1] if is_at] for i in range(len(rows))]
+    ahead = [[its for is_at, its in rows[i + 1 :] if is_at] for i in range(len(rows))]
+    assert scan.latest(where, value).tolist() == [any(its[-1:]) for its in seen]
+    assert scan.upcoming(where, value).tolist() == [any(its[:1]) for its in ahead]
+
+
+def test_working_in_pieces_changes_nothing(monkeypatch):
+    whole = report_on(ROOT / "tests/recorded/format-1")
+    assert whole["steps"]["clock"] == "device"
+    monkeypatch.setattr(scan, "PIECE", 3)
+    monkeypatch.setattr(journals, "BYTES_AT_ONCE", 1)
+    assert report_on(ROOT / "tests/recorded/format-1") == whole

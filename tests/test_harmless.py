@@ -141,11 +141,13 @@ def test_copying_saving_and_tracing_the_model(project, device):
         print(len(pickle.dumps(model)), len(pickle.dumps(optimizer)))
         print(pickle.loads(pickle.dumps(nn.utils.clip_grad_norm_)) is nn.utils.clip_grad_norm_)
         print(inspect.signature(optimizer.step), x.to.__name__)
+        scripted = []
+        if hasattr(torch.jit, "script"):  # It is gone from torch 2.16.
+            scripted = [torch.jit.script(model), torch.jit.freeze(torch.jit.trace(model, x))]
         for twin in (
             copy.deepcopy(model),
             pickle.loads(pickle.dumps(torch.compile(model, backend="eager"))),
-            torch.jit.script(model),
-            torch.jit.freeze(torch.jit.trace(model, x)),
+            *scripted,
             torch.fx.symbolic_trace(model),
             torch.export.export(model, (x,)).module(),
         ):

@@ -162,7 +162,7 @@ WEIGHTS = """
         if rank == 2:
             print(seen, sum(counters["graph_break"].values()), flush=True)
         dist.barrier()
-        dist.destroy_process_group()
+        os._exit(0)  # Destroying the group here can hang torch 2.4, bare too.
 
     torch.multiprocessing.start_processes(main, nprocs=3, start_method="fork")
 """

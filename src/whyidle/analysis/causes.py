@@ -100,10 +100,11 @@ def with_hand_made_batches(steady: Steady, causes: Causes) -> Steady:
 
 
 def _overlap(ledger: Ledger, idle: Idle, profile: Profile) -> Overlap:
-    host_us = np.maximum(idle.host_us, 1)
+    at = profile.segment
+    host_us = np.maximum(idle.host_us[at], 1)
 
     def less_hidden_waits_ms(time_us: Floats, segments: Mask) -> float:
-        waits_ms = sampled_waits_ms(ledger, profile, time_us * segments / host_us)
+        waits_ms = sampled_waits_ms(ledger, profile, time_us[at] * segments[at] / host_us)
         return max(ledger.mean(time_us, segments) / 1000 - waits_ms, 0)
 
     working_us = idle.host_us - idle.waited_us

@@ -21,10 +21,10 @@ def stretch_starts(count: int, most: int) -> Ints:
 
 
 def chart_course(ledger: Ledger, idle: Idle, profile: Profile, process: Process) -> Course:
-    phases_ms = ledger.phases_us / 1000
-    starts = stretch_starts(len(phases_ms), MOST_POINTS)
-    bounds = np.append(starts, len(phases_ms))
-    means_ms = np.add.reduceat(phases_ms, starts) / np.diff(bounds)[:, None]
+    phases_us = ledger.phases_us
+    starts = stretch_starts(len(phases_us), MOST_POINTS)
+    bounds = np.append(starts, len(phases_us))
+    means_ms = np.add.reduceat(phases_us, starts) / np.diff(bounds)[:, None] / 1000
     saving = profile.where(lambda stack: recognise.direct_cause(stack) == "checkpoint")
     earlier = ledger.timeline.forgotten.steps
     steps = {
@@ -32,7 +32,7 @@ def chart_course(ledger: Ledger, idle: Idle, profile: Profile, process: Process)
         "checkpoint": ledger.step_of(profile.segment[saving]),
         "validation": ledger.step_of(np.flatnonzero(ledger.validation)),
     }
-    inside = {name: at[(at >= 0) & (at < len(phases_ms))] for name, at in steps.items()}
+    inside = {name: at[(at >= 0) & (at < len(phases_us))] for name, at in steps.items()}
     lanes, starved_lane = _typical_step(ledger, idle)
     return Course(
         host=process.host,
@@ -43,7 +43,7 @@ def chart_course(ledger: Ledger, idle: Idle, profile: Profile, process: Process)
             for name, its in zip(PHASES, means_ms.T, strict=True)
             if its.any()
         },
-        slowest_ms=np.maximum.reduceat(phases_ms.sum(axis=1), starts).round(3).tolist(),
+        slowest_ms=np.maximum.reduceat(phases_us.sum(axis=1) / 1000, starts).round(3).tolist(),
         events={
             name: np.unique(np.searchsorted(starts, at, "right") - 1).tolist()
             for name, at in inside.items()
@@ -56,7 +56,7 @@ def chart_course(ledger: Ledger, idle: Idle, profile: Profile, process: Process)
 
 def _typical_step(ledger: Ledger, idle: Idle) -> tuple[dict[str, list[Block]], list[Block]]:
     timed = np.flatnonzero(ledger.timed)
-    step = timed[np.argsort(ledger.phases_us[timed].sum(axis=1))[len(timed) // 2]]
+    step = timed[np.argsort(ledger.timed_phases_us.sum(axis=1))[len(timed) // 2]]
     inside = slice(*ledger.steps.edges[[step, step + 1]])
     phase, host_us = ledger.phase[inside], ledger.timeline.host_us[inside].astype(float)
     host = _blocks(phase, host_us - host_us[0], idle.host_us[inside])

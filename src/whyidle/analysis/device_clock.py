@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from whyidle.analysis.scan import in_pieces
 from whyidle.model.run import Floats, Ints, Mask, Stamps, Timeline
 
 # The most that NTP may slew the host's clock; crystals differ by less.
@@ -22,22 +24,30 @@ FULL_QUEUE_US = 2000
 
 class DeviceTimes(NamedTuple):
     reached_us: Floats  # When the device reached each mark, on the host's clock.
-    drift_us: Floats  # How much of its lag at each mark was put down to drift.
+    drift_us: NDArray[np.float32]  # How much of its lag at each mark was put down to drift.
 
 
 def device_times(timeline: Timeline, stamps: Stamps) -> DeviceTimes:
-    device_us = stamps.device_us.astype(float)
     # The device reaches no mark before the host does, nor while its event still reads as
     # pending. So each stamp gives a lower bound on the offset, which drift loosens with distance.
-    bound_us = timeline.host_us[stamps.mark] + stamps.pending_us - device_us
-    slack_us = device_us * MOST_DRIFT
-    from_earlier = np.maximum.accumulate(bound_us + slack_us) - slack_us
-    from_later = np.maximum.accumulate((bound_us - slack_us)[::-1])[::-1] + slack_us
-    offset_us = np.maximum(from_earlier, from_later)
-    reached_us, drift_us = timeline.host_us.astype(float), np.zeros(len(timeline))
-    reached_us[stamps.mark] = device_us + offset_us
-    drift_us[stamps.mark] = bound_us.max() - offset_us
-    return DeviceTimes(np.maximum.accumulate(reached_us), drift_us)
+    bound_us = (timeline.host_us[stamps.mark] + stamps.pending_us - stamps.device_us).astype(float)
+    highest_us = bound_us.max()
+    offset_us = _loosened(bound_us, stamps.device_us.astype(float) * MOST_DRIFT)
+    reached_us, drift_us = timeline.host_us.astype(float), np.zeros(len(timeline), np.float32)
+    reached_us[stamps.mark] = stamps.device_us + offset_us
+    drift_us[stamps.mark] = highest_us - offset_us
+    return DeviceTimes(np.maximum.accumulate(reached_us, out=reached_us), drift_us)
+
+
+def _loosened(bound_us: Floats, slack_us: Floats) -> Floats:
+    """The highest of all bounds at each stamp. In place, since a long run has millions."""
+    from_earlier = bound_us + slack_us
+    np.maximum.accumulate(from_earlier, out=from_earlier)
+    from_earlier -= slack_us
+    bound_us -= slack_us
+    np.maximum.accumulate(bound_us[::-1], out=bound_us[::-1])
+    bound_us += slack_us
+    return np.maximum(from_earlier, bound_us, out=bound_us)
 
 
 class Supply(NamedTuple):
@@ -49,7 +59,17 @@ class Supply(NamedTuple):
 
 
 def kernel_supply(host_us: Ints, device: DeviceTimes) -> Supply:
-    def following(values: Floats | Ints) -> Floats:
+    whole = Supply(*(np.empty(len(host_us), kind) for kind in (float, bool, bool)))
+    for piece in in_pieces(len(host_us)):
+        seen = slice(piece.start, piece.stop + 2)  # A segment is judged by the next one too.
+        its = _supply(host_us[seen], DeviceTimes(device.reached_us[seen], device.drift_us[seen]))
+        for column, values in zip(whole, its, strict=True):
+            column[piece] = values[: piece.stop - piece.start]
+    return whole
+
+
+def _supply(host_us: Ints, device: DeviceTimes) -> Supply:
+    def following(values: NDArray[Any]) -> Floats:
         return np.append(values[1:], values[-1]).astype(float)
 
     device_us, end_us = device.reached_us, following(host_us)

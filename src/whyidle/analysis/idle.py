@@ -8,6 +8,7 @@ from whyidle import marks
 from whyidle.analysis import phases
 from whyidle.analysis.device_clock import CAUGHT_UP_US, kernel_supply
 from whyidle.analysis.ledger import Ledger
+from whyidle.model.run import Floats
 
 # Events bound the gaps between kernels and do not measure them. These shares of the bound are
 # the estimates for a queue that was empty at the segment's end, and for one that was ambiguous.
@@ -20,11 +21,11 @@ class Idle:
 
     def __init__(self, ledger: Ledger) -> None:
         timeline = ledger.timeline
-        self.host_us = np.diff(timeline.host_us, append=timeline.host_us[-1]).astype(float)
-        self.in_model = np.isin(ledger.phase, phases.IN_THE_MODEL)
+        self.host_us = ledger.host_duration_us
+        self.in_model = (ledger.phase >= phases.FORWARD) & (ledger.phase <= phases.OPTIMIZER)
         self.in_a_collective = ledger.phase == phases.COLLECTIVE
         self.bound_us = self.estimate_us = self.host_us
-        self.waited_us = np.zeros(len(timeline))
+        self.waited_us: Floats = np.broadcast_to(0.0, len(timeline))
         self.starved = self.unclear = self.drains = np.zeros(len(timeline), dtype=bool)
         if ledger.device is None:
             return
@@ -33,13 +34,14 @@ class Idle:
         self.starved, self.unclear = starved & self.in_model, unclear & self.in_model
         copies = timeline.begins(marks.H2D)
         is_busy = self.in_model | self.in_a_collective | copies | ledger.validation
-        self.estimate_us = self.bound_us * np.select(
-            [self.starved, self.unclear, is_busy],
-            [STARVED_IDLE_SHARE, UNCLEAR_IDLE_SHARE, 0],
-            1,
-        )
-        lag_us = ledger.clock_us - timeline.host_us
-        blocks = timeline.about(marks.SYNC) | (copies & (timeline.key & marks.BLOCKING > 0))
+        self.estimate_us = np.where(is_busy, 0.0, 1.0)
+        self.estimate_us[self.unclear] = UNCLEAR_IDLE_SHARE
+        self.estimate_us[self.starved] = STARVED_IDLE_SHARE
+        self.estimate_us *= self.bound_us
+        self.drains = timeline.about(marks.SYNC) | (copies & (timeline.key & marks.BLOCKING > 0))
+        at = np.flatnonzero(self.drains)
+        lag_us = ledger.clock_us[at] - timeline.host_us[at]
         # One that came back while the device was still behind did not wait for this stream.
-        self.drains = blocks & (0.9 * lag_us <= self.host_us + CAUGHT_UP_US)
-        self.waited_us = np.where(self.drains, np.minimum(lag_us, self.host_us), 0)
+        self.drains[at] = 0.9 * lag_us <= self.host_us[at] + CAUGHT_UP_US
+        self.waited_us = np.zeros(len(timeline))
+        self.waited_us[at] = np.minimum(lag_us, self.host_us[at]) * self.drains[at]

@@ -9,7 +9,7 @@ import numpy as np
 from whyidle import marks
 from whyidle.analysis.device_clock import device_times
 from whyidle.analysis.phases import INPUT, RESIDUAL, assign_phases, phase_totals_us
-from whyidle.analysis.scan import any_between, sum_between
+from whyidle.analysis.scan import any_between, durations, sum_between
 from whyidle.analysis.steps import Steps
 from whyidle.analysis.turns import Turns
 from whyidle.analysis.warmup import compiles_late, count_warmup
@@ -31,17 +31,17 @@ class Ledger:
             self.timed &= timeline.host_us[edges[1:]] < profiled_us
         stamps = _usable_stamps(process, timeline, steps)
         self.device = None if stamps is None else device_times(timeline, stamps)
-        self.clock_us = self.device.reached_us if self.device else timeline.host_us.astype(float)
+        self.clock_us: Floats | Ints = self.device.reached_us if self.device else timeline.host_us
         if stamps is not None:
             self.timed &= edges[1:] <= stamps.mark[-1]
-        self.duration_us = np.diff(self.clock_us, append=self.clock_us[-1])
+        self.duration_us = durations(self.clock_us)
         self.phases_us = phase_totals_us(self.phase, self.duration_us, edges)
         self.timed[-1] &= not _ends_in_a_one_off(self.phases_us)
 
         began_us, ended_us = np.array(process.compiles_us).reshape(-1, 2).T
         self.compile_us = sum_between(timeline.host_us[edges], began_us, ended_us - began_us)
         timed_at = np.flatnonzero(self.timed)
-        leading = count_warmup(self.phases_us[timed_at], self.compile_us[timed_at] > 0)
+        leading = count_warmup(self.timed_phases_us, self.compile_us[timed_at] > 0)
         self.warmup_count = int(timed_at[leading - 1]) + 1 if leading else 1
         self.timed[: self.warmup_count] = False
         late = compiles_late(self.compile_us[self.timed] > 0)
@@ -52,8 +52,19 @@ class Ledger:
         self.in_steady[edges[0] : edges[-1]] = np.repeat(self.timed, np.diff(edges))
 
     @property
+    def timed_phases_us(self) -> Floats:
+        """Not a copy, where the timed steps are one stretch."""
+        first, count = int(self.timed.argmax()), np.count_nonzero(self.timed)
+        stretch = slice(first, first + count)
+        return self.phases_us[stretch if self.timed[stretch].all() else self.timed]
+
+    @cached_property
     def steady_us(self) -> float:
-        return float(self.phases_us[self.timed].sum())
+        return float(self.timed_phases_us.sum())
+
+    @cached_property
+    def host_duration_us(self) -> Floats:
+        return durations(self.timeline.host_us) if self.device else self.duration_us
 
     @cached_property
     def timed_count(self) -> int:

@@ -76,7 +76,7 @@ def measure_loading(
             moved_us = min(waits_us[wait], sampling_us - waits_us[SAMPLING])
             waits_us[[wait, SAMPLING]] += -moved_us, moved_us
     else:
-        host_us = np.diff(timeline.host_us, append=0)[steady].sum()
+        host_us = ledger.host_duration_us[steady].sum()
         made_us = (cost.ms + cost.queue_ms) * 1000 * np.count_nonzero(delivers)
         making = min(made_us / max(host_us, 1), 1)
         pins = profile.own_us[receiving].sum() / max(profile.own_us[beside].sum(), 1)
@@ -99,7 +99,9 @@ def measure_loading(
 
 
 def _input_of(timeline: Timeline, keys: list[int]) -> Mask:
-    return timeline.begins(marks.INPUT) & np.isin(timeline.key, keys)
+    found = timeline.begins(marks.INPUT)
+    found[found] = np.isin(timeline.key[found], keys)
+    return found
 
 
 def _within(times_us: Ints, window_us: tuple[int, int]) -> Mask:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyidle import marks
-from whyidle.analysis.scan import latest, upcoming
+from whyidle.analysis.scan import in_pieces, latest, upcoming
 from whyidle.analysis.turns import MODEL, Turns
 from whyidle.model.report import PHASES
 from whyidle.model.run import Floats, Ints, Mask, Timeline
@@ -48,9 +48,13 @@ def assign_phases(timeline: Timeline, turns: Turns, validation: Mask) -> NDArray
 
 def phase_totals_us(phase: NDArray[np.uint8], duration_us: Floats, edges: Ints) -> Floats:
     """A row for each stretch between two edges, and a column for each phase."""
-    inside, cells = slice(edges[0], edges[-1]), (len(edges) - 1) * len(PHASES)
-    cell = np.arange(0, cells, len(PHASES)).repeat(np.diff(edges)) + phase[inside]
-    return np.bincount(cell, duration_us[inside], cells).reshape(-1, len(PHASES)).astype(float)
+    totals_us = np.empty((len(edges) - 1, len(PHASES)))
+    for rows in in_pieces(len(totals_us)):
+        its, cells = edges[rows.start : rows.stop + 1], totals_us[rows].size
+        inside = slice(its[0], its[-1])
+        cell = np.arange(0, cells, len(PHASES)).repeat(np.diff(its)) + phase[inside]
+        totals_us[rows] = np.bincount(cell, duration_us[inside], cells).reshape(-1, len(PHASES))
+    return totals_us
 
 
 def _changes_activity(timeline: Timeline) -> Mask:

@@ -34,7 +34,7 @@ class Profile:
         self.gc_us = np.minimum(samples.gc_us, samples.elapsed_us)[kept].astype(float)
         self.own_us = samples.elapsed_us[kept] - self.gc_us
 
-        ahead_us = ledger.clock_us[self.segment] - samples.host_us[kept]
+        ahead_us = ledger.clock_us[self.segment].astype(float) - samples.host_us[kept]
         in_a_sync = idle.drains[self.segment] & (ahead_us > 0)
         self.in_a_hidden_sync = np.zeros(len(self.segment), dtype=bool)
         if ledger.device is not None:

@@ -77,7 +77,7 @@ class _Shares:
     def __init__(self, ledger: Ledger, idle: Idle, profile: Profile) -> None:
         self._ledger, self._profile = ledger, profile
         segment = profile.segment
-        busy_us = np.maximum(idle.host_us - idle.waited_us, 1)[segment]
+        busy_us = np.maximum(idle.host_us[segment] - idle.waited_us[segment], 1)
         self._scale = np.ones(len(segment))
         self._exposure = np.minimum(idle.bound_us[segment] / busy_us, 1)
         sampled_us = self._exposure * (profile.own_us + profile.gc_us)

@@ -13,7 +13,7 @@ from whyidle.analysis.hotspots import totals, where_of
 from whyidle.analysis.idle import Idle
 from whyidle.analysis.ledger import Ledger
 from whyidle.analysis.profile import Profile
-from whyidle.model.run import Floats, Ints, Process, Timeline
+from whyidle.model.run import Floats, Ints, Mask, Process, Timeline
 
 # A sync that waits less than this found the queue already drained by the one before it.
 NO_WAIT_US = 100
@@ -50,14 +50,14 @@ def find_stalls(ledger: Ledger, idle: Idle, profile: Profile, process: Process) 
     model_share = 1.0
     if waits_ms:
         looks_idle_ms = ledger.mean(idle.estimate_us, idle.in_model) / 1000
-        waits_in_model_ms = sampled_waits_ms(ledger, profile, idle.in_model.astype(float))
+        waits_in_model_ms = sampled_waits_ms(ledger, profile, idle.in_model[profile.segment])
         model_share = max(1 - 2 * waits_in_model_ms / max(looks_idle_ms, 1e-6), 0)
-    stalls = _marked(ledger, idle, process, np.where(idle.in_model, model_share, 1))
+    stalls = _marked(ledger, idle, process, model_share)
     stalls += _sampled(ledger, idle, profile, waits_ms, sum(stall.idle_ms for stall in stalls))
     return sorted(stalls, key=lambda stall: -stall.idle_ms)
 
 
-def _marked(ledger: Ledger, idle: Idle, process: Process, share: Floats) -> list[Stall]:
+def _marked(ledger: Ledger, idle: Idle, process: Process, model_share: float) -> list[Stall]:
     timeline = ledger.timeline
     at = np.flatnonzero(idle.drains)
     if not len(at):
@@ -70,17 +70,18 @@ def _marked(ledger: Ledger, idle: Idle, process: Process, share: Floats) -> list
     first = at[leads]
     lead_us = np.bincount(leader_of, idle.waited_us[at])
 
-    def until_the_next(time_us: Floats) -> Floats:
-        return np.minimum(np.add.reduceat(time_us * share, first), MOST_LEADS_QUEUED * lead_us)
+    def until_the_next(time_us: Floats, where: Mask | bool = True) -> Floats:
+        charged_us = time_us * where
+        charged_us[idle.in_model] *= model_share
+        return np.minimum(np.add.reduceat(charged_us, first), MOST_LEADS_QUEUED * lead_us)
 
-    outside_us = idle.estimate_us * ~idle.in_model
     columns = {
         "idle_ms": until_the_next(idle.estimate_us),
-        "least_ms": until_the_next(outside_us),
+        "least_ms": until_the_next(idle.estimate_us, ~idle.in_model),
         "most_ms": until_the_next(idle.bound_us),
         "waited_ms": lead_us,
-        "before_input_ms": until_the_next(outside_us * (ledger.phase == phases.INPUT)),
-        "in_model_ms": until_the_next(idle.estimate_us * idle.in_model),
+        "before_input_ms": until_the_next(idle.estimate_us, ledger.phase == phases.INPUT),
+        "in_model_ms": until_the_next(idle.estimate_us, idle.in_model),
     }
     counted = ledger.in_steady[first] & ~ledger.validation[first]
     sites = line[leads] * 2 + is_a_copy[leads]
@@ -118,10 +119,10 @@ def _lines(keys: Ints, process: Process) -> tuple[str, ...]:
     return tuple(where for where in found if where)
 
 
-def sampled_waits_ms(ledger: Ledger, profile: Profile, share_of_segments: Floats) -> float:
+def sampled_waits_ms(ledger: Ledger, profile: Profile, share_of_samples: Floats | Mask) -> float:
     """Waits that no mark shows lie inside the idle bounds, though the device was busy."""
     chosen = profile.in_a_hidden_sync
-    return ledger.per_step_ms((profile.own_us * share_of_segments[profile.segment])[chosen].sum())
+    return ledger.per_step_ms((profile.own_us * share_of_samples)[chosen].sum())
 
 
 def _sampled(
@@ -132,7 +133,8 @@ def _sampled(
     charged_ms: float,
 ) -> list[Stall]:
     def idle_ms(time_us: Floats) -> float:
-        busy_share = time_us * idle.in_model / np.maximum(idle.host_us, 1)
+        at = profile.segment
+        busy_share = time_us[at] * idle.in_model[at] / np.maximum(idle.host_us[at], 1)
         total_ms = ledger.mean(time_us, ~ledger.validation) / 1000
         return max(total_ms - sampled_waits_ms(ledger, profile, busy_share) - charged_ms, 0)
 

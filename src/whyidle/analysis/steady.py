@@ -9,6 +9,7 @@ import numpy as np
 from whyidle import marks
 from whyidle.analysis import phases, throughput
 from whyidle.analysis.ledger import Ledger
+from whyidle.analysis.scan import latest
 from whyidle.analysis.turns import main_model_calls
 from whyidle.model.report import PHASES
 from whyidle.model.run import Floats, Loader, Mask, Process, Timeline
@@ -44,25 +45,26 @@ class Steady:
 
 def measure_steady(ledger: Ledger, process: Process, fed_by_a_thread: bool) -> Steady:
     timeline, steps, validation = ledger.timeline, ledger.steps, ledger.validation
+    samples = throughput.samples_per_step(timeline, steps, validation)
     is_input = ledger.phase == phases.INPUT
-    seen = np.bincount(ledger.phase[ledger.in_steady], minlength=len(PHASES)) > 0
+    seen = np.array([ledger.in_steady[ledger.phase == i].any() for i in range(len(PHASES))])
     seen[phases.RESIDUAL] = True
     seen[phases.INPUT] |= fed_by_a_thread
     seen[phases.H2D] |= ledger.device is not None
-    phases_ms = ledger.phases_us[ledger.timed] / 1000
-    means_ms = phases_ms.mean(axis=0)
+    phases_us = ledger.timed_phases_us
+    means_ms, step_ms = phases_us.mean(axis=0) / 1000, phases_us.sum(axis=1) / 1000
+    model_ms = sum(phases_us[:, phase] for phase in phases.IN_THE_MODEL) / 1000
     background_loader = next(iter(process.loaders.values()), None) if fed_by_a_thread else None
-    samples = throughput.samples_per_step(timeline, steps, validation)
     calls = main_model_calls(timeline) & ledger.in_steady & ~validation
     rows, elements = (
         timeline.size[calls & (timeline.has(marks.END) == end)].sum() for end in (False, True)
     )
     return Steady(
-        step_ms=phases_ms.sum(axis=1),
+        step_ms=step_ms,
         phases_ms={PHASES[i]: float(means_ms[i]) for i in np.flatnonzero(seen)},
-        host_input_ms=ledger.mean(np.diff(timeline.host_us, append=0), is_input) / 1000,
-        quickest_fed_ms=float((phases_ms.sum(axis=1) - phases_ms[:, phases.INPUT]).min()),
-        quick_model_ms=float(np.quantile(phases_ms[:, phases.IN_THE_MODEL].sum(axis=1), 0.1)),
+        host_input_ms=ledger.mean(ledger.host_duration_us, is_input) / 1000,
+        quickest_fed_ms=float((step_ms - phases_us[:, phases.INPUT] / 1000).min()),
+        quick_model_ms=float(np.quantile(model_ms, 0.1)),
         opening_ms=ledger.mean_ms(is_input & _starts_a_pass(timeline)),
         validation_ms=ledger.mean_ms(validation),
         compile_ms=float(ledger.compile_us[ledger.timed].mean() / 1000),
@@ -93,7 +95,9 @@ def _spans_ms(ledger: Ledger, names: dict[int, str]) -> dict[str, float]:
     for key in np.unique(timeline.key[timeline.about(marks.SPAN)]):
         own = timeline.key == key
         opens, closes = own & timeline.begins(marks.SPAN), own & timeline.ends(marks.SPAN)
-        inside = np.cumsum(opens) > np.cumsum(closes)
+        at, is_open = opens | closes, np.zeros(len(timeline), dtype=bool)
+        is_open[at] = np.cumsum(opens[at]) > np.cumsum(closes[at])
+        inside = latest(at, is_open)
         if (inside & ledger.in_steady).any():
             spans_ms[names.get(key, "unnamed")] = ledger.mean_ms(inside)
     return spans_ms

@@ -22,6 +22,8 @@ def samples_per_step(timeline: Timeline, steps: Steps, validation: Mask) -> Floa
     if told.any():
         return told
     fetched = _sum_per_step(timeline, steps, timeline.ends(marks.INPUT) & ~np.roll(validation, 1))
+    if fetched.all():
+        return fetched
     given = _given_to_the_model(timeline, steps, validation)
     if np.count_nonzero(fetched) * 2 <= len(steps):
         return given

@@ -53,8 +53,8 @@ def _keeps_rising(levels: Floats) -> bool:
 def find_slowdown(ledger: Ledger, profile: Profile) -> Slowdown | None:
     if ledger.timed_count < FEWEST_STEPS:
         return None
-    pieces = np.array_split(ledger.phases_us[ledger.timed] / 1000, PIECES)
-    medians_ms = np.array([np.median(piece, axis=0) for piece in pieces])
+    pieces = np.array_split(ledger.timed_phases_us, PIECES)
+    medians_ms = np.array([np.median(piece, axis=0) for piece in pieces]) / 1000
     phase = int((medians_ms[-1] - medians_ms[0]).argmax())
     own_ms = medians_ms[:, phase]
     others_ms = medians_ms.sum(axis=1) - own_ms

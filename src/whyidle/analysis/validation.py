@@ -15,7 +15,8 @@ SPAN_NAME = "validation"
 def find_validation(timeline: Timeline, turns: Turns, span_names: dict[int, str]) -> Mask:
     """The segments that are spent validating."""
     keys = [key for key, name in span_names.items() if name == SPAN_NAME]
-    declared = timeline.about(marks.SPAN) & np.isin(timeline.key, keys)
+    declared = timeline.about(marks.SPAN)
+    declared[declared] = np.isin(timeline.key[declared], keys)
     inside = latest(declared, ~timeline.has(marks.END))
     if not turns.train:
         return inside

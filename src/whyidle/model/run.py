@@ -98,8 +98,13 @@ class Timeline:
     def subject(self) -> NDArray[np.uint8]:
         return (self.code >> marks.SUBJECT_SHIFT & marks.ACTIVITY_MASK).astype(np.uint8)
 
+    @cached_property
+    def _is_an_end(self) -> Mask:
+        return self.has(marks.END)
+
     def has(self, flag: int) -> Mask:
-        return self.code & flag != 0  # type: ignore[no-any-return]
+        found = np.empty(len(self), dtype=bool)
+        return np.bitwise_and(self.code, flag, out=found, casting="unsafe")
 
     def about(self, *subjects: int) -> Mask:
         found: Mask = self.subject == subjects[0]
@@ -108,10 +113,10 @@ class Timeline:
         return found
 
     def begins(self, *subjects: int) -> Mask:
-        return self.about(*subjects) & ~self.has(marks.END)
+        return self.about(*subjects) > self._is_an_end
 
     def ends(self, *subjects: int) -> Mask:
-        return self.about(*subjects) & self.has(marks.END)
+        return self.about(*subjects) & self._is_an_end
 
     def completes(self, *subjects: int) -> Mask:
         return self.ends(*subjects) & ~self.has(marks.RAISED)

@@ -14,7 +14,7 @@ import numpy as np
 from whyidle import journal, marks
 from whyidle.model.run import Forgotten, Ints, Series, Stamps, Timeline, UnreadableError
 
-BLOCKS_AT_ONCE = 512  # Decoding has a cost for each call, and needs memory for each row.
+BYTES_AT_ONCE = 1 << 17  # Decoding has a cost for each call, and needs memory for each row.
 MARK_COLUMNS = {journal.STAMPS: 0, journal.SAMPLES: 1, journal.FETCHES: 1}
 _NAME_AT = len(b'K{"note":"')  # K is the kind.
 
@@ -135,7 +135,13 @@ def _marks(bodies: list[bytes], next_row: int) -> list[Any]:
                 pieces.append(_narrowed(lost))
             pieces.append(_narrowed(run[:, max(next_row - first_row, 0) :]))  # Less repeats.
             next_row = max(next_row, first_row + run.shape[1])
-    return [np.concatenate(column) for column in zip(*pieces, strict=True)]
+    return _joined(pieces)
+
+
+def _joined(pieces: list[list[Any]]) -> list[Any]:
+    """Empties the pieces column by column, so that a long run is not held twice."""
+    widths = range(len(pieces[0]) if pieces else 0)
+    return [np.concatenate([piece.pop(0) for piece in pieces]) for _ in widths]
 
 
 def _narrowed(rows: Ints) -> list[Any]:
@@ -143,7 +149,8 @@ def _narrowed(rows: Ints) -> list[Any]:
 
 
 def _batched(bodies: list[bytes]) -> Iterator[list[bytes]]:
-    return (bodies[at : at + BLOCKS_AT_ONCE] for at in range(0, len(bodies), BLOCKS_AT_ONCE))
+    at_once = BYTES_AT_ONCE * len(bodies) // max(sum(map(len, bodies)), 1) + 1
+    return (bodies[at : at + at_once] for at in range(0, len(bodies), at_once))
 
 
 def series_of(samples: list[dict[str, Any]]) -> Series | None:

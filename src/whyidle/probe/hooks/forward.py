@@ -113,8 +113,9 @@ def _identify(module: torch.nn.Module) -> tuple[int, int]:
 
 def _has_weights(module: torch.nn.Module) -> bool:
     # Frozen and quantized models keep theirs outside of any parameter.
+    scripted = getattr(torch.jit, "ScriptModule", ())  # TorchScript is being taken out.
     return next(torch.nn.Module.parameters(module), None) is not None or any(
-        isinstance(part, torch.jit.ScriptModule) or type(part).__module__.startswith("torch.ao.")
+        isinstance(part, scripted) or type(part).__module__.startswith("torch.ao.")
         for part in torch.nn.Module.modules(module)
     )
 
