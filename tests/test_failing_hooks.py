@@ -26,7 +26,7 @@ SABOTAGE = """
     os.dup2(os.open("said", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
 """
 EVERYTHING = """
-    import whyidle
+    import threading, whyidle
     from concurrent.futures import ThreadPoolExecutor
     from support import simulator
     from whyidle.probe.hooks import graphs
@@ -44,6 +44,7 @@ EVERYTHING = """
                 nn.utils.clip_grad_norm_(model.parameters(), 1)
                 optimizer.step()
                 loss.item(), whyidle.step(), time.sleep(0.005)
+            threading.Event().wait(0.001)  # The future may have been ready, and not waited for.
     graph = simulator.Graph()
     graph.capture_begin(), graph.capture_end(), graph.replay()
     open("weights", "w").write(str([weight.tolist() for weight in model.cpu().parameters()]))

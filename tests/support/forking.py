@@ -1,6 +1,7 @@
 """Imports torch once, then runs each request in a fresh child."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -52,4 +53,6 @@ def serve(answer):
             reply = {"error": traceback.format_exc()}
         with open(writer, "w") as pipe:
             json.dump(reply, pipe)
+        for worker in multiprocessing.active_children():  # As Python does when it exits.
+            worker.terminate()
         os._exit(0)
