@@ -119,6 +119,9 @@ def test_a_trace(project, opened):
     page = opened("report", input_bound().save(project.path / "trace.json"))
     assert "idle: loading data" in page.locator("main").inner_text()
     assert "loading data" in hover_and_zoom(page)
+    bar = page.locator(".bars tr", has_text="idle: loading data").locator(".bar")
+    colours = page.evaluate("() => data.readings[0].layers.map(([name, , its]) => [name, its])")
+    assert bar.get_attribute("data-phase") == dict(colours)["loading data"] == "input"
 
 
 def test_a_server(project, opened):

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Iterable
 
 MOST_STRETCHES = 4
+GIB = 1 << 30
 
 
 def number(value: float) -> str:

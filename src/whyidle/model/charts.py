@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 MOST_POINTS = 1000
+MOST_CAUSES = 4  # Of idle time. The smaller ones share a colour.
 
 
 class Block(NamedTuple):

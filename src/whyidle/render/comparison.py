@@ -13,9 +13,9 @@ from whyidle.units import count, milliseconds, money, number, size
 SEVERITIES = {"REGRESSION": "critical", "INCONCLUSIVE": "warning"}
 _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_mean_ms": ("step, mean", milliseconds),
+    **{f"{phase}_ms": (f"  {phase}", milliseconds) for phase in PHASES},
     "step_median_ms": ("step, median", milliseconds),
     "step_p99_ms": ("step, p99", milliseconds),
-    **{f"{phase}_ms": (f"  {phase}", milliseconds) for phase in PHASES},
     "queue_mean_ms": ("queue, mean", milliseconds),
     "ttft_median_ms": ("first token", milliseconds),
     "ttft_p99_ms": ("  p99", milliseconds),

@@ -7,15 +7,17 @@ from statistics import fmean
 from typing import cast
 
 from whyidle.model.report import Bill, GpuReadings, HostReadings, Report, Stages, working_util_pct
-from whyidle.units import count, duration, money, number
+from whyidle.units import GIB, count, duration, money, number
 
-GIB = 1 << 30
+
+def is_of_a_run(report: Report) -> bool:
+    return bool(report["job"]["name"] or not report.get("inputs"))
 
 
 def context_of(report: Report) -> list[tuple[str, str]]:
     hardware = report.get("hardware")
     texts = {
-        "Time": stages_text(report["stages_s"]),
+        "Time": stages_text(report["stages_s"]) if is_of_a_run(report) else "",
         "Ranks": ranks_text(report),
         "GPU": gpus_text(report["gpus"]) if report["gpus"] else "",
         "Host": host_text(report["host"]) if report["host"] else "",

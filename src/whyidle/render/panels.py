@@ -9,9 +9,8 @@ from whyidle.model.report import PHASES, Rank, Report
 from whyidle.render.cells import fitted, sparkline
 from whyidle.render.serving import latency_rows
 from whyidle.render.style import Style, printable
-from whyidle.units import count, milliseconds, number
+from whyidle.units import GIB, count, milliseconds, number
 
-GIB = 1 << 30
 LONGEST_CHART, SHORTEST_CHART = 120, 12
 SMALLEST_SHARE = 0.005
 

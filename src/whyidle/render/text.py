@@ -11,7 +11,14 @@ from whyidle.model.report import (
     Times,
 )
 from whyidle.render import files
-from whyidle.render.context import cost_text, gpus_text, host_text, ranks_text, stages_text
+from whyidle.render.context import (
+    cost_text,
+    gpus_text,
+    host_text,
+    is_of_a_run,
+    ranks_text,
+    stages_text,
+)
 from whyidle.render.findings import in_full, other_findings
 from whyidle.render.serving import serving_lines, setup_text
 from whyidle.render.style import Style, paragraph
@@ -21,7 +28,7 @@ SCREEN_LINES = 23  # One is left for the prompt or the run folder's path.
 
 
 def render_text(report: Report, style: Style, with_findings: bool = True) -> str:
-    is_a_run = _is_a_run(report)
+    is_a_run = is_of_a_run(report)
     lead = [paragraph("", title_line(report)), _verdict(report, style) if with_findings else []]
     stages = paragraph("Time: ", stages_text(report["stages_s"]) if is_a_run else "")
     if serving := report["serving"]:
@@ -56,12 +63,8 @@ def render_text(report: Report, style: Style, with_findings: bool = True) -> str
     return ("\n\n" if airy else "\n").join(texts) + "\n"
 
 
-def _is_a_run(report: Report) -> bool:
-    return bool(report["job"]["name"] or not report.get("inputs"))
-
-
 def title_line(report: Report) -> str:
-    return _ending(report) if _is_a_run(report) else files.inputs_line(report["inputs"])
+    return _ending(report) if is_of_a_run(report) else files.inputs_line(report["inputs"])
 
 
 def _ending(report: Report) -> str:

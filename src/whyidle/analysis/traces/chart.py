@@ -5,9 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from whyidle.analysis.traces.records import Device
-from whyidle.model.charts import Readings
-
-MOST_CAUSES = 4
+from whyidle.model.charts import MOST_CAUSES, Readings
 
 
 def chart_device(device: Device) -> list[Readings]:

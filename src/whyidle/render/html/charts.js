@@ -4,7 +4,6 @@ const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${n
 const shown = (value) => value == null ? "–" : value.toLocaleString("en", {maximumFractionDigits: value < 10 ? 2 : 1});
 const LINE_COLOURS = ["forward", "input", "optimizer", "h2d", "backward", "residual", "collective", "other"];
 const EVENT_SIGNS = {"warm-up": "▼", checkpoint: "■", validation: "●"};
-const STACK_COLOURS = ["backward", "input", "h2d", "residual", "collective", "other"];
 const paths = uPlot.paths.stepped({align: 1});
 
 let data, course, originS, endS, plots = [];
@@ -98,11 +97,8 @@ function addSteps() {
   addPlot(`Step time, ms${signs}`, 250, course.unix_s, series, values, {place, top, draw: drawEvents});
 }
 
-function addReadings({title, unix_s, lines, is_stacked}) {
-  if (is_stacked) {
-    const layers = Object.entries(lines).map((line, index) => [...line, STACK_COLOURS[index]]);
-    return addPlot(title, 200, unix_s, ...stacked(layers), {top: () => 100});
-  }
+function addReadings({title, unix_s, lines, layers}) {
+  if (layers) return addPlot(title, 200, unix_s, ...stacked(layers), {top: () => 100});
   const colourOf = (label, index) => data.is_by_share ? (label.startsWith("before") ? "input" : "backward") : LINE_COLOURS[index];
   const series = Object.keys(lines).map((label, index) => ({
     label, stroke: () => colour(colourOf(label, index)), width: 1.5, spanGaps: true, points: {show: false}, value: (self, value) => shown(value),

@@ -71,8 +71,11 @@ def _drawn(charts: Charts) -> dict[str, object]:
 
 
 def _labelled(chart: Readings) -> dict[str, object]:
-    lines = {CAUSES.get(name, name): its for name, its in chart.lines.items()}
-    return {**vars(chart), "lines": lines if chart.is_stacked else chart.lines}
+    if not chart.is_stacked:
+        return vars(chart)
+    colours = parts.colours_of_causes(chart.lines)
+    layers = [(CAUSES.get(n, n), its, colours.get(n, "other")) for n, its in chart.lines.items()]
+    return {"title": chart.title, "unix_s": chart.unix_s, "layers": layers}
 
 
 def _lanes(report: Report, course: Course) -> dict[str, list[Block]]:
@@ -94,12 +97,17 @@ def _steps(report: Report) -> Html | None:
     return card("Where a step's time goes", phases, note=note + ", ".join(times) + ".")
 
 
+def _indented(label: str) -> str:
+    return tag("span.part", label.strip()) if label.startswith(" ") else label
+
+
 def render_comparison_as_html(found: Comparison, readings: list[Readings]) -> str:
     verdict, (head, *rows) = found["verdict"], comparison.table_of(found)
     severity = comparison.SEVERITIES.get(verdict, "info")
     sides = {"before": found["before"]["figures"], "after": found["after"]["figures"]}
     longest_ms = max(figures["step_mean_ms"] or 0 for figures in sides.values())
     lanes = [(name, parts.stacked(figures, longest_ms)) for name, figures in sides.items()]
+    phases = (name for name in PHASES if any(its[f"{name}_ms"] for its in sides.values()))
     has_steps = all(
         figures["step_mean_ms"] and not figures["ttft_median_ms"] for figures in sides.values()
     )
@@ -119,9 +127,9 @@ def render_comparison_as_html(found: Comparison, readings: list[Readings]) -> st
                 ),
             ),
         ),
-        card("A mean step", table((), lanes, "lanes") if has_steps else None),
+        card("A mean step", table((), lanes, "lanes"), parts.key(phases)) if has_steps else None,
         card("Over the runs", tag("div", id="timeline") if readings else None, note=_HOW_TO_ZOOM),
-        card("Figures", table(head, ((row[0].replace("  ", "\u2003"), *row[1:]) for row in rows))),
+        card("Figures", table(head, ((_indented(label), *cells) for label, *cells in rows))),
     ]
     drawn = {**_drawn(Charts(readings=readings)), "is_by_share": True}
     return page(f"whyidle: {verdict}", body, drawn if readings else None)

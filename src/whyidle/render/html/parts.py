@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from whyidle.model.charts import Block
+from whyidle.model.charts import MOST_CAUSES, Block
 from whyidle.model.report import PHASES, Finding, LoaderCosts, Serving, TraceSummary
 from whyidle.render import files
 from whyidle.render.findings import blamed_ranks, facts_of
@@ -39,12 +39,23 @@ def _listing(source: dict[int, str], where: str) -> Html | None:
     return tag("pre.scroll", *lines) if lines else None
 
 
-def bars(amounts: Mapping[str, float | None], show: Callable[[float], str]) -> Html | None:
+def colours_of_causes(largest_first: Iterable[str]) -> dict[str, str]:
+    """Each colour goes by the name of the phase that has it."""
+    spare = iter(("residual", "h2d", "collective", "optimizer"))
+    causes = [name for name in largest_first if name not in ("busy", "other")][:MOST_CAUSES]
+    return {"busy": "backward"} | {c: "input" if c == "input" else next(spare) for c in causes}
+
+
+def bars(
+    amounts: Mapping[str, float | None],
+    show: Callable[[float], str],
+    colours: Mapping[str, str] = {},
+) -> Html | None:
     known = {name: amount for name, amount in amounts.items() if amount}
     rows = []
     for name, amount in known.items():
         share = amount / (sum(known.values()) or 1)
-        bar = tag("div.bar", style=f"width:{share:.1%}", **{"data-phase": name})
+        bar = tag("div.bar", style=f"width:{share:.1%}", **{"data-phase": colours.get(name, name)})
         rows.append((name.replace("_", " "), show(amount), f"{share:.0%}", bar))
     return table((), rows, "bars")
 
@@ -53,7 +64,7 @@ def _lane(blocks: list[Block], whole_ms: float) -> Html:
     drawn = (
         tag(
             "div.bar",
-            phase if length_ms > 0.12 * whole_ms else "",
+            tag("span", phase),
             style=f"left:{start_ms / whole_ms:.2%};width:{length_ms / whole_ms:.2%}",
             title=f"{phase}: {milliseconds(length_ms)}",
             **{"data-phase": phase},
@@ -69,6 +80,10 @@ def stacked(figures: dict[str, float | None], whole_ms: float) -> Html:
     return _lane([block for block in blocks if block.length_ms], whole_ms or 1)
 
 
+def key(phases: Iterable[str]) -> Html:
+    return tag("p.key", *(tag("span", phase, **{"data-phase": phase}) for phase in phases))
+
+
 def lanes(by_lane: dict[str, list[Block]]) -> Html | None:
     ends_ms = (block.start_ms + block.length_ms for its in by_lane.values() for block in its)
     if not (whole_ms := max(ends_ms, default=0)):
@@ -79,7 +94,8 @@ def lanes(by_lane: dict[str, list[Block]]) -> Html | None:
     note = "The model ran on the CPU, so there is no device lane."
     if "device" in by_lane:
         note = "Gaps in the device's lane are idle time. Within a phase, it is an estimate."
-    return card("A typical step", table((), [*rows, ("", scale)], "lanes"), note=note)
+    seen = dict.fromkeys(block.phase for blocks in by_lane.values() for block in blocks)
+    return card("A typical step", table((), [*rows, ("", scale)], "lanes"), key(seen), note=note)
 
 
 def loader(costs: LoaderCosts | None) -> Html | None:
@@ -93,16 +109,18 @@ def trace(summary: TraceSummary | None) -> list[Html | None]:
     device = files.judged(summary) if summary else None
     if device is None:
         return []
-    idle_us = {
-        f"idle: {files.CAUSES.get(name, name)}": us for name, us in device["idle_us"].items()
-    }
+    causes = sorted(device["idle_us"], key=device["idle_us"].__getitem__, reverse=True)
+    labels = {"busy": "busy"} | {c: f"idle: {files.CAUSES.get(c, c)}" for c in causes}
+    times_us = {"busy": device["steady_busy_us"], **device["idle_us"]}
+    colours = {labels[name]: colour for name, colour in colours_of_causes(causes).items()}
+    shares = bars({label: times_us[name] for name, label in labels.items()}, microseconds, colours)
     kernels = [
-        (kernel["name"][:120], f"{kernel['count']:,}", microseconds(kernel["time_us"]))
-        for kernel in device["top_kernels"][:SHOWN_KERNELS]
+        (tag("code", k["name"], title=k["name"]), f"{k['count']:,}", microseconds(k["time_us"]))
+        for k in device["top_kernels"][:SHOWN_KERNELS]
     ]
     return [
-        card("The GPU's time", bars({"busy": device["steady_busy_us"], **idle_us}, microseconds)),
-        card("The longest kernels", table(("", "calls", "time"), kernels)),
+        card("The GPU's time", shares),
+        card("The longest kernels", table(("", "calls", "time"), kernels, "figures.kernels")),
     ]
 
 
