@@ -62,6 +62,18 @@ def test_spans_name_phases_and_parts_of_the_residual(project):
     assert '"upload"' in summary["verdict"]["evidence"]
 
 
+def test_an_input_span_keeps_its_line(virtual):
+    job = virtual("""
+        import whyidle
+        net = Net(10)
+        for _ in range(30):
+            with whyidle.span("input"):
+                block(30)  # blame
+            learn(net, net(torch.ones(4, 8)))
+    """)
+    assert (job.verdict["kind"], job.verdict["where"]) == ("INPUT_BOUND", job.line())
+
+
 def test_steps_and_spans_need_no_torch(project):
     project.write("""
         import time, whyidle

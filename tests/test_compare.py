@@ -36,6 +36,7 @@ def made_up(step_ms, batch=32, length=None, ranks=1, losses=(), **fields):
     return {**report, **fields}
 
 
+CTRL_C = {"status": "killed", "job": {"signal": "SIGINT", "exit_code": None}}
 CURVE = [2 * 0.95**step for step in range(30)]
 
 
@@ -52,8 +53,11 @@ CURVE = [2 * 0.95**step for step in range(30)]
         (made_up(10, status="killed"), made_up(5), "INCONCLUSIVE", "inconclusive", 2),
         (made_up(10, losses=CURVE), made_up(5, losses=CURVE), "IMPROVEMENT", "passed", 2),
         (made_up(10, losses=CURVE), made_up(5, losses=[2] * 30), "INCONCLUSIVE", "inconclusive", 2),
+        (made_up(10, **CTRL_C), made_up(5), "IMPROVEMENT", "inconclusive", 2),
+        (made_up(10), made_up(5, **CTRL_C), "IMPROVEMENT", "failed", 2),
+        (made_up(10), made_up(5, **CTRL_C, verdict={"kind": "HANG"}), "INCONCLUSIVE", "failed", 2),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_one_run_a_side(before, after, verdict, gate, speedup):
     found = compare([before], [after], limit_pct=5)

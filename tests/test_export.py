@@ -108,6 +108,9 @@ def test_no_recording_holds_a_string_that_caused_a_recompile(real):
 def test_out_writes_through_a_link_and_spares_a_file_of_another_kind(project):
     project.write("print(1)", name="mine.py")
     (project.path / "link").symlink_to("target")
+    project.write("{}", name="final_summary.json")
+    words = "export", RECORDED, "--to", "perfetto", "--out", "final_summary.json"
+    assert "is a run's summary" in project.whyidle(*words).stderr
     for name, status in (("mine.py", 2), ("link", 0)):
         words = "export", RECORDED, "--to", "prometheus", "--out", name
         assert project.whyidle(*words).returncode == status

@@ -77,6 +77,20 @@ def test_too_many_workers(real):
     assert found["fix"].startswith(f"DataLoader(num_workers=1) at {job.line()}")
 
 
+def test_workers_that_sleep_are_not_blamed_for_a_neighbours_load(real):
+    job = real("""
+        def gather(rows):
+            time.sleep(0.1)
+            return torch.stack(rows)
+        for x in batches(40, num_workers=5, collate_fn=gather):
+            model(x)
+    """)
+    for running, is_blamed in ((0.8, False), (2, True)):
+        host = {"job_cores": running, "job_waiting_cores": 3}
+        on_a_machine(job, host, allowed_cores=2, machine_cores=2)
+        assert ("CPU_CONTENTION workers" in job.said) == is_blamed
+
+
 @pytest.mark.parametrize(
     ("input_ms", "host", "said"),
     [

@@ -65,6 +65,27 @@ def test_whyidle_exits_as_the_job_did(project, ending, returncode, status, words
     assert words in " ".join(result.stderr.split())
 
 
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("run trian.py", "'trian.py': no such file"),
+        ("tune trian.py", "'trian.py': no such file"),
+        ("run CUDA_VISIBLE_DEVICES=0 python train.py", "put variables before `whyidle`"),
+    ],
+)
+def test_a_slip_gets_one_line_and_leaves_no_run(project, words, said):
+    result = project.whyidle(*words.split())
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1) and said in result.stderr
+    assert not list(project.path.iterdir())
+
+
+def test_two_runs_are_not_taken_for_the_nodes_of_one(project):
+    for name in ("before", "after"):
+        project.whyidle("run", "--out", name, "-c", "pass")
+    result = project.whyidle("report", "after", "before")
+    assert result.returncode == 2 and "before and after are separate runs" in result.stderr
+
+
 def test_a_missing_command_exits_as_in_a_shell(project):
     result = project.whyidle("run", "--out", "run", "--", "no-such-program")
     assert (result.returncode, result.stderr) == (
@@ -79,6 +100,11 @@ def test_bad_usage_exits_2(project, words):
     result = project.whyidle(*words)
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.startswith("usage: whyidle")
+
+
+@pytest.mark.parametrize(("word", "meant"), [("train.py", "run train.py"), ("reprot", "report")])
+def test_a_wrong_command_gets_the_likely_one(project, word, meant):
+    assert f"try `whyidle {meant}`" in project.whyidle(word).stderr
 
 
 def test_version(project):

@@ -154,8 +154,8 @@ def test_markdown_keeps_the_users_text_as_text(project):
 
     summary = json.loads((ROOT / "tests/recorded/format-1/final_summary.json").read_text())
     summary["job"]["name"] = "```.py"
-    summary["findings"][0]["evidence"] = "<img src=x> @team [a](b)\n# heading"
+    summary["findings"][0]["evidence"] = "<img src=x> @team [a](b) __init__ _a_b_\n# heading"
     (project.path / "summary.json").write_text(json.dumps(summary))
     html = MarkdownIt().render(project.whyidle("report", "summary.json", "--markdown").stdout)
-    assert "&lt;img src=x&gt; @team [a](b)" in html and "<h1" not in html
+    assert "&lt;img src=x&gt; @team [a](b) __init__ _a_b_" in html and "<h1" not in html
     assert html.count("<pre>") == 1 and "Step time in ms" in html.partition("<pre>")[2]

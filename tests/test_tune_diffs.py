@@ -16,7 +16,8 @@ def patched(project, monkeypatch):
         file.write_bytes(text.encode())
         where = f"{file}:{line}"
         told = {"line": where, "lines": [[where, "net"]], "device": "cuda", **facts}
-        diff, by_hand = edits_for(SimpleNamespace(changes=changes, told=lambda _: [told]), where)
+        trial = SimpleNamespace(changes=changes, told=lambda _: [told])
+        diff, by_hand, patch.warnings = edits_for(trial, where)
         if diff:
             (project.path / "the.diff").write_bytes(diff.encode())
             assert project.call("git", "apply", "the.diff").returncode == 0, diff
@@ -45,6 +46,14 @@ def patched(project, monkeypatch):
 )
 def test_a_loaders_option(patched, before, after):
     assert patched(before, {"num_workers": 4}) == after
+
+
+def test_a_flag_that_the_diff_overrides_is_named(patched):
+    patched(
+        "DataLoader(d, num_workers=args.n, pin_memory=0)\n", {"num_workers": 4, "pin_memory": 1}
+    )
+    (warning,) = patched.warnings
+    assert "args.n has no effect at train.py:1" in warning
 
 
 def test_no_workers_takes_their_options_along(patched):

@@ -34,6 +34,7 @@ _REMOVED = (
 
 def _recorded(folder: Path) -> Run:
     if not journals_in(folder):
+        reports.refuse_a_folder_of_runs(folder)
         raise UnreadableError(f"{folder}: not a run folder, and only one of those has a timeline")
     return read_run(folder)
 

@@ -76,10 +76,14 @@ def _or_its_summary(path: Path) -> Path:
         return path
     if (path / SUMMARY_JSON).exists():
         return path / SUMMARY_JSON
-    if runs := [child for child in path.iterdir() if journals_in(child)]:
+    refuse_a_folder_of_runs(path)
+    return path
+
+
+def refuse_a_folder_of_runs(path: Path) -> None:
+    if runs := [child for child in path.glob("*") if journals_in(child)]:
         newest = max(runs, key=lambda run: run.stat().st_mtime)
         raise UnreadableError(f"{path}: a folder of runs; name one, such as {newest}")
-    return path
 
 
 def runs_in(paths: list[Path]) -> list[Path]:

@@ -48,6 +48,7 @@ class Causes:
     slowdown: Slowdown | None
     recompiles: Recompiles | None
     shapes: Shapes
+    input_spot: Hotspot | None
     forward_spot: Hotspot | None
     model_lines: list[tuple[Hotspot, float]]  # With each one's milliseconds, on the host's clock.
     anomaly_ms: float | None  # None while anomaly detection is off.
@@ -74,6 +75,7 @@ def find_causes(ledger: Ledger, process: Process, steady: Steady) -> Causes:
         slowdown=find_slowdown(ledger, profile),
         recompiles=find_recompiles(ledger, process),
         shapes=find_shapes(ledger, process),
+        input_spot=hottest(profile.weights((profile.phase == phases.INPUT) & profile.working)),
         forward_spot=hottest(profile.weights((profile.phase == phases.FORWARD) & profile.working)),
         model_lines=_model_lines(ledger, profile) if process.world_size else [],
         anomaly_ms=_anomaly_ms(ledger, profile),

@@ -20,6 +20,14 @@ COMMANDS = {
 }
 
 
+def _meant(word: str) -> str:
+    import difflib
+
+    if word.startswith(("python", "torchrun")) or word.endswith((".py", ".sh")):
+        return "run train.py"
+    return next(iter(difflib.get_close_matches(word, COMMANDS)), "--help")
+
+
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
@@ -33,6 +41,8 @@ def main(argv: list[str] | None = None) -> int:
     if not words:
         parser.print_help(sys.stderr)
         return 2
+    if words[0] not in COMMANDS and not words[0].startswith("-"):
+        parser.error(f"{words[0]!r} is not a command; try `whyidle {_meant(words[0])}`")
     # The rest is not parsed here: argparse would swallow the `--` that `run` needs to see.
     command = parser.parse_args(words[:1]).command
     exit_code: int = importlib.import_module(f"whyidle.cli.{command}").main(words[1:])

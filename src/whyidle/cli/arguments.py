@@ -7,6 +7,8 @@ import contextlib
 import re
 from pathlib import Path
 
+from whyidle.launch.command import lacks_its_script
+
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -48,6 +50,10 @@ def own_and_the_jobs(
     options, rest = parser.parse_args(words[:own]), words[own:]
     if rest in ([], ["--"]):
         parser.error("name a script, a module or a command to run")
+    if lacks_its_script(rest):
+        is_a_variable = re.match(r"[A-Z_][A-Z\d_]*=", rest[0])
+        cause = "put variables before `whyidle`" if is_a_variable else "no such file or command"
+        parser.exit(2, f"whyidle: {rest[0]!r}: {cause}\n")
     return options, rest
 
 

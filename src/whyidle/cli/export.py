@@ -10,7 +10,7 @@ from whyidle import exports
 from whyidle.cli.messages import say, show, would_be_lost, write
 from whyidle.model.run import UnreadableError
 from whyidle.render.style import printable
-from whyidle.reports import save_whole
+from whyidle.reports import SUMMARY_JSON, save_whole
 
 FILES = {"perfetto": "timeline.json", "prometheus": "metrics.prom", "bundle": "bundle.zip"}
 
@@ -43,6 +43,9 @@ def main(words: list[str]) -> int:
         out = out or options.run / name
         if out.is_symlink() or (out.exists() and not out.is_file()):  # Such as /dev/stdout.
             out.write_bytes(data)
+        elif out.name == SUMMARY_JSON and out.exists():
+            say(printable(f"{out} is a run's summary; choose another --out"))
+            return 2
         elif would_be_lost(out, (Path(name).suffix,)):
             say(printable(f"{out} exists and is no {Path(name).suffix} file; choose another --out"))
             return 2

@@ -34,7 +34,7 @@ def main(words: list[str]) -> int:
     )
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print the whole summary as JSON")
-    output.add_argument("--markdown", action="store_true", help="print it for an issue or a chat")
+    output.add_argument("--markdown", action="store_true", help="print it for a pull request")
     add_html(parser)
     add_price(parser)
     group = parser.add_argument_group("for a log that does not describe itself")

@@ -39,6 +39,13 @@ def _is_a_program(word: str) -> bool:
     return os.sep in word or not os.path.exists(word)
 
 
+def lacks_its_script(words: list[str]) -> bool:
+    word = words[0]
+    is_in_an_archive = any(map(os.path.isfile, Path(word).parents))
+    is_there = os.path.exists(word) or is_in_an_archive or _is_a_program(word)
+    return not (word.startswith("-") or is_there)
+
+
 def job_python() -> str:
     # Installed on its own, as pipx does, whyidle is not where the user's torch is.
     if importlib.util.find_spec("torch") is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import time
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import psutil
 
 from whyidle import journal
 from whyidle.model.report import Gap
-from whyidle.model.run import Node, Run
+from whyidle.model.run import Node, Run, UnreadableError
 from whyidle.readers.journals import Contents
 from whyidle.readers.launchers import Launcher, launcher_of, nodes_of, read_launcher
 from whyidle.readers.parallel import read_each
@@ -50,6 +51,7 @@ def read_run(
         by_header[repr(launcher.header)] = launcher
         if launcher.damaged:
             note_damage(path)
+    _refuse_separate_runs(dict(zip(own, read, strict=True)))
     launchers = sorted(by_header.values(), key=lambda launcher: launcher.header.get("host", ""))
     headers = [launcher.header for launcher in launchers if launcher.header]
     others = {path.name: path for path in paths if not path.match(journal.LAUNCHERS)}
@@ -69,6 +71,19 @@ def read_run(
     run.nodes = nodes if len(nodes) > 1 else {}
     _settle_status(run, launchers, folders)
     return run
+
+
+def _refuse_separate_runs(launchers: dict[Path, Launcher]) -> None:
+    """One job's launchers on a machine overlap in time."""
+    first_ends: dict[str, tuple[float, Path]] = {}
+    begun = [(path.parents[1], its) for path, its in launchers.items() if its.header]
+    for folder, its in sorted(begun, key=lambda pair: pair[1].header["unix_s"]):
+        host = its.header["host"]
+        ended_s, other = first_ends.setdefault(host, (its.ending.get("unix_s", math.inf), folder))
+        if other != folder and ended_s < its.header["unix_s"]:
+            raise UnreadableError(
+                f"{other} and {folder} are separate runs, not nodes of one; see `whyidle compare`"
+            )
 
 
 def _size(path: Path) -> int:

@@ -9,12 +9,15 @@ from whyidle.render.findings import facts_of
 from whyidle.render.style import Style, printable, title
 from whyidle.render.text import render_text
 
+# Less what is plain in num_workers and train.py:9.
+_MEANS_SOMETHING = re.compile(
+    r"[\\`*\[\]<>&|~@#$!]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=[\w/])(?!\d+(?![\w:]))"
+)
+
 
 def escaped(text: str) -> str:
     """As character references, which also keeps @name and #12 from becoming links."""
-    return re.sub(
-        r"[\\`*_\[\]<>&|~@#$!]|(?<=\w):(?=[\w/])", lambda c: f"&#{ord(c[0])};", printable(text)
-    )
+    return _MEANS_SOMETHING.sub(lambda c: f"&#{ord(c[0])};", printable(text))
 
 
 def render_markdown(report: Report) -> str:

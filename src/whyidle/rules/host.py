@@ -19,6 +19,8 @@ OVERSUBSCRIBED = 1.25
 CONTENTION_SHARE = 0.20
 # With this many workers to a core, fewer would do as well, whatever else is wrong.
 WORKERS_PER_CORE = 2
+# Workers that mostly sleep, in a job that runs on less of its cores, wait for a neighbour.
+OWN_CORES_SHARE = 0.75
 
 SWAP_IN_BYTES_PER_S = 1 << 20
 IO_WAIT_PCT = 20
@@ -122,6 +124,8 @@ def _too_many_workers(
     seen: Evidence, cores: Cores, loading: Loading, evidence: str
 ) -> Iterator[Finding]:
     workers, lost_ms = loading.loader.workers, _model_wait_ms(seen, cores.queue_share)
+    if not loading.cost.is_mostly_cpu and (cores.job_running or 0) < OWN_CORES_SHARE * cores.usable:
+        return
     surplus = workers > WORKERS_PER_CORE * cores.per_rank
     # Where the trainer waits for the same workers, that finding already tells the story.
     if not surplus and not seen.matters(lost_ms - loading.waits_ms["making"], CONTENTION_SHARE):

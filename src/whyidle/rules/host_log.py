@@ -30,7 +30,8 @@ def host_causes(host: Series, window: Window, gpu_starves: bool) -> tuple[list[F
                 "warning",
                 headline="the cores are full.",
                 evidence=f"The CPU is {cpu_pct:.0f}% busy, with {runnable:.1f} processes ready to "
-                "run. The likely cause is preprocessing in the loader, and not storage.",
+                "run. If that is a job's, the likely cause is preprocessing in the loader, and not "
+                "storage.",
                 fix="Do less work per sample, or get more cores; more workers will not help. "
                 "`whyidle run train.py` names the line.",
             )

@@ -98,9 +98,9 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosi
     wait_ms, line = min(waits_ms[wait], lost_ms), loader.line
     if wait == "making":
         return _making(seen, loading, wait_ms)
+    usual_ms = USUAL_HANDOFF_MS * loading.batches_per_step
     # Time that the trainer no longer spends here is time that the workers no longer have.
     if wait == "handoff" and loader.workers:
-        usual_ms = USUAL_HANDOFF_MS * loading.batches_per_step
         wait_ms = max(min(wait_ms, waits_ms[wait] - usual_ms), 0) + _freeing_ms(seen, loading)
     gain_ms = wait_ms + cold_start_ms(seen, wait_ms)
     gain = Gain(min(gain_ms, max(seen.steady.mean_ms - loading.step_ms, 0)))
@@ -120,12 +120,15 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosi
         )
     if wait == "handoff":
         what = "Receiving and pinning" if loader.pins else "Receiving"
+        is_usual = loader.workers > 0 and waits_ms[wait] < 2 * usual_ms
         return Diagnosis(
             wait,
             line,
             f"{what if loader.workers else 'Pinning'} a finished batch takes {per_batch}; making "
             f"it takes {milliseconds(loading.cost.ms)}.",
-            "Return a few large tensors in a small dtype, such as uint8. Arrays, lists and other "
+            "Even a tiny batch costs about that much, so use larger ones. "
+            * is_usual
+            + "Return a few large tensors in a small dtype, such as uint8. Arrays, lists and other "
             "objects are pickled, and each tensor is handed over on its own.",
             gain,
         )
@@ -230,7 +233,10 @@ def _unseen(seen: Evidence, lost_ms: float) -> Diagnosis:
     """A span marks the wait, or the loader's inside was not recorded."""
     steady, loader, cause = seen.steady, seen.steady.loader, None
     evidence = f"Waiting for batches takes {seen.of_the_step(lost_ms)}."
+    where = loader.where if loader else None
     if loader is None:
+        if (spot := seen.causes.input_spot) and (where := spot.where):
+            evidence += f" The most goes to {place(spot, where)}."
         fix = "Prepare batches ahead of time, in other processes: a DataLoader with workers does."
     elif loader.workers and steady.opening_ms > lost_ms / 2:
         cause = "worker_startup"
@@ -239,4 +245,4 @@ def _unseen(seen: Evidence, lost_ms: float) -> Diagnosis:
     else:
         evidence += f" The DataLoader has {count(loader.workers, 'worker')}."
         fix = f"If cores are free, raise num_workers. If not, {LESS_WORK['preprocessing']}."
-    return Diagnosis(cause, loader.where if loader else None, evidence, fix, Gain(lost_ms))
+    return Diagnosis(cause, where, evidence, fix, Gain(lost_ms))

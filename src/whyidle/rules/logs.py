@@ -72,7 +72,7 @@ def diagnose_machine(run: Run, charts: Charts | None) -> Report:
     """What `whyidle watch` saw with no job is a log like any other."""
     report = diagnose_logs([Log("a machine's readings", run.gpus, host=run.host, gaps=run.gaps)])
     report["status"] = run.status
-    report["inputs"] = [Input(name=run.name or "this", format="a machine that was watched")]
+    report["inputs"] = [Input(name=run.name or "this", format="a machine, watched with no job")]
     if run.started_unix_s and run.ended_unix_s:
         report["stages_s"]["total"] = run.ended_unix_s - run.started_unix_s
     if report["verdict"]["kind"] == "INCOMPLETE_DATA":

@@ -29,8 +29,8 @@ class _Files:
         return self.sources[path], int(line)
 
 
-def edits_for(trial: Measured, loader_line: str | None) -> tuple[str, list[str]]:
-    """The diff, and in words each change that the source did not lend itself to."""
+def edits_for(trial: Measured, loader_line: str | None) -> tuple[str, list[str], list[str]]:
+    """The diff, in words each change that the source did not lend itself to, and warnings."""
     files, changes, by_hand = _Files(), trial.changes, []
     options = {name: changes[name] for name in vocabulary.LOADER_OPTIONS if name in changes}
     if options and loader_line and not _edit_the_loader(*files.at(loader_line), options):
@@ -43,7 +43,13 @@ def edits_for(trial: Measured, loader_line: str | None) -> tuple[str, list[str]]
                 by_hand.append(f"{verb} at {_short(where)}.")
     by_hand += _before_the_loop(files, trial)
     diff = "".join(source.diff(_short(path)) for path, source in files.sources.items())
-    return diff, by_hand
+    warnings = [
+        f"With the diff, {ast.unparse(node)} has no effect at {_short(path)}:{node.lineno}. You "
+        "may prefer to give it the new value."
+        for path, source in files.sources.items()
+        for node in source.overridden
+    ]
+    return diff, by_hand, sorted(warnings)
 
 
 def _short(path: str) -> str:
@@ -69,7 +75,7 @@ def _edit_the_loader(source: Source, line: int, options: Changes) -> bool:
             values |= {name: value} if prefix + name in given or may_be_unpacked else {}
     for name, position in _POSITIONS.items():
         if name in values and position < len(calls[0].args) and not prefix:
-            source.replace(calls[0].args[position], repr(values.pop(name)))
+            source.set_value(calls[0].args[position], values.pop(name))
     source.set_keywords(calls[0], {prefix + name: value for name, value in values.items()})
     return True
 

@@ -32,6 +32,7 @@ class Source:
         self._starts = [0, *itertools.accumulate(map(len, self._lines))]
         self._newline = "\r\n" if "\r\n" in self._text else "\n"
         self._edits: set[tuple[int, int, str]] = set()
+        self.overridden: list[ast.expr] = []  # Values that were worked out, such as args.workers.
 
     def nodes(self, kind: type[Node], line: int | None = None) -> list[Node]:
         found = (node for node in ast.walk(self._tree) if isinstance(node, kind))
@@ -51,10 +52,14 @@ class Source:
     def replace(self, node: _Placed, text: str) -> None:
         self._edits.add((*self._span(node), text))
 
+    def set_value(self, node: ast.expr, value: object) -> None:
+        self.replace(node, repr(value))
+        self.overridden += [] if isinstance(node, ast.Constant) else [node]
+
     def set_keywords(self, call: ast.Call, values: dict[str, object]) -> None:
         given = {keyword.arg: keyword.value for keyword in call.keywords}
         for name in given.keys() & values.keys():
-            self.replace(given[name], repr(values[str(name)]))
+            self.set_value(given[name], values[str(name)])
         added = [f"{name}={value!r}" for name, value in values.items() if name not in given]
         if not added:
             return

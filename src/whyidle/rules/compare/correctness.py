@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import signal
 from statistics import fmean
 
 import numpy as np
@@ -30,7 +31,14 @@ def faults(reports: list[Report]) -> list[str]:
 
 
 def _has_stopped(report: Report) -> bool:
-    return report["status"] in ("failed", "killed")
+    return report["status"] in ("failed", "killed") and not was_interrupted(report)
+
+
+def was_interrupted(report: Report) -> bool:
+    """By Ctrl+C, while all was well. The steps before that are as good as any."""
+    job = report["job"]
+    by_ctrl_c = job["signal"] == "SIGINT" or job["exit_code"] == 128 + signal.SIGINT
+    return by_ctrl_c and report["verdict"]["kind"] not in ("HANG", "RANK_DIED")
 
 
 def _batch(report: Report) -> float:

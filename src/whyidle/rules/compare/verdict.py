@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from whyidle.analysis.uncertainty import speedup_of
 from whyidle.model.comparison import Comparison, Gate, Unit, Verdict
 from whyidle.model.report import Report
-from whyidle.rules.compare.correctness import faults, losses_agree
+from whyidle.rules.compare.correctness import faults, losses_agree, was_interrupted
 from whyidle.rules.compare.serving import lengths_could_explain, unequal_loads
 from whyidle.rules.compare.sides import changes_between, separate_changes, side_of
 from whyidle.rules.compare.work import lacks_throughput, rank_count, timings, unit_of
@@ -39,7 +39,12 @@ def compare(before: list[Report], after: list[Report], limit_pct: float | None) 
     doubts += _of_unequal_work(before, after, unit, ranks)
     if speedup and lengths_could_explain(before, after, speedup):
         doubts.append("The change in lengths could explain all of this. Send the same requests.")
-    warnings = [*failures, *doubts, *unequal_loads(before, after)]
+    stops = [
+        f"A run {name} was stopped with Ctrl+C, so only its first {work} count."
+        for name, side in (("before", before), ("after", after))
+        if any(map(was_interrupted, side))
+    ]
+    warnings = [*failures, *doubts, *stops, *unequal_loads(before, after)]
     if speedup and by_request:
         warnings.append(
             "Throughput is unknown or set by the load, so this is the speed of one request."
@@ -68,7 +73,9 @@ def compare(before: list[Report], after: list[Report], limit_pct: float | None) 
         warnings=warnings,
     )
     if limit_pct is not None:
-        comparison["gate"] = _gate(comparison, limit_pct, failures, doubts)
+        # A gate vouches for the whole run.
+        failures += stops[-1:] if any(map(was_interrupted, after)) else []
+        comparison["gate"] = _gate(comparison, limit_pct, failures, doubts + stops)
     return comparison
 
 
