@@ -223,7 +223,8 @@ def test_the_sampler_leaves_the_interpreter_s_settings_as_the_job_made_them(proj
 
 def test_the_job_s_finalizers_run_on_its_own_thread(real):
     real("""
-        import threading
+        import gc, threading
+        gc.set_threshold(700)  # Python 3.13 raised it.
         ran_on = []
         class Cycle:
             def __init__(self):

@@ -240,6 +240,12 @@ def _pin(tensor):
     return tensor
 
 
+# A real device's kernels are native. Dynamo would compile these, and again as the clock moves.
+_dynamo = torch._C._dynamo.eval_frame
+for _kernel in (_run, _copy, _set_storage):
+    _skip = _dynamo._FrameExecStrategy(_dynamo._FrameAction.SKIP, _dynamo._FrameAction.SKIP)
+    _dynamo.set_code_exec_strategy(_kernel.__code__, _skip)
+
 torch.Tensor.pin_memory = _pin
 torch.Tensor.is_pinned = lambda tensor: hasattr(tensor.untyped_storage(), "pinned")
 _fallback = torch.library.Library("_", "IMPL")
