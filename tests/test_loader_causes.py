@@ -215,6 +215,7 @@ def test_a_batch_that_is_slow_to_hand_over(real):
             optimizer.step()
     """)
     assert job.said == ["INPUT_BOUND handoff"]
+    assert job.report["verdict"]["fix"].startswith("Return a few large tensors")
 
 
 def test_the_loader_is_the_next_bottleneck(real):

@@ -120,16 +120,18 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosi
         )
     if wait == "handoff":
         what = "Receiving and pinning" if loader.pins else "Receiving"
-        is_usual = loader.workers > 0 and waits_ms[wait] < 2 * usual_ms
+        fix = (
+            "Return a few large tensors in a small dtype, such as uint8. Arrays, lists and other "
+            "objects are pickled, and each tensor is handed over on its own."
+        )
+        if loader.workers and waits_ms[wait] < 2 * usual_ms:
+            fix = f"Even a tiny batch costs about that much, so use larger ones. {fix}"
         return Diagnosis(
             wait,
             line,
             f"{what if loader.workers else 'Pinning'} a finished batch takes {per_batch}; making "
             f"it takes {milliseconds(loading.cost.ms)}.",
-            "Even a tiny batch costs about that much, so use larger ones. "
-            * is_usual
-            + "Return a few large tensors in a small dtype, such as uint8. Arrays, lists and other "
-            "objects are pickled, and each tensor is handed over on its own.",
+            fix,
             gain,
         )
     spot = loading.sampling_spot
