@@ -218,6 +218,23 @@ def test_a_batch_that_is_slow_to_hand_over(real):
     assert job.report["verdict"]["fix"].startswith("Return a few large tensors")
 
 
+def test_workers_that_cost_more_than_they_save_are_dropped(real, monkeypatch):
+    # Scaled up with the job's hand-off, so that the machine's noise decides nothing.
+    monkeypatch.setattr("whyidle.rules.input.USUAL_HANDOFF_MS", 100)
+    job = real("""
+        class Parcel:
+            def __reduce__(self):
+                return time.sleep, (0.05,)
+        optimizer = sgd()
+        for _ in DataLoader(range(20), num_workers=1, collate_fn=lambda rows: Parcel()):  # blame
+            model(torch.ones(4, 8)).sum().backward()
+            optimizer.step()
+    """)
+    assert job.said == ["INPUT_BOUND handoff"]
+    assert job.verdict["fix"].startswith(f"DataLoader(num_workers=0) at {job.line()}")
+    assert job.verdict["speedup"] > 2
+
+
 def test_the_loader_is_the_next_bottleneck(real):
     job = real("""
         def gather(rows):

@@ -98,12 +98,8 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosi
     wait_ms, line = min(waits_ms[wait], lost_ms), loader.line
     if wait == "making":
         return _making(seen, loading, wait_ms)
-    usual_ms = USUAL_HANDOFF_MS * loading.batches_per_step
-    # Time that the trainer no longer spends here is time that the workers no longer have.
-    if wait == "handoff" and loader.workers:
-        wait_ms = max(min(wait_ms, waits_ms[wait] - usual_ms), 0) + _freeing_ms(seen, loading)
-    gain_ms = wait_ms + cold_start_ms(seen, wait_ms)
-    gain = Gain(min(gain_ms, max(seen.steady.mean_ms - loading.step_ms, 0)))
+    if wait == "handoff":
+        return _handoff(seen, loading, wait_ms)
     per_batch = milliseconds(waits_ms[wait] / loading.batches_per_step)
     if wait == "worker_startup":
         per_pass_ms = waits_ms[wait] / loading.batches_per_step * loading.batches_per_pass
@@ -116,23 +112,8 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosi
             "Make passes longer, or the data set's __iter__ and first read cheaper."
             if loader.persistent
             else f"DataLoader(persistent_workers=True){at(line)}",
-            Gain(gain_ms),  # After each fork, the trainer also copies the pages that it writes.
-        )
-    if wait == "handoff":
-        what = "Receiving and pinning" if loader.pins else "Receiving"
-        fix = (
-            "Return a few large tensors in a small dtype, such as uint8. Arrays, lists and other "
-            "objects are pickled, and each tensor is handed over on its own."
-        )
-        if loader.workers and waits_ms[wait] < 2 * usual_ms:
-            fix = f"Even a tiny batch costs about that much, so use larger ones. {fix}"
-        return Diagnosis(
-            wait,
-            line,
-            f"{what if loader.workers else 'Pinning'} a finished batch takes {per_batch}; making "
-            f"it takes {milliseconds(loading.cost.ms)}.",
-            fix,
-            gain,
+            # After each fork, the trainer also copies the pages that it writes.
+            Gain(wait_ms + cold_start_ms(seen, wait_ms)),
         )
     spot = loading.sampling_spot
     return Diagnosis(
@@ -141,8 +122,39 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosi
         f"{place(spot, 'Choosing samples')} takes {per_batch} a batch in the trainer itself, where "
         "workers cannot help.",
         "Make the sampler cheaper: work out the order once an epoch, with array operations.",
-        gain,
+        _until_the_workers_limit(seen, loading, wait_ms),
     )
+
+
+def _until_the_workers_limit(seen: Evidence, loading: Loading, saved_ms: float) -> Gain:
+    """Time that the trainer no longer spends here is time that the workers no longer have."""
+    room_ms = max(seen.steady.mean_ms - loading.step_ms, 0)
+    return Gain(min(saved_ms + cold_start_ms(seen, saved_ms), room_ms))
+
+
+def _handoff(seen: Evidence, loading: Loading, wait_ms: float) -> Diagnosis:
+    loader, batches = loading.loader, loading.batches_per_step
+    batch_ms = loading.waits_ms["handoff"] / batches
+    what = "Receiving and pinning" if loader.pins else "Receiving"
+    evidence = (
+        f"{what if loader.workers else 'Pinning'} a finished batch takes {milliseconds(batch_ms)}; "
+        f"making it takes {milliseconds(loading.cost.ms)}."
+    )
+    fix = (
+        "Return a few large tensors in a small dtype, such as uint8. Arrays, lists and other "
+        "objects are pickled, and each tensor is handed over on its own."
+    )
+    if loader.workers and batch_ms < 2 * USUAL_HANDOFF_MS:
+        unaided_ms = wait_ms - batches * loading.cost.ms
+        if seen.matters(unaided_ms, PLAIN_SHARE):
+            fix = f"DataLoader(num_workers=0){at(loader.line)}, or use larger batches."
+            return Diagnosis("handoff", loader.line, evidence, fix, Gain(unaided_ms))
+        fix = f"Even a tiny batch costs about that much, so use larger ones. {fix}"
+    if loader.workers:
+        unusual_ms = min(wait_ms, batches * (batch_ms - USUAL_HANDOFF_MS))
+        wait_ms = max(unusual_ms, 0) + _freeing_ms(seen, loading)
+    gain = _until_the_workers_limit(seen, loading, wait_ms)
+    return Diagnosis("handoff", loader.line, evidence, fix, gain)
 
 
 def _freeing_ms(seen: Evidence, loading: Loading) -> float:
