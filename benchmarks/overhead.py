@@ -6,8 +6,11 @@ tool, and the copies take turns of 0.2 s, while the others and their tools are s
 
 import argparse
 import contextlib
+import io
 import os
+import select
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -32,37 +35,44 @@ STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_
 Costs = dict[str, float]  # The bare step in µs, and the median that each tool adds to it.
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
 def commands(peers: Path | None) -> dict[str, list[object]]:
     python = peers / "python" if peers else sys.executable
     whyidle = [sys.executable, "-m", "whyidle", "run", "--", python, JOB]
     sides = {"bare": [python, JOB], "whyidle": whyidle}
-    traceml = ["env", "WITH_TRACEML=1", "DO_NOT_TRACK=1", f"{peers}/traceml", "run", JOB, "--args"]
+    ports = ["--master-port", free_port, "--aggregator-port", free_port]  # Several run at once.
+    traceml = ["env", "WITH_TRACEML=1", "DO_NOT_TRACK=1", f"{peers}/traceml", "run", *ports]
+    traceml += [JOB, "--args"]
     return {**sides, "TraceML": traceml} if peers else sides
 
 
 def launch(command: list[object], folder: str) -> subprocess.Popen:
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    return subprocess.Popen(
-        list(map(str, command)), cwd=folder, env=os.environ | STEADY_MALLOC, **quiet
-    )
+    words = [str(word() if callable(word) else word) for word in command]
+    return subprocess.Popen(words, cwd=folder, env=os.environ | STEADY_MALLOC, **quiet)
+
+
+def pipe(path: str) -> io.FileIO:
+    """Open at both ends, so that nothing waits for a job that never started."""
+    os.mkfifo(path)
+    return io.FileIO(path, "r+")
 
 
 class Copy:
     def __init__(self, command: list[object], stack: contextlib.ExitStack) -> None:
-        self._folder, self._stack = stack.enter_context(tempfile.TemporaryDirectory()), stack
-        for name in ("go", "done"):
-            os.mkfifo(f"{self._folder}/{name}")
-        self._process = psutil.Process(stack.enter_context(launch(command, self._folder)).pid)
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        self._go, self._done = (stack.enter_context(pipe(f"{folder}/{n}")) for n in ("go", "done"))
+        self._launched = stack.enter_context(launch(command, folder))
+        self._process = psutil.Process(self._launched.pid)
         self._family = [self._process]
-
-    def warm_up(self) -> None:
-        self._go = open(f"{self._folder}/go", "w", buffering=1)  # noqa: SIM115
-        self._done = self._stack.enter_context(open(f"{self._folder}/done"))  # noqa: SIM115
-        self.step_us(1)
 
     def end(self) -> None:
         self._signal(signal.SIGCONT)
-        self._go.close()
+        self._go.write(b"0\n")
 
     def _signal(self, number: int) -> None:
         for process in self._family:
@@ -71,7 +81,10 @@ class Copy:
 
     def step_us(self, burst_s: float) -> float:
         self._signal(signal.SIGCONT)
-        print(burst_s, file=self._go)
+        self._go.write(b"%f\n" % burst_s)
+        while not select.select([self._done], [], [], 1)[0]:
+            if self._launched.poll() is not None:
+                sys.exit(f"ended early: {' '.join(self._launched.args)}")
         step_us = float(self._done.readline())
         self._family = [self._process, *self._process.children(recursive=True)]
         self._signal(signal.SIGSTOP)
@@ -89,12 +102,15 @@ def one_round(sides: dict[str, list[object]], jobs: list[str], turns: int) -> It
         for job in jobs:
             copies[job] = {name: Copy([*command, job], stack) for name, command in sides.items()}
             for copy in copies[job].values():
-                copy.warm_up()
                 ending.callback(copy.end)
+            for copy in copies[job].values():
+                copy.step_us(1)
             ready_s[job] = time.monotonic() + SETTLED_AFTER_S
         for job in jobs:
             time.sleep(max(ready_s[job] - time.monotonic(), 0))
-            yield costs_of(copies[job], turns)
+            costs = costs_of(copies[job], turns)
+            print(f"{job}:", *(f"{name} {us:,.0f};" for name, us in costs.items()), file=sys.stderr)
+            yield costs
 
 
 def costs_of(copies: dict[str, Copy], turns: int) -> Costs:
