@@ -36,7 +36,7 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
     summary = project.train(HEALTHY, env={**nvml, "NVML_UTIL": "5,95", "CUDA_VISIBLE_DEVICES": "0"})
     (gpu,) = summary["gpus"]
     assert gpu.pop("samples") >= 3
-    assert gpu.pop("energy_j") == pytest.approx(550.5 * summary["stages_s"]["total"], rel=0.5)
+    assert gpu.pop("energy_j") == pytest.approx(550.25 * summary["stages_s"]["total"], rel=0.5)
     card = read_run(project.path / "run").gpus[1]
     assert (card.nvlinks, card.pcie_generation, card.pcie_lanes) == (11, 5, 16)
     assert set(card.series.column("clock_reasons")) == {0x20}
@@ -51,8 +51,8 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
             "steady_util_pct_mean": 95,
             "memory_used_bytes_max": 20 << 30,
             "memory_total_bytes": 80 << 30,
-            "power_w_mean": 550.5,
-            "active_power_w_mean": 550.5,
+            "power_w_mean": 550.25,
+            "active_power_w_mean": 550.25,
             "power_limit_w": 700,
             "temperature_c_max": 61,
             "sm_clock_mhz_mean": 1980,

@@ -64,7 +64,7 @@ int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long total_free_used[3])
 }
 
 int nvmlDeviceGetPowerUsage(void *handle, unsigned *milliwatts) {
-    *milliwatts = 550500;
+    *milliwatts = 550250;
     return fault("unsupported") ? NOT_SUPPORTED : OK;
 }
 
@@ -118,7 +118,7 @@ static double now_s(void) {
 }
 
 int nvmlDeviceGetTotalEnergyConsumption(void *handle, unsigned long long *millijoules) {
-    *millijoules = now_s() * 550500;
+    *millijoules = now_s() * 550250;
     return OK;
 }
 
