@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test launchers versions schema lint benchmarks overhead traces faults tuning servers gpu
+.PHONY: demo test slow launchers versions schema lint benchmarks overhead traces faults tuning servers gpu
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+slow: .venv/dev
+	$(BIN)/pytest -m slow
 
 launchers: .venv/dev
 	$(BIN)/python -m pip install 'ray[train]'
@@ -21,7 +24,7 @@ TEST_NEEDS := --editable . accelerate safetensors tokenizers hypothesis ipython 
 
 versions: .venv/oldest/installed .venv/newest/installed
 	status=0; for each in oldest newest; do \
-		.venv/$$each/bin/python -m pytest -n 2 --dist worksteal $(PROBE_TESTS) || status=1; \
+		.venv/$$each/bin/python -m pytest -n 2 --dist worksteal -m 'not launchers' $(PROBE_TESTS) || status=1; \
 	done; exit $$status
 
 schema: .venv/dev

@@ -1,6 +1,9 @@
+import pytest
+
 import whyidle
 
 
+@pytest.mark.slow
 def test_the_demo_flips_the_verdict(project):
     result = project.whyidle("demo", "--out", "demo")
     assert result.returncode == 0, result.stderr

@@ -48,6 +48,7 @@ def test_lightning(project):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_resnet_on_jpeg_files(project, workers):
     steps = run_example(project, "resnet_jpeg.py", "--workers", workers, "--batches", 2)
     assert (steps["count"], samples_per_step(steps)) == (6, pytest.approx(16))

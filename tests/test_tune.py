@@ -62,6 +62,7 @@ def measure(project, monkeypatch):
     return lambda changes, first=None: job.measure(changes, SHORT, first, lambda: True)
 
 
+@pytest.mark.slow
 def test_it_proves_more_workers_and_its_diff_applies(project):
     script = project.write(PRELUDE, SLOW_STORAGE)
     before = script.read_text()
