@@ -48,11 +48,10 @@ def confirm(
         series.warnings.append(f"{name} is not kept: {flaw}.")
     elif speedup < LEAST_SPEEDUP or interval[0] < SURE_SPEEDUP:
         was_cut_short = speedup >= LEAST_SPEEDUP and len(after) < MOST_PAIRS
+        hint = " A larger --budget may settle it." if was_cut_short else ""
         series.warnings.append(
             f"{name} looked faster, but fresh runs did not confirm it: {speedup:.2f}x "
-            f"(95%: {interval[0]:.2f}x to {interval[1]:.2f}x)."
-            + " A larger --budget may settle it."
-            * was_cut_short
+            f"(95%: {interval[0]:.2f}x to {interval[1]:.2f}x).{hint}"
         )
     else:
         diff, by_hand, warnings = edits_for(after[0], first.loader_line)

@@ -39,12 +39,12 @@ def compare(before: list[Report], after: list[Report], limit_pct: float | None) 
     doubts += _of_unequal_work(before, after, unit, ranks)
     if speedup and lengths_could_explain(before, after, speedup):
         doubts.append("The change in lengths could explain all of this. Send the same requests.")
-    stops = [
-        f"A run {name} was stopped with Ctrl+C, so only its first {work} count."
+    stops = {
+        name: f"A run {name} was stopped with Ctrl+C, so only its first {work} count."
         for name, side in (("before", before), ("after", after))
         if any(map(was_interrupted, side))
-    ]
-    warnings = [*failures, *doubts, *stops, *unequal_loads(before, after)]
+    }
+    warnings = [*failures, *doubts, *stops.values(), *unequal_loads(before, after)]
     if speedup and by_request:
         warnings.append(
             "Throughput is unknown or set by the load, so this is the speed of one request."
@@ -73,9 +73,9 @@ def compare(before: list[Report], after: list[Report], limit_pct: float | None) 
         warnings=warnings,
     )
     if limit_pct is not None:
-        # A gate vouches for the whole run.
-        failures += stops[-1:] if any(map(was_interrupted, after)) else []
-        comparison["gate"] = _gate(comparison, limit_pct, failures, doubts + stops)
+        if "after" in stops:  # A gate vouches for the whole run.
+            failures.append(stops["after"])
+        comparison["gate"] = _gate(comparison, limit_pct, failures, [*doubts, *stops.values()])
     return comparison
 
 
