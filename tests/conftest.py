@@ -1,11 +1,16 @@
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support.jobs import Project, environment
+from support.jobs import Project, environment, python_path
 from support.scripts import Scripts
+from support.trials import BEST_LOCK
+
+from whyidle.launch.trial.running import bounds_of
+from whyidle.tune.measure import Job, Length
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -48,6 +53,21 @@ def real(scripts, project):
 def quick(scripts, project):
     """As `project.train`, without the seconds that importing torch takes."""
     return lambda *parts, **options: scripts.train(project, *parts, **options)
+
+
+@pytest.fixture
+def measure(project, monkeypatch):
+    """Runs train.py as a trial of 24 steps, behind all the guards that this machine has."""
+    monkeypatch.chdir(project.path)
+    monkeypatch.setenv("PYTHONPATH", python_path())
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def run(changes, first=None, words=("train.py",)):
+        length = Length(steps=24, least_s=0, most_s=60)
+        return Job([sys.executable, *words], bounds).measure(changes, length, first, lambda: True)
+
+    with bounds_of(BEST_LOCK, [], print) as bounds:
+        yield run
 
 
 @pytest.fixture(scope="session")

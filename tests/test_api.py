@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from support.jobs import PRELUDE, VIRTUAL_TIME, kinds, phases
+from support.jobs import PRELUDE, VIRTUAL_TIME, WHYIDLE, kinds, phases
 
 import whyidle
 
@@ -144,3 +144,22 @@ def test_a_notebook_s_pauses_are_not_the_job_s(project):
 def test_load_names_what_it_cannot_read(tmp_path):
     with pytest.raises(ValueError, match="not a run folder"):
         whyidle.load(tmp_path)
+
+
+@pytest.mark.parametrize("launcher", [[sys.executable], [*WHYIDLE, "run", "--out", "run"]])
+@pytest.mark.parametrize("package", ["psutil", "numpy"])
+def test_no_call_raises_in_an_environment_that_lacks_a_package(project, launcher, package):
+    project.write(f"""
+        import sys, whyidle
+        sys.modules["{package}"] = None
+        whyidle.start(object())
+        run = whyidle.start("run")
+        for _ in range(9):
+            with whyidle.span(None), whyidle.step(samples=2):
+                assert whyidle.summary() == whyidle.load(run) == {{}}
+        print("trained")
+    """)
+    result = project.call(*launcher, "train.py")
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    assert result.stderr.count("whyidle.summary() failed") == 1 and "Traceback" not in result.stderr
+    assert whyidle.load(project.path / "run")["steps"]["count"] == 9

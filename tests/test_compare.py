@@ -11,7 +11,6 @@ from support.traces import Job, input_bound
 
 import whyidle
 from whyidle.analysis.uncertainty import stretch_means
-from whyidle.launch.conditions import masked
 from whyidle.reports import priced
 from whyidle.rules.blank import blank_report, times_of
 from whyidle.rules.compare.verdict import compare
@@ -168,27 +167,6 @@ def test_real_runs_keep_their_conditions_and_losses(project):
     assert changed["batch_size"] == "16"
     assert changed["revision"].endswith("with changes")
     assert project.whyidle("compare", "b", "run", *gate).returncode == 4
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        ["--token", "hunter2"],
-        ["--wandb-api-key=hunter2"],
-        ["db.password=hunter2"],
-        ["-c", "HF_TOKEN=hunter2 python train.py --secret 'a hunter2'"],
-        ["--config", '{"api_key": "hunter2"}'],
-        ["-H", "Authorization: Bearer hunter2"],
-        ["https://ada:hunter2@example.com/data"],
-        ["https://example.com/data?sig=hunter2"],
-        ["hf_hunter2hunter2hunter2"],
-    ],
-)
-def test_secrets_are_masked_and_settings_are_not(words):
-    settings = ["--max-tokens", "512", "--tokenizer=gpt2"]
-    text = masked(["/opt/bin/python", *settings, *words])
-    assert text.startswith("python --max-tokens 512 --tokenizer=gpt2 ")
-    assert "hunter2" not in text
 
 
 def test_folders_of_runs_and_markdown(project):

@@ -8,8 +8,9 @@ import sys
 import venv
 from pathlib import Path
 
+import psutil
 import pytest
-from support.jobs import PRELUDE, kinds, wait_until
+from support.jobs import PRELUDE, has_ended, kinds, wait_until
 
 import whyidle
 
@@ -171,6 +172,90 @@ def test_an_existing_run_is_never_overwritten(project):
     assert project.summary("run-2")["status"] == "complete"
 
 
+def test_the_user_s_files_in_the_run_folder_are_kept(project):
+    project.write("mine", name="run/report.html")
+    project.write("""open("run/final_summary.json", "w").write('{"accuracy": 0.9}')""")
+    result = project.whyidle("run", "--out", "run", "train.py")
+    assert (project.path / "run/report.html").read_text() == "mine"
+    assert project.summary() == {"accuracy": 0.9}
+    for name in ("whyidle-report.html", "whyidle-final_summary.json"):
+        assert name in result.stderr and (project.path / "run" / name).stat().st_size
+    assert whyidle.load(project.path / "run")["status"] == "complete"
+
+
+FOLLOW_UP = """
+    import os, subprocess, sys, time, whyidle
+    def until(name):
+        while not os.path.exists(name):
+            time.sleep(0.02)
+    if sys.argv[1:]:
+        open("begun", "w").close()
+        until("go")
+        for _ in range(50):
+            whyidle.step()
+        print(whyidle.start("own"), file=open("done", "w"))
+    else:
+        for _ in range(5):
+            whyidle.step()
+        command = "{wait} {variables} exec " + sys.executable + " train.py second"
+        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        print(subprocess.Popen(command, shell=True, start_new_session=True, **quiet).pid)
+        until({until!r})
+        {ending}
+"""
+LATER = "until [ -e go ]; do sleep 0.02; done;"
+
+
+@pytest.mark.parametrize(
+    ("wait", "variables", "until", "ending", "has_its_own_run"),
+    [
+        (LATER, "", ".", "", True),
+        (LATER, "", ".", "os.kill(os.getppid(), 9); time.sleep(9)", True),
+        ("", "", "begun", "", False),
+        ("touch go;", "SLURM_JOB_ID=8", "done", "", True),
+    ],
+    ids=["later", "after a kill", "just before the end", "in another allocation"],
+)
+def test_a_follow_up_job_leaves_the_run_alone(
+    project, wait, variables, until, ending, has_its_own_run
+):
+    def contents():
+        return {file: file.read_bytes() for file in project.path.glob("run/**/*") if file.is_file()}
+
+    project.write(FOLLOW_UP.format(wait=wait, variables=variables, until=until, ending=ending))
+    env = {"SLURM_JOB_ID": "7", "PYTHONUNBUFFERED": "1"}
+    follow_up = int(project.whyidle("run", "--out", "run", "train.py", env=env).stdout)
+    before = contents()
+    (project.path / "go").touch()
+    wait_until(lambda: has_ended(follow_up))
+    assert contents() == before and whyidle.load(project.path / "run")["steps"]["count"] <= 5
+    assert (project.path / "own/final_summary.json").exists() == has_its_own_run
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--out", "{name}", "-c", "pass"],
+        ["--out", "train.py/{name}", "-c", "pass"],
+        ["--", "{name}"],
+        ["{name}.py"],
+        ["--{name}=1", "train.py"],
+        [
+            "--out",
+            "{name}",
+            "-c",
+            "import shutil, sys, whyidle; shutil.rmtree(whyidle.start()); whyidle.step()",
+        ],
+    ],
+)
+def test_the_user_s_text_is_inert_in_every_message(project, words):
+    name = "a\x1b[2J\u202e\u2066b"
+    project.write("")
+    for _ in range(2):  # The second finds its folder taken.
+        said = project.whyidle("run", *(word.format(name=name) for word in words)).stderr
+        assert "\\x1b[2J\\u202e\\u2066b" in said and not set("\x1b\u202e\u2066") & set(said)
+
+
 def test_runs_started_together_get_a_folder_each(project):
     runs = [project.start("run", "-c", "pass", stderr=subprocess.DEVNULL) for _ in range(3)]
     assert [run.wait() for run in runs] == [0, 0, 0]
@@ -194,8 +279,6 @@ def test_a_folder_that_vanishes_costs_only_the_report(project):
 
 
 def test_the_launcher_opens_no_socket(project):
-    import psutil
-
     project.write("import sys; print(flush=True); sys.stdin.read()")
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     run = project.start("run", "--out", "run", "train.py", **pipes)

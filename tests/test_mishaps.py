@@ -9,7 +9,6 @@ import termios
 from concurrent.futures import ThreadPoolExecutor
 from fcntl import ioctl
 
-import psutil
 import pytest
 from support.jobs import PRELUDE, WHYIDLE, Project, environment, wait_until
 
@@ -124,30 +123,6 @@ def test_tqdm_pdb_and_ctrl_c_in_a_terminal(project, launcher):
     assert job.wait() == 5
 
 
-def test_the_launcher_is_killed_while_the_job_prints(project):
-    source = """
-        for turn in range(200):
-            print(turn, learn(1), flush=True)
-            if turn == 20: until("go")
-    """
-    family = []
-
-    def drive(job, folder):
-        while not job.stdout.buffer.raw.readline().startswith(b"20 "):
-            pass
-        if folder.name == "wrapped":
-            family.extend(psutil.Process(job.pid).children(recursive=True))
-            job.kill()
-            job.wait()
-            job.returncode = 0  # The job's own is for its new parent to see.
-        (folder / "go").touch()
-
-    side, _ = on_both_sides(project, source, drive)
-    wait_until(lambda: all(not p.is_running() or p.status() == "zombie" for p in family))
-    summary = whyidle.load(side.path / "run")
-    assert (len(family), summary["status"], summary["steps"]["count"]) == (2, "complete", 200)
-
-
 @pytest.fixture(scope="module")
 def disk(compiled):
     return {"LD_PRELOAD": str(compiled("disk.c", "disk.so"))}
@@ -186,9 +161,24 @@ def test_a_disk_that_fails_for_good_costs_only_the_rest_of_the_run(project, disk
     assert whyidle.load(side.path / "run")["steps"]["count"] >= 10
 
 
-@pytest.mark.parametrize("fault", ["lost", "hang_later"])
+@pytest.mark.parametrize("fault", ["lost", "hang_later", "crash"])
 def test_the_driver_fails_mid_run(project, nvml, fault):
     source = "for _ in range(40): print(learn(1)), time.sleep(0.1)"
     side, _ = on_both_sides(project, source, env={**nvml, "NVML_FAULT": fault})
     assert "GPU readings of the last" in gaps(side.summary())
     assert side.summary()["steps"]["count"] == 40
+
+
+def test_a_crash_inside_nvml_spares_a_job_that_records_itself(project, nvml):
+    project.write("""
+        import os, time, whyidle
+        journal = whyidle.start("run") / "recordings/launcher.journal"
+        while b"crashed" not in journal.read_bytes():
+            time.sleep(0.05)
+        try:
+            os.wait()
+        except ChildProcessError:
+            print("no child of whyidle's")
+    """)
+    result = project.call(sys.executable, "train.py", env={**nvml, "NVML_FAULT": "crash"})
+    assert (result.returncode, result.stdout) == (0, "no child of whyidle's\n")

@@ -9,7 +9,7 @@ from fcntl import ioctl
 
 import psutil
 import pytest
-from support.jobs import PRELUDE, wait_until
+from support.jobs import PRELUDE, has_ended, wait_until
 
 import whyidle
 
@@ -96,7 +96,7 @@ def test_sigkill_loses_at_most_the_last_second(project):
     job = job_of(run)
     os.killpg(run.pid, signal.SIGKILL)
     run.wait()
-    wait_until(lambda: not job.is_running() or job.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: has_ended(job.pid))
 
     summary, times = whyidle.load(project.path / "run"), logged_steps(project)
     assert summary["status"] == "killed"
@@ -122,18 +122,90 @@ def test_steps_reach_the_disk_while_the_job_is_stuck(project):
     )
 
 
-def test_the_job_outlives_a_killed_launcher(project):
-    run = start(project, [PRELUDE, ENDLESS], ready="log")
-    family = psutil.Process(run.pid).children()
-    run.kill()
-    run.wait()
-    wait_until(lambda: len(logged_steps(project)) > 30)
+# Says which signals reach it. With arguments, it handles only those.
+LISTENER = """
+    import os, signal, sys, time
+    for number in map(int, sys.argv[1:]):
+        signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
+    print(os.getpid(), flush=True)
+    while not os.path.exists("stop"):
+        time.sleep(0.02)
+"""
+
+
+@pytest.fixture
+def listener(project):
+    started = []
+
+    def start_one(*handled):
+        project.write(LISTENER)
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        # In a group of its own, as a shell starts it. An orphaned group would ignore SIGTSTP.
+        words = "run", "--out", "run", "train.py", *(str(int(number)) for number in handled)
+        run = project.start(*words, preexec_fn=os.setpgrp, **streams)
+        started.append(run)
+        job = psutil.Process(int(run.stdout.readline()))
+        wait_until(lambda: any("-I" in p.cmdline() for p in psutil.Process(run.pid).children()))
+        return run, job
+
+    yield start_one
+    for run in started:
+        run.kill()
+        run.communicate()
+
+
+def are_stopped(*processes):
+    return [psutil.Process(each.pid).status() == psutil.STATUS_STOPPED for each in processes]
+
+
+def test_every_signal_that_can_be_handled_reaches_the_job_s_handler_once(project, listener):
+    # A pending stop and a pending SIGCONT cancel each other, so that one is sent apart.
+    numbers = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT}
+    run, _ = listener(*numbers, signal.SIGCONT)
+    for batch in (numbers, {signal.SIGCONT}):
+        for number in batch:
+            run.send_signal(number)
+        assert sorted(int(run.stdout.readline()) for _ in batch) == sorted(batch)
     (project.path / "stop").touch()
-    wait_until(
-        lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family)
-    )
-    summary = whyidle.load(project.path / "run")
-    assert (summary["status"], summary["steps"]["count"]) == (
-        "complete",
-        len(logged_steps(project)),
-    )
+    assert (run.stdout.read(), run.wait()) == ("", 0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGXCPU, signal.SIGABRT])
+def test_a_fatal_signal_ends_the_job_and_leaves_nothing(project, listener, number):
+    run, _ = listener()
+    family = psutil.Process(run.pid).children()
+    run.send_signal(number)
+    assert run.wait() == -number
+    wait_until(lambda: all(has_ended(process.pid) for process in family))
+    assert whyidle.load(project.path / "run")["status"] == "killed"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTSTP, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    ("stopped", "continued"),
+    [("launcher", "launcher"), ("group", "group"), ("group", "launcher"), ("job", "job")],
+)
+def test_the_job_and_the_launcher_stop_and_go_on_together(
+    project, listener, number, stopped, continued
+):
+    run, job = listener()
+    targets = {"launcher": run.pid, "group": -run.pid, "job": job.pid}
+    for _ in range(2):
+        os.kill(targets[stopped], number)
+        assert os.WSTOPSIG(os.waitpid(run.pid, os.WUNTRACED)[1]) == number
+        wait_until(lambda: all(are_stopped(run, job)))
+        os.kill(targets[continued], signal.SIGCONT)
+        wait_until(lambda: not any(are_stopped(run, job)))
+    (project.path / "stop").touch()
+    assert run.wait() == 0
+
+
+def test_the_job_starts_with_the_signals_that_a_bare_one_does(project):
+    def as_a_daemon_would():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+
+    command = "grep", "-E", "SigBlk|SigIgn", "/proc/self/status"
+    bare = project.call(*command, preexec_fn=as_a_daemon_would)
+    assert project.record("--", *command, preexec_fn=as_a_daemon_would)["status"] == "complete"
+    assert project.result.stdout == bare.stdout

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.jobs import PRELUDE, ROOT, wait_until
+from support.jobs import PRELUDE, python_path, wait_until
+from support.trials import FULL_LOCK, needs_the_lock, state
 
-from whyidle.launch import landlock
-from whyidle.launch.trials import Bounds, trial
+from whyidle.launch.trial.guards import Guards
+from whyidle.launch.trial.running import bounds_of, trial
 from whyidle.probe.trial import shadow
 
 PLAN = {"steps": 8, "least_s": 0, "most_s": 60, "changes": {}, "loader_line": None, "sharded": []}
-needs_the_lock = pytest.mark.skipif(not landlock.is_available(), reason="needs Landlock")
+PLAN["indices"] = {}
 
 OPERATIONS = """
 import glob, io, json, os, pathlib, pickle, shutil, sqlite3, tempfile, zipfile
@@ -93,27 +94,20 @@ def lay_out(folder):
     return folder
 
 
-def state(folder):
-    return {
-        path: (
-            path.lstat().st_mode,
-            path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns),
-        )
-        for path in folder.rglob("*")
-    }
-
-
 @pytest.fixture
 def tried(project, monkeypatch):
     monkeypatch.chdir(project.path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "src"))
+    monkeypatch.setenv("PYTHONPATH", python_path())
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    monkeypatch.setattr("whyidle.launch.trials.SHOWN_BYTES", 100_000)
+    monkeypatch.setattr("whyidle.launch.trial.running.SHOWN_BYTES", 100_000)
 
     def run(*command, is_locked=False, direct=()):
         before, deadline = state(project.path), time.monotonic() + 300
-        bounds = Bounds(list(map(str, direct)), is_locked)
-        with trial(list(command), PLAN, bounds, lambda: time.monotonic() < deadline) as ended:
+        guards = FULL_LOCK if is_locked else Guards()
+        with (
+            bounds_of(guards, list(map(str, direct)), print) as bounds,
+            trial(list(command), PLAN, bounds, lambda: time.monotonic() < deadline) as ended,
+        ):
             assert direct or state(project.path) == before
             return ended
 
@@ -177,13 +171,14 @@ def test_other_programs_write_new_files_to_the_scratch_and_are_refused_old_ones(
     """
     output = tried("sh", "-c", script, is_locked=True).output.splitlines()
     assert (output[0], output[-1]) == ("fresh", "t")
-    assert sum("Permission denied" in line for line in output) == 3
+    assert sum("Read-only file system" in line for line in output) == 3
 
 
-def test_a_writable_folder_is_really_written_to(project, tried):
+@pytest.mark.parametrize("is_locked", [False, pytest.param(True, marks=needs_the_lock)])
+def test_a_writable_folder_is_really_written_to(project, tried, is_locked):
     lay_out(project.path)
     code = "for name in 'kept/new', 'kept/../a.txt': open(name, 'w').write('new')"
-    tried(sys.executable, "-c", code, direct=[project.path / "kept"])
+    tried(sys.executable, "-c", code, is_locked=is_locked, direct=[project.path / "kept"])
     assert (project.path / "kept/new").read_text() == "new"
     assert (project.path / "a.txt").read_text() == "was a.txt"
 

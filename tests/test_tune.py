@@ -5,17 +5,15 @@ import sys
 from dataclasses import replace
 
 import pytest
-from support.jobs import PRELUDE, ROOT
+from support.jobs import PRELUDE
+from support.trials import needs_the_lock
 
-from whyidle.launch import landlock
-from whyidle.launch.trials import Bounds, CrashedError, direct_paths
+from whyidle.launch.trial.running import CrashedError
 from whyidle.render.style import Style
 from whyidle.render.tuning import render_tuning
 from whyidle.tune import search, series, soundness
 from whyidle.tune.ideas import Idea, ideas_for, unsharded
-from whyidle.tune.measure import Job, Length
 
-SHORT = Length(steps=24, least_s=0, most_s=60)
 SLOW_STORAGE = """
 class Remote(Dataset):
     def __len__(self):
@@ -53,15 +51,6 @@ for x in DataLoader(Stream(), 4):
 """
 
 
-@pytest.fixture
-def measure(project, monkeypatch):
-    monkeypatch.chdir(project.path)
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'src'}:{ROOT / 'tests'}")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    job = Job([sys.executable, "train.py"], Bounds([], is_locked=False))
-    return lambda changes, first=None: job.measure(changes, SHORT, first, lambda: True)
-
-
 @pytest.mark.slow
 def test_it_proves_more_workers_and_its_diff_applies(project):
     script = project.write(PRELUDE, SLOW_STORAGE)
@@ -69,7 +58,7 @@ def test_it_proves_more_workers_and_its_diff_applies(project):
     (project.path / "model.pt").write_text("precious")
     result = project.whyidle("tune", "--json", "--budget", "10m", "./train.py")
     assert result.returncode == 0, result.stderr
-    assert result.stderr.index("Not guarded") < result.stderr.index("trial 1")
+    assert "Not guarded" not in result.stderr
     tuning = json.loads(result.stdout)
     best, stages = tuning["best"], [trial["stage"] for trial in tuning["trials"]]
     assert stages[:4] == ["baseline", "ceiling", "candidate", "baseline"]
@@ -90,19 +79,12 @@ def test_an_iterable_data_set_that_does_not_shard_keeps_its_workers(project, mea
     assert measure({"num_workers": 2}, first).seen.steady.loader.workers == 0
 
 
-@pytest.mark.parametrize(
-    ("indices", "repeats"),
-    [
-        ("range(info.id, 9999, info.num_workers) if info else range(9999)", False),
-        ("range(9999 * (info.num_workers if info else 1))", True),
-    ],
-)
-def test_one_that_seems_to_shard_is_checked_by_its_batches(project, measure, indices, repeats):
-    project.write(PRELUDE, STREAM.format(indices=indices))
+def test_one_that_seems_to_shard_is_checked_by_its_batches(project, measure):
+    project.write(PRELUDE, STREAM.format(indices="range(9999 * (info.num_workers if info else 1))"))
     first = measure({})
     assert "num_workers" in ideas_for(first, False)[0].changes
     flaw = soundness.flaw([first], [measure({"num_workers": 2}, first)])
-    assert flaw == ("its workers repeat one another's batches" if repeats else None)
+    assert flaw == "its workers repeat one another's batches"
 
 
 def test_switches_calls_and_copies_reach_the_job(project, measure):
@@ -152,11 +134,12 @@ def test_trackers_stay_off_even_where_the_job_turns_them_on(project, measure):
             optimizer.step()
         """,
     )
-    assert measure({}).report["steps"]["count"] == SHORT.steps
+    assert measure({}).report["steps"]["count"] == 24
     assert [path.name for path in project.path.iterdir()] == ["train.py"]
 
 
 @pytest.mark.gpu
+@needs_the_lock
 def test_a_trial_on_a_real_card_runs_under_the_lock_with_every_change(project, measure):
     project.write(
         PRELUDE,
@@ -169,10 +152,8 @@ def test_a_trial_on_a_real_card_runs_under_the_lock_with_every_change(project, m
         """,
     )
     changes = dict.fromkeys(("pin_memory", "non_blocking", "bf16", "tf32", "compile"), True)
-    with direct_paths([]) as direct:
-        job = Job([sys.executable, "train.py"], Bounds(direct, landlock.is_available()))
-        first = job.measure({}, SHORT, None, lambda: True)
-        changed = job.measure(changes, SHORT, first, lambda: True)
+    first = measure({})
+    changed = measure(changes, first)
     assert changed.seen.causes.copies.pinned and not changed.seen.causes.copies.blocking
     assert soundness.flaw([first], [changed]) is None
 

@@ -150,6 +150,30 @@ def test_the_command_runs_once_after_the_recording_is_saved(project, nvml):
     assert (project.path / "done").read_text() == "run/final_summary.json\n"
 
 
+@pytest.mark.parametrize("then", ["pass", "time.sleep(600)"], ids=["ends", "hangs"])
+def test_the_command_waits_for_a_run_that_starts_up_or_makes_steps(project, nvml, then):
+    project.write(f"""
+        import time, whyidle
+        time.sleep(2)
+        for _ in range(40):
+            with whyidle.span("forward"):
+                time.sleep(0.05)
+            whyidle.step()
+        open("trained", "w").close()
+        {then}
+    """)
+    job = project.start("run", "--out", "run", "train.py", stderr=subprocess.DEVNULL)
+    try:
+        wait_until((project.path / "run/recordings/launcher.journal").exists)
+        words = "run", "--when-idle", "0.5", "--interval", "0.2", "--exec", "cp trained fired"
+        result = project.whyidle("watch", *words, env=nvml)
+    finally:
+        job.kill()
+        job.wait()
+    assert result.returncode == 0 and (project.path / "fired").exists(), result.stderr
+    assert "the job is at work" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("env", "status", "said"),
     [
@@ -199,9 +223,36 @@ def test_the_page_is_for_this_machine_alone(project):
         assert "3 running" in watch.stderr.readline()
         listening = [c for c in psutil.Process(watch.pid).net_connections() if c.status == "LISTEN"]
         assert [c.laddr.ip for c in listening] == ["127.0.0.1"]
-        assert json.loads(get(f"{url}summary.json"))["serving"]["source"] == "vLLM"
+        address, query = url.split("?")
+        assert json.loads(get(f"{address}summary.json?{query}"))["serving"]["source"] == "vLLM"
         assert get(url, Host="rebound.example") == 403
-        assert get(f"{url}../final_summary.json") == 404
+        assert get(f"{address}../final_summary.json?{query}") == 404
+
+
+def test_without_the_token_there_are_only_metrics_that_name_no_file(project):
+    project.write(
+        """
+        import time, whyidle
+        for _ in range(20):
+            with whyidle.span("input"):
+                time.sleep(0.02)
+            with whyidle.span("forward"):
+                time.sleep(0.001)
+            whyidle.step()
+    """,
+        name="acquisition.py",
+    )
+    project.whyidle("run", "acquisition.py")
+    with project.serving("whyidle-runs") as (_, url):
+        address, token = url.split("?token=")
+        assert "acquisition" in wait_until(lambda: isinstance(page := get(url), str) and page)
+        for path in ("", "summary.json", "?token=", f"?token={token[:-1]}", "?token=%C3%A9%FF"):
+            assert get(address + path) == 403
+        open_metrics = get(f"{address}metrics")
+        assert "whyidle_steps{" in open_metrics and "acquisition" not in open_metrics
+        assert 'script="acquisition.py"' in get(
+            f"{address}metrics", Authorization=f"Bearer {token}"
+        )
 
 
 @needs("prometheus")

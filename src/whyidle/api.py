@@ -1,4 +1,7 @@
-"""The Python API. Every job imports this at start-up, so it imports the rest only on use."""
+"""The Python API. Every job imports this at start-up, so it imports the rest only on use.
+
+A fault of whyidle's own, or a package that the job's environment lacks, never raises into the job.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,11 @@ from whyidle import probe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from pathlib import Path
     from typing import Any, SupportsInt
+
+_warnings: set[str] = set()
 
 
 def start(out: str | os.PathLike[str] | None = None) -> Path | None:
@@ -20,16 +26,16 @@ def start(out: str | os.PathLike[str] | None = None) -> Path | None:
     """
     from pathlib import Path
 
-    if probe.run_folder is None:
-        from whyidle.in_process import start_recording
+    with _contained("whyidle.start()"):
+        if probe.run_folder is None:
+            from whyidle.in_process import start_recording
 
-        start_recording(None if out is None else Path(out))
-    if probe.run_folder is None:
-        return None
-    from whyidle.probe.manual import skip_pauses_between_cells
+            start_recording(None if out is None else Path(out))
+        if probe.run_folder is not None:
+            from whyidle.probe.manual import skip_pauses_between_cells
 
-    skip_pauses_between_cells()
-    return Path(probe.run_folder)
+            skip_pauses_between_cells()
+    return None if probe.run_folder is None else Path(probe.run_folder)
 
 
 def step(
@@ -54,23 +60,45 @@ def span(name: str) -> contextlib.AbstractContextManager[None]:
 
 def summary() -> dict[str, float]:
     """The current run's figures so far, as flat metrics. Outside a run there are none."""
-    if probe.run_folder is None:
-        return {}
-    from whyidle.in_process import current_metrics
+    if probe.run_folder is not None:
+        with _contained("whyidle.summary()"):
+            from whyidle.in_process import current_metrics
 
-    return current_metrics(probe.run_folder)
+            return current_metrics(probe.run_folder)
+    return {}
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The summary of a run folder or a final_summary.json. Printed, it is the text report.
 
-    Raises ValueError if the path holds neither.
+    Raises ValueError if the path holds neither. It is empty if whyidle itself fails.
     """
-    from whyidle.in_process import load_summary
+    loaded: dict[str, Any] | ValueError = {}
+    with _contained("whyidle.load()"):
+        from whyidle.in_process import load_summary
 
-    return load_summary(path)
+        loaded = load_summary(path)
+    if isinstance(loaded, ValueError):
+        raise loaded
+    return loaded
 
 
 def _recording() -> bool:
     # torch.compile traces this, and must find nothing to break its graph on.
     return probe.run_folder is not None and not probe.is_compiling()
+
+
+@contextlib.contextmanager
+def _contained(call: str) -> Iterator[None]:
+    """Turn a failure into one warning. The next call tries again."""
+    try:
+        yield
+    except Exception as error:
+        from whyidle.probe.guard import raised_by_signal_handler
+        from whyidle.probe.output import warn
+
+        if raised_by_signal_handler(error.__traceback__):
+            raise
+        if call not in _warnings:
+            _warnings.add(call)
+            warn(f"{call} failed ({type(error).__name__}: {error}); the job goes on")

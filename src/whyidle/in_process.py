@@ -1,62 +1,85 @@
-"""Does the launcher's work from inside the job, for the Python API."""
+"""Does the launcher's work from inside the job, for the Python API.
+
+Recording needs only the standard library, so it goes on where a report's packages are missing.
+"""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import html
+import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from whyidle import probe, reports
+from whyidle import probe
+from whyidle.escaping import printable
 from whyidle.launch.recording import Recording
 from whyidle.launch.siblings import job_key
-from whyidle.model.charts import Charts
 from whyidle.model.report import Report
-from whyidle.model.run import UnreadableError
-from whyidle.probe.guard import Guard
+from whyidle.probe import guard, membership
 from whyidle.probe.output import warn
 from whyidle.probe.recorder import recorder
 from whyidle.render.data import flat_metrics
-from whyidle.render.html.markup import Html, tag
-from whyidle.render.html.pages import render_html
 from whyidle.render.style import Style
-from whyidle.render.text import render_text
 
-_metrics_guard = Guard("whyidle.summary()")
+if TYPE_CHECKING:
+    from whyidle.model.charts import Charts
 
 
 class Summary(dict[str, Any]):
+    """A report that prints as text, shows as a page in a notebook, and pickles as a dict."""
+
     _charts: Charts
 
     def _repr_html_(self) -> str:
         """In a frame, so that its styles and the notebook's leave each other alone."""
+        from whyidle.render.html.markup import Html, tag
+        from whyidle.render.html.pages import render_html
+
         text = Html(html.escape(render_html(cast(Report, self), self._charts)))
         style = "width:100%;height:720px;border:0"
         return tag("iframe", srcdoc=text, sandbox="allow-scripts", style=style)
 
     def __repr__(self) -> str:
+        from whyidle.render.text import render_text
+
         return render_text(cast(Report, self), Style())
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         printer.text(repr(self))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
-def load_summary(path: str | os.PathLike[str]) -> Summary:
+
+def load_summary(path: str | os.PathLike[str]) -> Summary | ValueError:
+    """Return the summary, or the error that says why the path cannot be read."""
+    from whyidle import reports
+    from whyidle.model.charts import Charts
+    from whyidle.model.run import UnreadableError
+
     recorder.flush()
-    summary = Summary(reports.report_on(Path(path), charts=(charts := Charts())))
+    charts = Charts()
+    try:
+        summary = Summary(reports.report_on(Path(path), charts=charts))
+    except UnreadableError as error:
+        return ValueError(str(error))
     summary._charts = charts
     return summary
 
 
 def current_metrics(folder: str) -> dict[str, float]:
-    return _metrics_guard.run(_metrics, Path(folder)) or {}
+    compiler = guard.set_eval_frame(None)  # After a graph break, torch.compile would compile this.
+    try:
+        from whyidle import reports
 
-
-def _metrics(folder: Path) -> dict[str, float]:
-    recorder.flush()
-    return flat_metrics(reports.report_on(folder))
+        recorder.flush()
+        return flat_metrics(reports.report_on(Path(folder)))
+    finally:
+        guard.set_eval_frame(compiler)
 
 
 def start_recording(out: Path | None) -> None:
@@ -67,6 +90,9 @@ def start_recording(out: Path | None) -> None:
         warn(f"cannot write to {error.filename} ({error.strerror}); the job goes on unrecorded")
         return
     recording.folder = recording.folder.absolute()  # The job may change directory.
+    membership.leave()
+    with contextlib.suppress(ImportError):  # At exit, Python no longer imports all that it needs.
+        importlib.import_module("whyidle.reports")
     recording.sample(os.getpid(), ["python", *sys.argv])
     # Before the probe's own exit handler is registered, so that this one runs after it.
     atexit.register(_finish, recording, os.getpid())
@@ -76,18 +102,22 @@ def start_recording(out: Path | None) -> None:
 def _finish(recording: Recording, pid: int) -> None:
     if pid != os.getpid():
         return
-    recorder.flush()
-    recording.finish(None)
-    if not recording.should_report():
-        return
     try:
-        report = reports.report_on(recording.folder, charts=(charts := Charts()))
-        if recording.is_superseded(report["status"]):
-            return
-        reports.save(report, charts, recording.folder)
-    except (OSError, UnreadableError) as error:
-        warn(f"no report was saved ({error})")
-        return
-    print(
-        f"\n{render_text(report, Style.of(sys.stderr))}Saved in {recording.folder}", file=sys.stderr
-    )
+        recorder.flush()
+        recording.finish(None)
+        if recording.should_report():
+            _report(recording)
+    except Exception as error:  # noqa: BLE001  (No traceback of ours in the job's output.)
+        warn(f"no report was saved ({error}); try `whyidle report {recording.folder}`")
+
+
+def _report(recording: Recording) -> None:
+    from whyidle import reports
+    from whyidle.model.charts import Charts
+    from whyidle.render.text import render_text
+
+    charts = Charts()
+    report = reports.report_on(recording.folder, charts=charts)
+    if not recording.is_superseded(report["status"]):
+        saved = reports.save(report, charts, recording.folder)
+        print(f"\n{render_text(report, Style.of(sys.stderr))}{printable(saved)}", file=sys.stderr)

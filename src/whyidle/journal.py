@@ -85,7 +85,7 @@ class Writer:
     def append(self, data: bytes) -> None:
         if len(self.unwritten) < MOST_HELD_BYTES:
             self.unwritten += data
-        if not self._holds_its_file():
+        if not is_still_open(self._fd, self._file):
             self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         while self.unwritten:
             del self.unwritten[: os.write(self._fd, self.unwritten)]
@@ -100,12 +100,13 @@ class Writer:
     def close(self) -> None:
         os.close(self._fd)
 
-    def _holds_its_file(self) -> bool:
-        """A job that closes all its descriptors may since have got this one for its own file."""
-        try:
-            return os.path.samestat(os.fstat(self._fd), self._file)
-        except OSError:
-            return False
+
+def is_still_open(fd: int, identity: os.stat_result) -> bool:
+    """A job that closes all its descriptors may since have got this one for its own file."""
+    try:
+        return os.path.samestat(os.fstat(fd), identity)
+    except OSError:
+        return False
 
 
 def blocks(data: bytes) -> tuple[list[bytes], bool, int]:

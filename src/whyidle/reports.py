@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from whyidle import journal
@@ -113,9 +116,37 @@ def files_of(report: Report, charts: Charts) -> dict[str, str]:
     return {**texts, SUMMARY_JSON: render_json(report)}
 
 
-def save(report: Report, charts: Charts, folder: Path) -> None:
+def save(report: Report, charts: Charts, folder: Path) -> str:
+    """Write the report's files beside the recordings, and return a line that says where."""
+    renamed = []
     for name, text in files_of(report, charts).items():
-        save_whole(text.encode(), folder / name)
+        data = text.encode()
+        path = next(path for path in _names_for(folder / name) if _may_replace(path))
+        _receipt(folder, data).touch()
+        save_whole(data, path)
+        if path.name != name:
+            renamed.append(f"{name} is not whyidle's, so see {path.name}")
+    return "; ".join([f"Saved in {folder}", *renamed])
+
+
+def _names_for(path: Path) -> Iterator[Path]:
+    yield path
+    yield path.with_name(f"whyidle-{path.name}")
+    for number in itertools.count(2):
+        yield path.with_name(f"whyidle-{number}-{path.name}")
+
+
+def _may_replace(path: Path) -> bool:
+    """The job may keep a file of the same name there. Only an earlier report on this run may go."""
+    if not os.path.lexists(path):
+        return True
+    is_a_plain_file = path.is_file() and not path.is_symlink() and os.access(path, os.R_OK)
+    return is_a_plain_file and _receipt(path.parent, path.read_bytes()).exists()
+
+
+def _receipt(folder: Path, data: bytes) -> Path:
+    """Return the empty file whose presence says that a launcher of this run wrote this data."""
+    return folder / journal.FOLDER / f"saved-{hashlib.sha256(data).hexdigest()[:16]}"
 
 
 def save_whole(data: bytes, path: Path) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -91,11 +92,17 @@ def need_the_simulator():
         pytest.skip("the simulated device needs torch 2.10")
 
 
+def python_path():
+    """A machine with no network gets the packages that it lacks by PYTHONPATH."""
+    entries = [str(ROOT / "src"), str(ROOT / "tests"), *os.environ.get("PYTHONPATH", "").split(":")]
+    return os.pathsep.join(dict.fromkeys(filter(None, entries)))
+
+
 def environment(**extra):
     inherited = {name: value for name, value in os.environ.items() if name != "WHYIDLE_RUN"}
     return {
         **inherited,
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")]),
+        "PYTHONPATH": python_path(),
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -112,6 +119,12 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return result
+
+
+def has_ended(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 @dataclass

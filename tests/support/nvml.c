@@ -2,8 +2,8 @@
  *
  * NVML_UTIL   each card's utilization, as "90,10"
  * NVML_SM     the SM activity that GPM gives; without it, there is no GPM
- * NVML_FAULT  no_driver, unsupported (as under MIG), lost (after a few calls), hang, hang_later, hot (the
- *             second card's clock is held down), narrow (4 PCIe lanes), or shared (another
+ * NVML_FAULT  no_driver, unsupported (as under MIG), lost or crash (after a few calls), hang,
+ *             hang_later, hot (the second card's clock is held down), narrow (4 PCIe lanes), or shared (another
  *             process is on the first card, and there is no NVLink)
  */
 #include <stdio.h>
@@ -48,6 +48,7 @@ int nvmlDeviceGetUtilizationRates(void *handle, unsigned rates[2]) {
     unsigned util[2] = {0, 0};
     if (fault("unsupported")) return NOT_SUPPORTED;
     if (fault("lost") && ++calls > 6) return GPU_IS_LOST;
+    if (fault("crash") && ++calls > 6) *(volatile int *)0 = 0;
     if (fault("hang") || (fault("hang_later") && ++calls > 6)) for (;;) pause();
     if (getenv("NVML_UTIL")) sscanf(getenv("NVML_UTIL"), "%u,%u", &util[0], &util[1]);
     rates[0] = util[card(handle)];

@@ -7,6 +7,7 @@ import importlib
 import sys
 
 import whyidle
+from whyidle.cli.messages import Parser
 
 COMMANDS = {
     "run": "run a job unedited, and say why it is slow",
@@ -30,7 +31,7 @@ def _meant(word: str) -> str:
 
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="whyidle",
         description=whyidle.__doc__,
         epilog="commands:\n" + "\n".join(f"  {name:<9}{job}" for name, job in COMMANDS.items()),

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from whyidle.analysis.charts import chart_sides
 from whyidle.cli.arguments import add_html, add_price, amount
-from whyidle.cli.messages import say, showing_progress, write, write_page
+from whyidle.cli.messages import Parser, say, showing_progress, write, write_page
 from whyidle.model.run import UnreadableError
 from whyidle.render.comparison import render_comparison, render_comparison_as_markdown
 from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_comparison_as_html
-from whyidle.render.style import Style, printable
+from whyidle.render.style import Style
 from whyidle.reports import priced, report_on, runs_in
 from whyidle.rules.compare.verdict import compare
 
@@ -24,9 +24,7 @@ EXIT_CODES = {"passed": 0, "inconclusive": 3, "failed": 4}
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="whyidle compare", usage=USAGE, description="Say whether a change helped."
-    )
+    parser = Parser(prog="whyidle compare", usage=USAGE, description="Say whether a change helped.")
     parser.add_argument(
         "paths",
         nargs="+",
@@ -64,7 +62,7 @@ def main(words: list[str]) -> int:
                 for runs in map(runs_in, sides)
             )
     except UnreadableError as error:
-        say(printable(str(error)))
+        say(str(error))
         return 2
     found = compare(before, after, options.max_step_time_regression_pct)
     if options.html:

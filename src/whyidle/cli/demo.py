@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import argparse
 import importlib.util
 import sys
 from pathlib import Path
 
-from whyidle import reports
-from whyidle.cli.messages import say
+from whyidle.cli.messages import Parser, say
+from whyidle.escaping import printable
 from whyidle.launch.folder import default_folder
 from whyidle.launch.job import run_job
 from whyidle.launch.recording import Recording
 from whyidle.launch.signals import Relay, exit_as
-from whyidle.model.charts import Charts
-from whyidle.render.side_by_side import render_side_by_side
-from whyidle.render.style import Style
 
 
 def main(words: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="whyidle demo",
         description="Train one small model twice, with a fast and a slow input path.",
     )
@@ -29,15 +25,20 @@ def main(words: list[str]) -> int:
         say("the demo trains a model, so it needs PyTorch here: pip install torch")
         return 2
 
+    relay = Relay()  # Before NumPy starts its threads.
+    from whyidle import reports
+    from whyidle.model.charts import Charts
+    from whyidle.render.side_by_side import render_side_by_side
+    from whyidle.render.style import Style
+
     found = {}
     try:
         out = out or default_folder("demo")
         for speed in ("fast", "slow"):
             say(f"training with a {speed} input path")
-            recording, relay = Recording(out / speed, "demo"), Relay()
-            with relay.catching():
-                command = [sys.executable, "-m", "whyidle.demo_job", speed]
-                returncode = run_job(command, recording, relay)
+            recording = Recording(out / speed, "demo")
+            command = [sys.executable, "-m", "whyidle.demo_job", speed]
+            returncode = run_job(command, recording, relay)
             if returncode:
                 return exit_as(returncode)
             charts = Charts()
@@ -49,6 +50,6 @@ def main(words: list[str]) -> int:
 
     print("\n" + render_side_by_side(found, Style.of(sys.stdout)))
     print("Same model both times. The slow run wastes 5 ms of CPU on each sample.")
-    print(f"See its whole report: whyidle report {recording.folder}")
+    print(f"See its whole report: whyidle report {printable(str(recording.folder))}")
     print("Try your own job:     whyidle run train.py")
     return 0

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import sys
 from pathlib import Path
 
-from whyidle.cli.messages import say, write
+from whyidle.cli.messages import Parser, say, write
 from whyidle.launch.inventory import take_inventory
 from whyidle.render.checks import render_checks
-from whyidle.render.style import Style, printable
+from whyidle.render.style import Style
 from whyidle.rules.doctor import checks_of
 
 
 def main(words: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="whyidle doctor", description="Check this machine before a job is run on it."
     )
     parser.add_argument(
@@ -31,7 +30,7 @@ def main(words: list[str]) -> int:
     try:
         checks = checks_of(take_inventory(options.data))
     except OSError as error:
-        say(printable(f"{error.filename}: {error.strerror}"))
+        say(f"{error.filename}: {error.strerror}")
         return 2
     as_json = json.dumps({"checks": checks}, indent=2) + "\n"
     write(as_json if options.json else render_checks(checks, Style.of(sys.stdout)))

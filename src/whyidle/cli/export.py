@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 from pathlib import Path
 
 from whyidle import exports
-from whyidle.cli.messages import say, show, would_be_lost, write
+from whyidle.cli.messages import Parser, say, show, would_be_lost, write
 from whyidle.model.run import UnreadableError
-from whyidle.render.style import printable
 from whyidle.reports import SUMMARY_JSON, save_whole
 
 FILES = {"perfetto": "timeline.json", "prometheus": "metrics.prom", "bundle": "bundle.zip"}
 
 
 def main(words: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="whyidle export", description="Give a run to other tools."
-    )
+    parser = Parser(prog="whyidle export", description="Give a run to other tools.")
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument("--to", required=True, choices=FILES)
     parser.add_argument(
@@ -44,19 +40,19 @@ def main(words: list[str]) -> int:
         if out.is_symlink() or (out.exists() and not out.is_file()):  # Such as /dev/stdout.
             out.write_bytes(data)
         elif out.name == SUMMARY_JSON and out.exists():
-            say(printable(f"{out} is a run's summary; choose another --out"))
+            say(f"{out} is a run's summary; choose another --out")
             return 2
         elif would_be_lost(out, (Path(name).suffix,)):
-            say(printable(f"{out} exists and is no {Path(name).suffix} file; choose another --out"))
+            say(f"{out} exists and is no {Path(name).suffix} file; choose another --out")
             return 2
         else:
             save_whole(data, out)
     except UnreadableError as error:
-        say(printable(str(error)))
+        say(str(error))
         return 2
     except OSError as error:
-        say(printable(f"{out or error.filename}: {error.strerror}"))
+        say(f"{out or error.filename}: {error.strerror}")
         return 2
-    say(printable(f"wrote {out}"))
+    say(f"wrote {out}")
     show(contents)
     return 0

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import subprocess
 import sys
 import threading
 import time
@@ -11,7 +13,8 @@ from pathlib import Path
 
 from whyidle import journal
 from whyidle.cli.messages import say, show
-from whyidle.launch.signals import signals_blocked
+from whyidle.launch.command import own_python
+from whyidle.model.report import Finding
 
 LOOK_EVERY_S = 1.0
 MOST_TIME_SHARE = 0.1  # Reading a large run takes a while.
@@ -20,8 +23,7 @@ MOST_TIME_SHARE = 0.1  # Reading a large run takes a while.
 @contextlib.contextmanager
 def announcing_hangs(folder: Path) -> Iterator[None]:
     ended = threading.Event()
-    with signals_blocked():
-        threading.Thread(target=_guard, args=(folder, ended), daemon=True).start()
+    threading.Thread(target=_guard, args=(folder, ended), daemon=True).start()
     try:
         yield
     finally:
@@ -43,16 +45,34 @@ def _watch(folder: Path, ended: threading.Event) -> None:
             (folder / journal.FOLDER / journal.STILL).unlink()  # Only one launcher succeeds.
         except OSError:
             continue
-        from whyidle import reports  # Only now, so that most jobs never load NumPy here.
         from whyidle.render.findings import render_finding
         from whyidle.render.style import Style
 
-        began_s = time.thread_time()
-        hang = reports.hang_in(folder)
-        wait_s = max((time.thread_time() - began_s) / MOST_TIME_SHARE - 5, LOOK_EVERY_S)
+        hang, cost_s = _read_apart(folder)
+        wait_s = max(cost_s / MOST_TIME_SHARE - 5, LOOK_EVERY_S)
         place = hang and (hang["rank"], hang["where"])
         if hang and place != announced and not ended.is_set():
             show(f"\nwhyidle: the job is stuck.\n{render_finding(hang, Style.of(sys.stderr))}")
         elif announced and not hang and not ended.is_set():
             say("the job is moving again.")
         announced = place
+
+
+def _read_apart(folder: Path) -> tuple[Finding | None, float]:
+    """A large run takes much memory, and if the launcher were killed for that, so were the job."""
+    command = own_python(__name__, str(folder))
+    reader = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if reader.returncode:
+        last_line = reader.stderr.strip().rpartition("\n")[2]
+        raise ChildProcessError(last_line or f"the reader ended with status {reader.returncode}")
+    hang, cost_s = json.loads(reader.stdout)
+    return hang, cost_s
+
+
+def main(folder: str) -> None:
+    """Print the run's current hang, if any, and the CPU seconds that finding it took."""
+    from whyidle import reports
+
+    began_s = time.process_time()
+    hang = reports.hang_in(Path(folder))
+    print(json.dumps([hang, time.process_time() - began_s]))

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NoReturn
+
+from whyidle.escaping import printable
 
 QUIET_FOR_S = 1.0
 # In a log file, each update is a line of its own.
 UPDATE_S = {True: 0.2, False: 10.0}
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose complaints, which quote the user's words, are inert too."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def show(text: str) -> None:
@@ -22,7 +33,7 @@ def show(text: str) -> None:
 
 
 def say(message: str) -> None:
-    show(f"whyidle: {message}\n")
+    show(f"whyidle: {printable(message)}\n")
 
 
 def write(text: str) -> None:
@@ -40,23 +51,19 @@ def would_be_lost(path: Path, suffixes: tuple[str, ...]) -> bool:
 
 
 def write_page(path: Path, text: str) -> bool:
-    from whyidle.render.style import printable
-
     try:
         if would_be_lost(path, (".html", ".htm")):
-            say(printable(f"{path} exists and is no .html file; give --html another name"))
+            say(f"{path} exists and is no .html file; give --html another name")
             return False
         path.write_text(text, encoding="utf-8")
     except OSError as error:
-        say(printable(f"cannot write to {path} ({error.strerror})"))
+        say(f"cannot write to {path} ({error.strerror})")
         return False
     return True
 
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Callable[[Path, float], None]]:
-    from whyidle.render.style import printable
-
     is_a_terminal, has_shown = bool(sys.stderr and sys.stderr.isatty()), False
     due_s = time.monotonic() + max(QUIET_FOR_S, UPDATE_S[is_a_terminal])
 

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 from pathlib import Path
 
 from whyidle.cli.arguments import add_html, add_price, positive
-from whyidle.cli.messages import say, showing_progress, write, write_page
+from whyidle.cli.messages import Parser, say, showing_progress, write, write_page
 from whyidle.model.charts import Charts
 from whyidle.model.log import Layout
 from whyidle.model.run import UnreadableError
 from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_html
 from whyidle.render.markdown import render_markdown
-from whyidle.render.style import Style, printable
+from whyidle.render.style import Style
 from whyidle.render.text import render_text
 from whyidle.reports import priced, report_on
 
 
 def main(words: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="whyidle report",
         description="Diagnose a run, finished or not, or the traces and logs of one job.",
     )
@@ -58,12 +57,12 @@ def main(words: list[str]) -> int:
             layout = Layout(columns, options.gpus)
             report = report_on(*options.paths, layout=layout, progress=progress, charts=charts)
     except UnreadableError as error:
-        say(printable(str(error)))
+        say(str(error))
         return 2
     report = priced(report, options.price_per_hour)
     for gap in report["not_measured"]:
         if gap["what"].endswith("truncated"):
-            say(printable(f"warning: could not read {gap['what']}"))
+            say(f"warning: could not read {gap['what']}")
     if charts and not write_page(options.html, render_html(report, charts)):
         return 2
     if options.markdown:

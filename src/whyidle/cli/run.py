@@ -10,7 +10,8 @@ from pathlib import Path
 from whyidle import journal, marks
 from whyidle.cli.arguments import add_price, own_and_the_jobs, positive
 from whyidle.cli.hangs import announcing_hangs
-from whyidle.cli.messages import say, show
+from whyidle.cli.messages import Parser, say, show
+from whyidle.escaping import printable
 from whyidle.launch.command import job_command, job_name, torchrun_command
 from whyidle.launch.job import CannotStartError, run_job
 from whyidle.launch.recording import Recording
@@ -35,24 +36,23 @@ TORCHRUN_OPTIONS = {
 def main(words: list[str]) -> int:
     options, command = _parse(words)
     relay = Relay()
-    with relay.catching():
-        recording = _start_recording(options, command)
+    recording = _start_recording(options, command)
+    try:
+        with announcing_hangs(recording.folder) if recording else contextlib.nullcontext():
+            returncode = run_job(command, recording, relay, _profile_after(options))
+    except CannotStartError as error:
+        say(str(error))
+        return error.exit_code
+    if recording:
         try:
-            with announcing_hangs(recording.folder) if recording else contextlib.nullcontext():
-                returncode = run_job(command, recording, relay, _profile_after(options))
-        except CannotStartError as error:
-            say(str(error))
-            return error.exit_code
-        if recording:
-            try:
-                _report(recording, options.price_per_hour)
-            except Exception as error:  # noqa: BLE001  (The exit status must stay the job's.)
-                say(f"no report ({type(error).__name__}: {error}); recordings: {recording.folder}")
+            _report(recording, options.price_per_hour)
+        except Exception as error:  # noqa: BLE001  (The exit status must stay the job's.)
+            say(f"no report ({type(error).__name__}: {error}); recordings: {recording.folder}")
     return exit_as(returncode)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="whyidle run",
         usage=USAGE,
         description="Run a job unedited, record it and print the verdict. Exits as the job did.",
@@ -138,7 +138,7 @@ def _report(recording: Recording, price_per_hour: float | None) -> None:
 
     from whyidle import reports  # Only now, so that NumPy does not delay the job's start.
     from whyidle.model.charts import Charts
-    from whyidle.render.style import Style, printable
+    from whyidle.render.style import Style
     from whyidle.render.text import render_text
 
     charts = Charts()
@@ -146,8 +146,7 @@ def _report(recording: Recording, price_per_hour: float | None) -> None:
     if recording.is_superseded(report["status"]):
         return
     try:
-        reports.save(report, charts, folder)
-        saved = f"Saved in {printable(str(folder))}\n"
+        saved = reports.save(report, charts, folder)
     except OSError as error:
-        saved = f"Not saved in {printable(str(folder))}: {error.strerror}\n"
-    show("\n" + render_text(report, Style.of(sys.stderr)) + saved)
+        saved = f"Not saved in {folder}: {error.strerror}"
+    show(f"\n{render_text(report, Style.of(sys.stderr))}{printable(saved)}\n")

@@ -9,16 +9,19 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from whyidle.cli.arguments import own_and_the_jobs, time_span
-from whyidle.cli.messages import say, show, write
-from whyidle.launch import landlock
+from whyidle.cli.messages import Parser, say, show, write
+from whyidle.escaping import printable
 from whyidle.launch.command import job_command
-from whyidle.launch.trials import Bounds, FailedError, TooSlowError, direct_paths
+from whyidle.launch.trial import landlock
+from whyidle.launch.trial.guards import Guards, why_not
+from whyidle.launch.trial.running import CrashedError, FailedError, TooSlowError, bounds_of
 from whyidle.render.data import render_json
-from whyidle.render.style import Style, paragraph, printable
+from whyidle.render.style import Style, paragraph
 from whyidle.render.tuning import render_tuning
 from whyidle.tune.measure import Job
 from whyidle.tune.search import tune
@@ -34,10 +37,11 @@ ELSEWHERE = (
     *("ray", "sky", "modal", "sudo", "systemd-run", "tmux", "screen"),
 )
 SHOWN_LINES = 8
+_CLEAR_THE_LINE = "\r\x1b[K"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="whyidle tune",
         usage=USAGE,
         description="Try fixes in short trials of the unedited job, and prove those that work.",
@@ -63,6 +67,17 @@ def _parser() -> argparse.ArgumentParser:
         help="let trials really write here, as to a data cache; may be repeated",
     )
     parser.add_argument(
+        "--network",
+        action="store_true",
+        help="let trials reach servers, as for their data; each repeats the job's uploads too",
+    )
+    locks = parser.add_mutually_exclusive_group()
+    locks.add_argument(
+        "--partial-lock",
+        action="store_true",
+        help="go on with the kernel's guards that this machine has, as in most containers",
+    )
+    locks.add_argument(
         "--no-lock",
         action="store_true",
         help="do not have the kernel refuse the writes of native code and other programs",
@@ -78,57 +93,106 @@ def main(words: list[str]) -> int:
         say(f"trials started by {program} could not be guarded or stopped; put it before whyidle")
         return 2
     if not shutil.which(command[0]):
-        say(printable(f"{command[0]}: command not found"))
+        say(f"{command[0]}: command not found")
         return 2
     named = [os.path.realpath(path) for path in options.writable]
-    is_locked = landlock.is_available() and not options.no_lock
-    show("\n".join(paragraph("whyidle: ", _notice(is_locked, named))) + "\n")
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
+    refusals = _Refusals()
     try:
-        with direct_paths(named) as direct, _showing_trials() as progress:
-            job = Job(command, Bounds(direct, is_locked))
-            tuning = tune(Series(job, options.budget, progress), options.numerics)
+        guards = _guards(options)
+        if guards is None:
+            return 2
+        show("\n".join(paragraph("whyidle: ", _notice(guards, named))) + "\n")
+        with bounds_of(guards, named, refusals.tell) as bounds, _showing_trials() as progress:
+            series = Series(Job(command, bounds), options.budget, progress)
+            tuning = tune(series, options.numerics)
     except FailedError as error:
-        _explain(error, is_locked)
+        assert guards
+        _explain(error, guards, refusals.first)
         return 2
     except OSError as error:
-        say(printable(f"cannot set a trial up: {error.filename}: {error.strerror}"))
+        say(f"cannot set a trial up: {error.filename}: {error.strerror}")
         return 2
     except KeyboardInterrupt:
         say("stopped; no trial is left running")
         return 128 + signal.SIGINT
+    if refusals.first:
+        tuning["warnings"].append(
+            f"The trials were kept from {refusals.first}. If the job's data or speed depends on "
+            "that, tune again with --network."
+        )
     write(render_json(tuning) if options.json else render_tuning(tuning, Style.of(sys.stdout)))
     return 0
 
 
-def _notice(is_locked: bool, named: list[str]) -> str:
-    unguarded = [
-        "the network (uploads, databases)",
-        "caches of downloads and compiled code",
-        *named,
-    ]
-    if not is_locked:
-        unguarded.insert(0, "files that native code or other programs write")
-    return (
-        "The job is run many times, briefly. What it writes through Python, torch.save or "
-        f"safetensors goes to a scratch folder{', other writes are refused' * is_locked}, and "
-        f"experiment trackers are off. Not guarded: {'; '.join(unguarded)}."
+class _Refusals:
+    """Says at once that a trial was kept from a server, since the job may retry for ever."""
+
+    def __init__(self) -> None:
+        self.first: str | None = None
+
+    def tell(self, address: str) -> None:
+        if self.first is None:
+            self.first = address
+            show(_CLEAR_THE_LINE if sys.stderr and sys.stderr.isatty() else "")
+            say(f"the trial was kept from {address}; --network allows that")
+
+
+def _guards(options: argparse.Namespace) -> Guards | None:
+    """Return the guards that trials get, or None after saying why they are too few."""
+    with tempfile.TemporaryDirectory(prefix="whyidle-") as name:
+        scratch = os.path.realpath(name)
+        no_mounts = why_not(Guards(has_read_only_mounts=True), scratch)
+        no_network = None if options.network else why_not(Guards(has_own_network=True), scratch)
+    has_landlock = landlock.is_available()
+    why = no_mounts or no_network
+    has_opted_out = options.no_lock or (options.partial_lock and (has_landlock or not no_mounts))
+    if why and not has_opted_out:
+        way = "--partial-lock guards files' contents" if has_landlock else "--no-lock guards less"
+        say(
+            f"cannot guard a trial here, since the kernel gives it no namespaces ({why}); "
+            f"allow those, or opt out: {way}, and only Python's own network calls"
+        )
+        return None
+    return Guards(
+        has_read_only_mounts=not (no_mounts or options.no_lock),
+        has_landlock=has_landlock and not options.no_lock,
+        has_own_network=not (no_network or options.network),
+        is_offline=not options.network,
     )
 
 
-def _explain(error: FailedError, is_locked: bool) -> None:
+def _notice(guards: Guards, named: list[str]) -> str:
+    unguarded = list(named)
+    if not guards.has_read_only_mounts and guards.has_landlock:
+        unguarded.append("/dev/shm, and files' modes and times, from native code or other programs")
+    elif not guards.has_read_only_mounts:
+        unguarded.append("files that native code or other programs write")
+    if not guards.is_offline:
+        unguarded.append("the network (uploads, databases)")
+    elif not guards.has_own_network:
+        unguarded.append("the network, from native code or other programs")
+    text = "The job is run many times, briefly. What it writes goes to a scratch folder"
+    text += ", and it reaches no server." if guards.is_offline else "."
+    return f"{text} Not guarded: {'; '.join(unguarded)}." if unguarded else text
+
+
+def _explain(error: FailedError, guards: Guards, refused_server: str | None) -> None:
     lines = error.output.strip().splitlines()[-SHOWN_LINES:]
     show("".join(f"  | {printable(line)}\n" for line in lines))
-    hint = ""
-    if is_locked and any(sign in error.output.lower() for sign in ("denied", "read-only")):
-        hint = ". A write may have been refused: see --writable and --no-lock"
-    elif "no such file" in error.output.lower():
-        hint = ". If native code cannot find what the job wrote, see --writable"
+    output, hints = error.output.lower(), []
+    is_locked = guards.has_read_only_mounts or guards.has_landlock
+    if is_locked and any(sign in output for sign in ("denied", "read-only", "busy")):
+        hints.append("A write may have been refused: see --writable and --no-lock")
+    elif "no such file" in output:
+        hints.append("If native code cannot find what the job wrote, see --writable")
     elif isinstance(error, TooSlowError):
-        hint = ". Give a larger --budget"
-    say(printable(f"cannot tune the job, since as a trial {error}{hint}"))
+        hints.append("Give a larger --budget")
+    if guards.is_offline and (refused_server or isinstance(error, CrashedError)):
+        hints.append("If it needs the network, --network allows that, uploads included")
+    say(". ".join([f"cannot tune the job, since as a trial {error}", *hints]))
 
 
 @contextlib.contextmanager
@@ -150,4 +214,4 @@ def _showing_trials() -> Iterator[Progress]:
     try:
         yield progress
     finally:
-        show("\r\x1b[K" if is_a_terminal else "")
+        show(_CLEAR_THE_LINE if is_a_terminal else "")

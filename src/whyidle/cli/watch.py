@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from whyidle.cli.arguments import add_price, port, time_span
-from whyidle.cli.messages import say, write
+from whyidle.cli.messages import Parser, say, write
 from whyidle.cli.screen import Lines, display_on
 from whyidle.launch.scraping import ScrapeError
 from whyidle.live.idleness import Idleness
@@ -21,7 +21,7 @@ from whyidle.live.subjects import Subject, WatchedMachine, WatchedRun, WatchedSe
 from whyidle.live.web import USUAL_PORT, Website, open_website
 from whyidle.model.run import UnreadableError
 from whyidle.render.data import render_json
-from whyidle.render.style import Style, printable
+from whyidle.render.style import Style
 from whyidle.render.text import render_text
 from whyidle.units import duration
 
@@ -30,7 +30,7 @@ MOST_TIME_SHARE = 0.1  # Of one core, however many ranks there are.
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="whyidle watch",
         description="Show a run, an inference server or, given neither, this machine, live.",
     )
@@ -69,13 +69,9 @@ def main(words: list[str]) -> int:
         website = _website(options)
         return _watch(options, website) if website or not options.web else 2
     except (ScrapeError, UnreadableError) as error:
-        say(printable(str(error)))
+        say(str(error))
     except OSError as error:
-        say(
-            printable(
-                f"cannot write to {error.filename or options.out or 'stdout'} ({error.strerror})"
-            )
-        )
+        say(f"cannot write to {error.filename or options.out or 'stdout'} ({error.strerror})")
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 2
@@ -86,7 +82,7 @@ def _website(options: argparse.Namespace) -> Website | None:
     try:
         return open_website(host, options.port) if options.web else None
     except (OSError, UnicodeError, TypeError) as error:
-        say(printable(f"cannot listen on {host} ({getattr(error, 'strerror', None) or error})"))
+        say(f"cannot listen on {host} ({getattr(error, 'strerror', None) or error})")
         return None
 
 
@@ -96,14 +92,14 @@ def _subject(options: argparse.Namespace) -> Subject:
     if not options.metrics:
         return WatchedMachine(options.out)
     server = WatchedServer(options.metrics, options.out, options.interval)
-    say(printable(f"recording {server.name} to {server.recording and server.recording.folder}"))
+    say(f"recording {server.name} to {server.recording and server.recording.folder}")
     return server
 
 
 def _watch(options: argparse.Namespace, website: Website | None) -> int:
     idleness = ThisMachine(None).idleness if options.when_idle else None
     if idleness and idleness.no_gpu:
-        say(printable(f"--when-idle goes by this machine's GPUs. {idleness.no_gpu}"))
+        say(f"--when-idle goes by this machine's GPUs. {idleness.no_gpu}")
         return 2
     # With a server or --json, stdout holds the report alone.
     stream = sys.stderr if options.json or options.metrics else sys.stdout
@@ -112,7 +108,7 @@ def _watch(options: argparse.Namespace, website: Website | None) -> int:
     display.stop_on_signals()
     subject = _subject(options)
     if website:
-        say(f"serving {website.url}" + " to anyone who can reach it" * (not website.is_private))
+        say(f"serving {website.url}")
     with display.shown():
         is_idle = _follow(subject, display, website, idleness, options)
     try:
@@ -122,7 +118,7 @@ def _watch(options: argparse.Namespace, website: Website | None) -> int:
                 render_json(report) if options.json else render_text(report, Style.of(sys.stdout))
             )
         if subject.recording:
-            say(printable(f"saved in {subject.recording.folder}"))
+            say(f"saved in {subject.recording.folder}")
     finally:  # A full disk must not keep a rented machine running.
         has_failed = is_idle and not display.is_stopped and _run_the_command(idleness, options)
     return 2 if has_failed else 0
@@ -140,6 +136,8 @@ def _follow(
     every_s = LOOK_EVERY_S if options.metrics else options.interval or LOOK_EVERY_S
     view, cost_s = subject.look(), 0.0  # The first look also catches up, so its cost is no guide.
     while not display.is_stopped:
+        if idleness:
+            idleness.see_the_job(view.is_at_work)
         if _idle_left_s(idleness, options) <= 0:
             return True
         shown = replace(view, notices=view.notices + _of_idling(idleness, options))

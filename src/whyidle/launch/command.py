@@ -62,12 +62,12 @@ def job_name(command: list[str]) -> str:
     return os.path.basename(command[0])
 
 
-def job_environment(folder: Path, hang_after_s: float, profile_after: int) -> dict[str, str]:
-    inherited = os.environ.get("PYTHONPATH")
-    return {
-        **os.environ,
-        "PYTHONPATH": BOOT + os.pathsep + inherited if inherited else BOOT,
-        probe.FOLDER_VARIABLE: str(folder.absolute()),
-        probe.HANG_VARIABLE: str(hang_after_s),
-        probe.PROFILE_VARIABLE: str(profile_after),
-    }
+def own_python(module: str, *arguments: str) -> list[str]:
+    """Return the command that calls `main` of one of whyidle's modules in a new process.
+
+    No file in the working directory, and no `sitecustomize`, can get in its way.
+    """
+    path = [entry for entry in sys.path if os.path.abspath(entry) != os.getcwd()]
+    path.append(str(Path(probe.__file__).parents[2]))
+    code = f"import sys; sys.path[:] = {path!a}; from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-I", "-S", "-c", code, *arguments]

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import re
-import shlex
 import subprocess
 from pathlib import Path
 
-LONGEST_COMMAND = 1000
+from whyidle.masking import masked_command
+
 GIT_PATIENCE_S = 10
-MASK = "***"
 
 VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TOKENIZERS_PARALLELISM"),
@@ -22,32 +20,10 @@ VARIABLES = (
     *("NCCL_ALGO", "NCCL_PROTO", "NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "NCCL_SHM_DISABLE"),
 )
 
-_SECRET_NAME = r"(?:token|secret|passw(?:or)?d|pwd|pass|key|credentials?|auth(?:orization)?)"
-_SECRET_FLAG = re.compile(rf"--?[\w.-]*{_SECRET_NAME}", re.IGNORECASE)
-_SECRETS = (
-    # name=value, "name": "value", and a flag within a shell's command.
-    re.compile(rf"""({_SECRET_NAME}["']?\s*[=:]\s*)(?:"[^"]*"|'[^']*'|\S.*?(?=\s-|$))""", re.I),
-    re.compile(rf"""(--?[\w.-]*{_SECRET_NAME}\s+)(?:"[^"]*"|'[^']*'|\S+)""", re.IGNORECASE),
-    re.compile(r"(://)[^/\s]*(?=@)"),
-    re.compile(r"(://[^\s?]*\?)\S+"),
-    re.compile(r"()\b(?:hf_|sk-|gh[pousr]_|xox.-|AKIA)[\w-]{12,}"),
-    re.compile(r"()(?<![\w/.-])(?=\w*\d)[A-Za-z0-9]{32,}"),
-)
-
-
-def masked(command: list[str]) -> str:
-    words = [os.path.basename(command[0])]
-    for before, word in itertools.pairwise(command):
-        word = word[:LONGEST_COMMAND]
-        for secret in _SECRETS:
-            word = secret.sub(rf"\1{MASK}", word)
-        words.append(MASK if _SECRET_FLAG.fullmatch(before[:200]) else word)
-    return shlex.join(words)[:LONGEST_COMMAND]
-
 
 def conditions_of(command: list[str]) -> dict[str, str]:
     found = {
-        "command": masked(command),
+        "command": masked_command(command),
         "container": _container(),
         **{f"env.{name}": os.environ.get(name) for name in VARIABLES},
     }

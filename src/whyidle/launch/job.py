@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import signal
 import subprocess
 
-from whyidle.launch.command import job_environment
 from whyidle.launch.recording import Recording
-from whyidle.launch.signals import Relay, signals_blocked
+from whyidle.launch.signals import Relay, Supervisor
+from whyidle.probe.output import warn
 
 
 class CannotStartError(Exception):
@@ -20,21 +21,25 @@ def run_job(
     command: list[str], recording: Recording | None, relay: Relay, profile_after: int = 0
 ) -> int:
     """Wait for the job, for as long as it takes. A negative result is the signal that ended it."""
-    environment = None
-    if recording:
-        environment = job_environment(recording.folder, recording.hang_after_s, profile_after)
+    environment = recording.job_environment(profile_after) if recording else None
     try:
         # Open descriptors are the job's too: `--data <(zcat train.gz)` arrives as one.
-        job = subprocess.Popen(command, env=environment, close_fds=False)
+        job = subprocess.Popen(
+            command, env=environment, close_fds=False, preexec_fn=relay.prepare_the_job
+        )
     except OSError as error:
         if recording:
             recording.discard()
         raise CannotStartError(command[0], error) from None
-    with relay.passing_to(job, command):
+    try:
+        supervisor = Supervisor(job.pid, command)
         if recording:
-            with signals_blocked():
-                recording.sample(job.pid, command)
-        returncode = job.wait()
+            recording.sample(job.pid, command)
+        job.returncode = supervisor.wait()
+    except Exception as error:  # noqa: BLE001  (If the launcher ended, the job would be killed.)
+        warn(f"signals to whyidle now end the job ({type(error).__name__}: {error})")
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        job.wait()
     if recording:
-        recording.finish(returncode)
-    return returncode
+        recording.finish(job.returncode)
+    return job.returncode

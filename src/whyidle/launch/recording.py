@@ -9,10 +9,12 @@ import threading
 import time
 from pathlib import Path
 
-from whyidle import journal, marks
+from whyidle import journal, marks, probe
 from whyidle.journal import Notes
+from whyidle.launch.command import BOOT
 from whyidle.launch.folder import FINISHED, claim, default_folder, wins
 from whyidle.launch.sampling import Samplers
+from whyidle.probe import membership
 
 SIBLINGS_WAIT_S = 8
 ENDED, GAVE_UP = ".ended", "gave-up"
@@ -49,6 +51,18 @@ class Recording:
 
     def _beside(self, name: str) -> Path:
         return self.folder / journal.FOLDER / name
+
+    def job_environment(self, profile_after: int = 0) -> dict[str, str]:
+        """Return the environment in which a job records into this run."""
+        inherited = os.environ.get("PYTHONPATH")
+        return {
+            **os.environ,
+            "PYTHONPATH": BOOT + os.pathsep + inherited if inherited else BOOT,
+            probe.FOLDER_VARIABLE: str(self.folder.absolute()),
+            probe.HANG_VARIABLE: str(self.hang_after_s),
+            probe.PROFILE_VARIABLE: str(profile_after),
+            membership.VARIABLE: membership.describe(self._beside(self._name + ENDED).absolute()),
+        }
 
     def sample(self, pid: int, command: list[str]) -> None:
         if not wins(self._beside(journal.of_this_host(journal.SAMPLER))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -45,6 +46,8 @@ class Samplers:
         self._threads.append(thread)
 
     def _guard(self, what: str, source: Source) -> None:
+        # Under whyidle.start(), signals belong to the job's threads.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._record(source)
         except Exception as error:  # noqa: BLE001  (No traceback of ours in the job's output.)
@@ -63,9 +66,9 @@ class Samplers:
 
 # Imported on the samplers' threads, so that the job is not kept waiting.
 def _gpus(with_programs: bool) -> Iterator[Notes]:
-    from whyidle.launch.gpus import sample_gpus
+    from whyidle.launch.gpu_process import sample_gpus_apart
 
-    return sample_gpus(with_programs)
+    return sample_gpus_apart(with_programs)
 
 
 def _conditions(command: list[str]) -> Iterator[Notes]:

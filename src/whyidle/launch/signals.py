@@ -1,9 +1,9 @@
-"""Makes sure that a signal meant for the job reaches it exactly once.
+"""Makes a signal to the launcher do what it would do to the bare job.
 
 The job shares the launcher's process group, so that it keeps the terminal. Ctrl+C, a scheduler
 or `pkill` therefore signal both, while `kill PID` signals the launcher alone, and the signal
-itself does not tell which happened. A third, idle process does: if it got the signal too, so did
-the job.
+itself does not tell which happened. A third process, the witness, does: if it got the signal too,
+so did the job. It also passes on SIGSTOP and SIGKILL, which the launcher cannot catch.
 """
 
 from __future__ import annotations
@@ -19,113 +19,176 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
-RELAYED = (
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-    signal.SIGTERM,
-)
+from whyidle.launch import linux, witness
+
+RELAYED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 # Schedulers signal a job's processes one by one.
 SAME_SIGNAL_S = 0.2
 WITNESS_ANSWER_S = 5.0
 
-# Writes the number of each signal that it gets, and echoes its input. It ends with the launcher.
-_WITNESS = """
-import os, signal, sys
-relayed = [int(number) for number in sys.argv[1].split()]
-os.set_blocking(1, False)
-signal.set_wakeup_fd(1)
-for number in relayed: signal.signal(number, lambda *_: None)
-signal.pthread_sigmask(signal.SIG_UNBLOCK, relayed)
-while os.write(1, os.read(0, 1)): pass
-"""
-_PING = b"\0"
+_SENT_BY_KILL = 0  # SI_USER
 
 
 class Relay:
+    """Holds back every signal from its creation on, so that the launcher outlives them.
+
+    Signals are blocked and not handled: what was ignored, as under nohup, stays so for the job.
+    Create it before any thread, since threads inherit the block.
+    """
+
     def __init__(self) -> None:
-        # What was ignored, as under nohup, stays ignored for the job to inherit.
-        self._numbers = [n for n in RELAYED if signal.getsignal(n) != signal.SIG_IGN]
-        self._received: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
+        # Where SIGCHLD is ignored, the job's exit status would be lost.
+        self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._pid = os.getpid()
 
-    @contextlib.contextmanager
-    def catching(self) -> Iterator[None]:
-        """Outlive the signals, so as to report on the job."""
-        handlers = {number: signal.signal(number, self._catch) for number in self._numbers}
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+    def prepare_the_job(self) -> None:
+        """Give the job, between fork and exec, the signal state that the launcher was given."""
+        linux.die_with_parent(self._pid)
+        signal.signal(signal.SIGCHLD, self._on_child)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def _catch(self, number: int, _frame: object) -> None:
-        self._received.put((number, time.monotonic()))
 
-    @contextlib.contextmanager
-    def passing_to(self, job: subprocess.Popen[bytes], command: list[str]) -> Iterator[None]:
-        witness = None
-        # Both start with the signals blocked: the witness must not die of one before it is
-        # ready, and the thread must leave them to the main thread.
-        with signals_blocked():
-            numbers = " ".join(str(int(number)) for number in self._numbers)
-            with contextlib.suppress(OSError):  # Without a witness, every signal is passed on.
-                # With the job's words in its command line, `pkill -f train.py` finds it too.
-                witness = subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-c", _WITNESS, numbers, *command],
-                    bufsize=0,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                )
-            threading.Thread(target=self._forward, args=(job, witness), daemon=True).start()
-        try:
-            yield
-        finally:
-            if witness:
-                witness.kill()
-                witness.wait()
+class Supervisor:
+    """Passes signals on to a job until it ends, and stops the launcher while the job is stopped."""
 
-    def _forward(
-        self, job: subprocess.Popen[bytes], witness: subprocess.Popen[bytes] | None
-    ) -> None:
-        witnessed_s: dict[int, float] = {}
+    def __init__(self, pid: int, command: list[str]) -> None:
+        self._pid = pid
+        self._witness = _Witness(pid, command)
+        self._received: queue.SimpleQueue[tuple[int | None, float]] = queue.SimpleQueue()
+        self._stopped_by: int | None = None
+        self._has_ended = False
+        self._lock = threading.Lock()  # No signal may go to a pid that was given up.
+
+    def wait(self) -> int:
+        """Return the job's exit status, or minus the signal that ended it."""
+        threading.Thread(target=self._keep_forwarding, daemon=True).start()
+        while True:
+            number = _next_signal(not_from=(self._pid, os.getpid(), self._witness.pid))
+            with self._lock:
+                returncode = self._poll()
+            if returncode is not None:
+                self._witness.end()
+                return returncode
+            if number == signal.SIGCONT and self._stopped_by:
+                # At once, since by later the job may have been stopped anew.
+                self._stopped_by = None
+                self._send(number)
+                self._witness.resume()
+                number = None
+            self._received.put((number, time.monotonic()))
+
+    def _poll(self) -> int | None:
+        while True:
+            pid, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if not pid:
+                return None
+            if os.WIFSTOPPED(status):
+                self._stopped_by = os.WSTOPSIG(status)
+            elif os.WIFCONTINUED(status):
+                self._stopped_by = None
+            else:
+                self._has_ended = True
+                return os.waitstatus_to_exitcode(status)
+
+    def _keep_forwarding(self) -> None:
         while True:
             number, received_s = self._received.get()
             time.sleep(max(received_s + SAME_SIGNAL_S - time.monotonic(), 0))
-            witnessed_s.update(dict.fromkeys(_question(witness), time.monotonic()))
-            everyone_got_it = witnessed_s.get(number, -1.0) >= received_s
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                if job.returncode is None and (
-                    not everyone_got_it or os.getpgid(job.pid) != os.getpgrp()
-                ):
-                    os.kill(job.pid, number)
+            self._witness.listen()
+            if number and not (self._witness.got(number, received_s) and self._shares_our_group()):
+                self._send(number)
+            if (stop := self._stopped_by) and self._received.empty() and not self._has_ended:
+                with self._witness.expecting_a_stop():
+                    _stop_ourselves(stop)
+
+    def _shares_our_group(self) -> bool:
+        with contextlib.suppress(ProcessLookupError):
+            return os.getpgid(self._pid) == os.getpgrp()
+        return False
+
+    def _send(self, number: int) -> None:
+        with self._lock, contextlib.suppress(PermissionError):
+            if not self._has_ended:
+                os.kill(self._pid, number)
 
 
-def _question(witness: subprocess.Popen[bytes] | None) -> bytes:
-    """The signals that the witness has had since it was last asked. They come before its echo."""
-    heard = b""
-    if witness and witness.stdin and witness.stdout:
-        with contextlib.suppress(BrokenPipeError):
-            witness.stdin.write(_PING)
-            while select.select([witness.stdout], [], [], WITNESS_ANSWER_S)[0]:
-                byte = witness.stdout.read(1)
-                if byte in (_PING, b""):
-                    break
-                heard += byte
-    return heard
+def _next_signal(not_from: tuple[int | None, ...]) -> int | None:
+    """Wait for a signal. Return None if it only concerns the launcher and its children."""
+    if sys.platform != "linux":  # No sender is known.
+        number = signal.sigwait(RELAYED)
+        return None if number in (signal.SIGCHLD, signal.SIGPIPE) else number
+    info = signal.sigwaitinfo(RELAYED)
+    is_about_a_child = info.si_signo == signal.SIGCHLD and info.si_code != _SENT_BY_KILL
+    return None if is_about_a_child or info.si_pid in not_from else info.si_signo
 
 
-@contextlib.contextmanager
-def signals_blocked() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
-    try:
+def _stop_ourselves(number: int) -> None:
+    """Return once continued. A shell learns from this that its job has stopped."""
+    if number == signal.SIGSTOP or signal.getsignal(number) == signal.SIG_IGN:
+        signal.raise_signal(signal.SIGSTOP)
+        return
+    signal.raise_signal(number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+
+
+class _Witness:
+    """The launcher's side of `witness.py`. If that cannot start, every signal is passed on."""
+
+    def __init__(self, job_pid: int, command: list[str]) -> None:
+        self._got_s: dict[int, float] = {}
+        self._process: subprocess.Popen[bytes] | None = None
+        with contextlib.suppress(OSError):
+            source = Path(witness.__file__).read_text(encoding="utf-8")
+            # With the job's words and not our name in its command line, `pkill -f train.py`
+            # finds it as it finds the job, and `pkill -f whyidle` does not.
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", "import os; exec(os.environ['CODE'])", *command],
+                env={**os.environ, "CODE": f"{source}\nserve({os.getpid()}, {job_pid})"},
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        self.pid = self._process.pid if self._process else None
+
+    def listen(self) -> None:
+        """Learn which signals the witness has had since it was last asked."""
+        self._tell(witness.PING)
+        output = self._process and self._process.stdout
+        while output and select.select([output], [], [], WITNESS_ANSWER_S)[0]:
+            byte = output.read(1)
+            if byte in (witness.PING, b""):
+                break
+            self._got_s[byte[0]] = time.monotonic()
+
+    def got(self, number: int, since_s: float) -> bool:
+        return self._got_s.get(number, -1.0) >= since_s
+
+    @contextlib.contextmanager
+    def expecting_a_stop(self) -> Iterator[None]:
+        """Say that the launcher is about to stop only because the job has."""
+        self._tell(witness.FOLLOWS_THE_JOB)
         yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        self._tell(witness.RUNS_AGAIN)
+
+    def resume(self) -> None:
+        """Continue it, in case the whole group was stopped."""
+        if self._process:
+            self._process.send_signal(signal.SIGCONT)
+
+    def end(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def _tell(self, message: bytes) -> None:
+        if self._process and self._process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(message)
 
 
 def exit_as(returncode: int) -> int:
@@ -135,5 +198,6 @@ def exit_as(returncode: int) -> int:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the job's.
     if -returncode != signal.SIGKILL:
         signal.signal(-returncode, signal.SIG_DFL)
-    os.kill(os.getpid(), -returncode)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [-returncode])
+    signal.raise_signal(-returncode)
     return 128 - returncode

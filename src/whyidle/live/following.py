@@ -28,6 +28,7 @@ class Follower:
         self._grew_s: dict[Path, float] = {}  # On this machine's own clock.
         self._retired: set[Path] = set()
         self._is_partial = False
+        self._last_mark_unix_s = 0.0
 
     def look(self) -> View:
         try:
@@ -42,6 +43,10 @@ class Follower:
         is_long = (run.ended_unix_s or 0) - (run.started_unix_s or 0) > SPAN_S
         name = self.folder.resolve().name
         view = view_of(run, name, self._is_partial or is_long, self._silences_s(run))
+        # Validation makes marks and no steps, and a job may have ended since the last look.
+        last_mark_unix_s = max((p.last_seen_unix_s or 0 for p in run.processes), default=0.0)
+        view.is_at_work |= last_mark_unix_s > self._last_mark_unix_s
+        self._last_mark_unix_s = last_mark_unix_s
         if run.status == "running" and silent_s > NOTABLE_SILENCE_S:
             view.notices.append(f"Nothing has reached the run folder for {duration(silent_s)}.")
         return view

@@ -1,4 +1,4 @@
-"""How long every GPU has been idle. A command may hang on this, so any doubt starts it again."""
+"""How long every GPU, and the job, have been idle. A command hangs on it, so doubt restarts it."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ class Idleness:
         self._doubt: str | None = "no reading yet"
         self._refused: str | None = None
         self._idle_s: tuple[float, float] | None = None  # The first and the last idle reading.
+        self._job_is_at_work = False
+        self._job_worked_s = 0.0
 
     def see(self, notes: Notes) -> None:
         for what, why in ((f["what"], f["why"]) for name, f in notes if name == "gap"):
@@ -39,10 +41,19 @@ class Idleness:
             first_s, last_s = self._idle_s or (now_s, now_s)
             self._idle_s = (first_s if now_s - last_s <= LONGEST_GAP_S else now_s), now_s
 
+    def see_the_job(self, is_at_work: bool) -> None:
+        """A job can work while these GPUs idle: on the CPU, too briefly to show, or far away."""
+        if is_at_work or self._job_is_at_work:
+            self._job_worked_s = _now_s()
+        self._job_is_at_work = is_at_work
+
     def state(self) -> float | str:
         """The seconds so far, or why they are not being counted."""
         idle_s = self._idle_s
         if idle_s is None:
             return self._doubt or "a GPU is at work"
-        is_fresh = _now_s() - idle_s[1] <= LONGEST_GAP_S
-        return idle_s[1] - idle_s[0] if is_fresh else "the driver does not answer"
+        if self._job_is_at_work:
+            return "the job is at work"
+        if _now_s() - idle_s[1] > LONGEST_GAP_S:
+            return "the driver does not answer"
+        return max(idle_s[1] - max(idle_s[0], self._job_worked_s), 0)

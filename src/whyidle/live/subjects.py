@@ -43,7 +43,7 @@ class WatchedRun:
     def look(self) -> View:
         view = self._final or self._follower.look()
         if view.report["status"] != "running" and not self._final:
-            self._final = view
+            self._final, view.is_at_work = view, False
             view.report = reports.report_on(self._follower.folder, charts=view.charts)
             view.span_s = None
         return view

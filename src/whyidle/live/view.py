@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from whyidle.analysis.dials import gpu_dial, host_dial, server_dial
 from whyidle.model.charts import Charts
-from whyidle.model.live import SPAN_S, View
+from whyidle.model.live import SPAN_S, Dial, View
 from whyidle.model.report import Report
 from whyidle.model.run import Run
 from whyidle.reports import diagnosed
@@ -25,6 +25,7 @@ def view_of(run: Run, name: str, is_partial: bool, silences_s: dict[str | None, 
     times_s = {h: (n.ended_unix_s or 0) + silences_s.get(h, 0) + over_s for h, n in nodes.items()}
     now_unix_s = next(iter(times_s.values()))
     steps_s = report["stages_s"]["steady"]
+    server = server_dial(run.scrapes, now_unix_s) if run.scrapes else None
     return View(
         report=report,
         charts=charts,
@@ -36,10 +37,22 @@ def view_of(run: Run, name: str, is_partial: bool, silences_s: dict[str | None, 
             if (host, gpu.index) in listed
         ],
         host=host_dial(run.host, now_unix_s) if run.host else None,
-        server=server_dial(run.scrapes, now_unix_s) if run.scrapes else None,
+        server=server,
         span_s=(steps_s or _span_of_readings_s(run)) if is_partial else None,
         stepless_s=_stepless_s(run, report, charts),
+        is_at_work=_is_serving(server) if server else _is_stepping(run, report, charts),
     )
+
+
+def _is_serving(server: Dial) -> bool:
+    return any(server.latest.get(name) for name in ("running", "waiting", "tokens_per_s"))
+
+
+def _is_stepping(run: Run, report: Report, charts: Charts) -> bool:
+    """A job that lives counts as working, start-up included, until its steps are seen to stop."""
+    is_alive = report["status"] == "running" and not run.is_a_machine
+    hangs = report["verdict"]["kind"] == "HANG"
+    return is_alive and not hangs and _stepless_s(run, report, charts) is None
 
 
 def _drop_what_needs_the_whole_run(report: Report) -> None:

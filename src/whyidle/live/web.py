@@ -6,11 +6,13 @@ import contextlib
 import errno
 import http.server
 import ipaddress
+import os
+import secrets
 import socket
 import socketserver
 import threading
 from collections.abc import Callable
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, quote, urlsplit
 
 from whyidle.model.live import View
 from whyidle.render.data import render_json
@@ -19,6 +21,7 @@ from whyidle.render.prometheus import render_prometheus
 
 USUAL_PORT = 9417
 PATIENCE_S = 10
+TOKEN_VARIABLE = "WHYIDLE_WEB_TOKEN"
 
 _ROUTES: dict[str, tuple[str, Callable[[View], str]]] = {
     "/": ("text/html", render_live_html),
@@ -37,11 +40,13 @@ class Website(socketserver.ThreadingTCPServer):
 
     def __init__(self, host: str, port: int) -> None:
         self.view: View | None = None
+        self.token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
         address, port = self.socket.getsockname()[:2]
         self.is_private = _is_loopback(address)
-        self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
+        self.address = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
+        self.url = f"{self.address}?token={quote(os.fsencode(self.token))}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -70,16 +75,29 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        route, view = _ROUTES.get(self.path.partition("?")[0]), self.server.view
+        path, _, query = self.path.partition("?")
+        route, view = _ROUTES.get(path), self.server.view
+        has_the_token = self._has_the_token(query)
         # Any web page could otherwise read it, by pointing a name of its own at 127.0.0.1.
         if self.server.is_private and not _is_loopback(self._name_asked_for()):
             self._send(403, "text/plain", "Ask for localhost, or give whyidle watch --host.\n")
         elif route is None:
             self._send(404, "text/plain", f"There are only {', '.join(_ROUTES)}\n")
+        elif not has_the_token and path != "/metrics":
+            self._send(403, "text/plain", "Use the URL that whyidle printed, with its token.\n")
         elif view is None:
             self._send(503, "text/plain", "Still reading the run.\n")
-        else:
+        elif has_the_token:
             self._send(200, route[0], route[1](view))
+        else:
+            text = render_prometheus(view.report, view.name, view.gpus, names_files=False)
+            self._send(200, route[0], text)
+
+    def _has_the_token(self, query: str) -> bool:
+        given = parse_qs(query).get("token", [])
+        given.append(self.headers.get("Authorization", "").partition(" ")[2])
+        token = os.fsencode(self.server.token)
+        return any(secrets.compare_digest(text.encode(errors="replace"), token) for text in given)
 
     def _name_asked_for(self) -> str:
         try:

@@ -32,5 +32,6 @@ class View:
     server: Dial | None
     span_s: float | None  # What the report covers. None if that is the whole run.
     stepless_s: float | None  # The time since the last step, if that is unusually long.
+    is_at_work: bool = False  # The job or server, whatever its GPUs do.
     url: str | None = None
     notices: list[str] = field(default_factory=list)

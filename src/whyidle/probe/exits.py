@@ -11,7 +11,7 @@ import traceback
 from _thread import get_ident
 from multiprocessing import parent_process
 
-from whyidle.probe import frames
+from whyidle.probe import frames, pickling
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
 
@@ -52,4 +52,4 @@ def install() -> None:
         finally:
             exit_now(status)
 
-    os._exit = write_and_exit  # type: ignore[assignment]
+    pickling.put(os, "_exit", write_and_exit)

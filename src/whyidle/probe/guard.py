@@ -41,7 +41,7 @@ class Guard:
                 set_eval_frame(compiler)
 
     def fail(self, error: Exception) -> None:
-        if _raised_by_signal_handler(error.__traceback__):
+        if raised_by_signal_handler(error.__traceback__):
             raise error
         self.failed = True
         if self.name in _announced:  # Several hooks may measure one thing.
@@ -52,7 +52,7 @@ class Guard:
         warn(f"stopped measuring {self.name} ({reason})")
 
 
-def _raised_by_signal_handler(trace: TracebackType | None) -> bool:
+def raised_by_signal_handler(trace: TracebackType | None) -> bool:
     """The job's signal handlers can run, and raise, in the middle of ours.
 
     A handler is known by its argument: the frame that it interrupted.

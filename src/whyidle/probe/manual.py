@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from typing import SupportsInt
+from typing import Any, SupportsInt
 
 from whyidle import marks
 from whyidle.probe import exits
@@ -33,7 +34,14 @@ def _count(value: SupportsInt | None) -> int:
     return min(max(int(value), 0), _LARGEST_COUNT)
 
 
-class Step:
+class _Block:
+    """An object of the job's may hold one of these. Its pickle gets what a bare job's would."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return contextlib.nullcontext, ()
+
+
+class Step(_Block):
     def __init__(self, samples: SupportsInt | None, tokens: SupportsInt | None) -> None:
         _guard.run(self._record, samples, tokens)
 
@@ -47,7 +55,7 @@ class Step:
         _guard.run(_mark, marks.STEP, marks.END)
 
 
-class Span:
+class Span(_Block):
     def __init__(self, name: str) -> None:
         self._name = name
         self._open: list[tuple[Lane, int, int, int] | None] = []

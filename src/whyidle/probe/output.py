@@ -12,6 +12,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from whyidle import journal, probe
+from whyidle.escaping import printable
+from whyidle.probe import membership
 
 FLUSH_PERIOD_S = 0.4
 
@@ -20,7 +22,7 @@ _sleep = time.sleep  # The job may mock it.
 
 def warn(message: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, f"whyidle: {message}\n".encode(errors="replace"))
+        os.write(2, f"whyidle: {printable(message)}\n".encode())
 
 
 def start_unseen_thread(work: Callable[[], None]) -> None:
@@ -72,7 +74,7 @@ class Output:
             self._is_stalled = False
             if written:
                 written.release()
-            else:
+            elif not self._has_no_file:
                 self._after_each_period()
 
     def flush(self) -> None:
@@ -100,6 +102,9 @@ class Output:
 
     def _write(self, data: bytes) -> None:
         if self._has_no_file or not (data or (self._writer and self._writer.unwritten)):
+            return
+        if membership.run_has_ended():
+            self._has_no_file = True
             return
         try:
             self._writer = self._writer or self._open()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from whyidle import journal, probe
+from whyidle.probe import membership
 from whyidle.probe.device import captures, device_clock, made_current
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
@@ -112,6 +113,8 @@ class Profiling:
         if self._steps <= self._last_step - RECORDED_STEPS:
             return
         self.after_steps = 0
+        if membership.run_has_ended():
+            return
         folder = os.path.join(probe.run_folder or "", journal.TRACES)
         os.makedirs(folder, exist_ok=True)
         ranks = sys.modules.get("torch.distributed")

@@ -10,6 +10,7 @@ import os
 import time
 
 from whyidle import journal, marks, probe
+from whyidle.probe import membership
 
 ASK_AGAIN_AFTER = 1.25  # Times the length of the pause so far.
 
@@ -41,4 +42,5 @@ class Stillness:
 def _tell() -> None:
     path = os.path.join(probe.run_folder or "", journal.FOLDER, journal.STILL)
     with contextlib.suppress(OSError):
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+        if not membership.run_has_ended():
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))

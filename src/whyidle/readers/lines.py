@@ -1,4 +1,4 @@
-"""The source around a blamed line."""
+"""The source around a blamed line, less whatever may be a secret."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import itertools
 import os
 import tokenize
 
+from whyidle.masking import masked_source
 from whyidle.model.run import Run
 
 AROUND, LONGEST_LINE = 4, 200
@@ -18,9 +19,10 @@ def source_around(where: str | None, run: Run) -> dict[int, str]:
     if not name.endswith(".py") or not number.isdecimal() or not run.cwd:
         return {}
     path, first = os.path.join(run.cwd, name), max(int(number) - AROUND, 1)
-    with contextlib.suppress(OSError, SyntaxError, ValueError):
+    with contextlib.suppress(OSError, SyntaxError, ValueError, tokenize.TokenError):
         if os.path.isfile(path) and os.path.getmtime(path) <= (run.started_unix_s or 0):
             with tokenize.open(path) as file:
-                lines = itertools.islice(enumerate(file, 1), first - 1, int(number) + AROUND)
-                return {at: line.rstrip()[:LONGEST_LINE].expandtabs(4) for at, line in lines}
+                masked = masked_source(file.read().removesuffix("\n"))
+            lines = itertools.islice(enumerate(masked, 1), first - 1, int(number) + AROUND)
+            return {at: line.rstrip()[:LONGEST_LINE].expandtabs(4) for at, line in lines}
     return {}

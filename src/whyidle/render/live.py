@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from itertools import zip_longest
 
+from whyidle.escaping import printable
 from whyidle.model.live import View
 from whyidle.render import panels
 from whyidle.render.cells import fitted
 from whyidle.render.findings import headline_of, in_full, other_findings
-from whyidle.render.style import Style, paragraph, printable
+from whyidle.render.style import Style, paragraph
 from whyidle.units import count, duration, milliseconds
 
 LONGEST_LINE, NODE_ROWS = 120, 8

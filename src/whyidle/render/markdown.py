@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 
+from whyidle.escaping import printable
 from whyidle.model.report import Report
 from whyidle.render.findings import facts_of
-from whyidle.render.style import Style, printable, title
+from whyidle.render.style import Style, title
 from whyidle.render.text import render_text
 
 # Less what is plain in num_workers and train.py:9.

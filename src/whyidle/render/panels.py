@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from statistics import fmean
 
+from whyidle.escaping import printable
 from whyidle.model.live import Dial, View
 from whyidle.model.report import PHASES, Rank, Report
 from whyidle.render.cells import fitted, sparkline
 from whyidle.render.serving import latency_rows
-from whyidle.render.style import Style, printable
+from whyidle.render.style import Style
 from whyidle.units import GIB, count, milliseconds, number
 
 LONGEST_CHART, SHORTEST_CHART = 120, 12

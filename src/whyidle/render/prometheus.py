@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import cast
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from whyidle.escaping import printable
 from whyidle.model.live import Dial
 from whyidle.model.report import Report, working_util_pct
-from whyidle.render.style import printable
 
 _HELP = {
     "finding_speedup": "A finding's forecast gain, or 1 if it has none",
@@ -27,13 +28,16 @@ _HELP = {
     "decode_tokens_per_second": "Of one request",
 }
 
+# A run folder that the user did not name ends in the script's name.
+_NAMED_BY_DEFAULT = re.compile(r"^(\d{8}-\d{6}|slurm-[^-]+|job-[0-9a-f]{8})-.*", re.DOTALL)
+
 # A name, its labels, a value, and the factor that turns that into base units.
 Sample = tuple[str, dict[str, object], float | None, float]
 
 
 def _samples(report: Report, dials: Sequence[Dial]) -> Iterator[Sample]:
     yield "running", {}, report["status"] == "running", 1
-    for found in report["findings"]:
+    for found in reversed(report["findings"]):  # Of two with the same labels, the first stands.
         labels: dict[str, object] = {"kind": found["kind"], "cause": found["cause"]}
         labels |= {"severity": found["severity"], "where": found["where"], "rank": found["rank"]}
         yield "finding_speedup", labels, found["speedup"] or 1, 1
@@ -64,10 +68,17 @@ def _samples(report: Report, dials: Sequence[Dial]) -> Iterator[Sample]:
                 yield "request_seconds", labels, times_ms[statistic], 1e-3
 
 
-def render_prometheus(report: Report, run: str, dials: Sequence[Dial] = ()) -> str:
+def render_prometheus(
+    report: Report, run: str, dials: Sequence[Dial] = (), names_files: bool = True
+) -> str:
+    """Without `names_files`, the labels hold no path, and nothing of the command."""
+    if not names_files:
+        run = _NAMED_BY_DEFAULT.sub(r"\1", run)
     registry, gauges = CollectorRegistry(), dict[str, Gauge]()
     for name, own, value, factor in _samples(report, dials):
         labels = {"run": run, "script": report["job"]["name"], **own}
+        if not names_files:
+            labels |= dict.fromkeys(labels.keys() & {"script", "where"})
         if value is not None:
             if name not in gauges:
                 gauges[name] = Gauge(f"whyidle_{name}", _HELP[name], labels, registry=registry)

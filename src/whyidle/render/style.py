@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import textwrap
-import unicodedata
 from dataclasses import dataclass
 from typing import TextIO
 
+from whyidle.escaping import printable
+
 WIDTH, BAR_WIDTH = 80, 44
 
-_UNSAFE = ("Cc", "Cs", "Zl", "Zp")  # Controls, undecodable bytes and line breaks.
 _BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(us|ms|s|min|h|MiB|GiB|GB/s)\b)")
 _GLUE = "\0"  # A space that lines do not break at. Printable text holds none.
 # Those of phases are the nearest to the page's.
@@ -50,14 +50,6 @@ class Style:
 
 def title(kind: str) -> str:
     return _TITLES.get(kind) or printable(kind).replace("_", "-")
-
-
-def printable(text: str) -> str:
-    """Users' names and paths must not be able to move the cursor or set colours."""
-    return "".join(
-        c.encode("unicode_escape").decode() if unicodedata.category(c) in _UNSAFE else c
-        for c in text
-    )
 
 
 def paragraph(label: str, text: str, width: int = WIDTH) -> list[str]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from whyidle.changes import described
+from whyidle.escaping import printable
 from whyidle.model.tuning import Best, Trial, Tuning
 from whyidle.render.findings import render_finding
-from whyidle.render.style import Style, paragraph, printable
+from whyidle.render.style import Style, paragraph
 from whyidle.units import count, duration, milliseconds
 
 _CHANGE_WIDTH = 46

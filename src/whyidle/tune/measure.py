@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from whyidle.analysis.survey import survey
 from whyidle.changes import Changes
-from whyidle.launch.trials import (
+from whyidle.launch.trial.running import (
     Bounds,
     CrashedError,
     Ended,
@@ -41,6 +41,7 @@ class Measured:
     report: Report
     seen: Evidence
     facts: Facts
+    batches: Facts  # What arrived from the loader, by its first rank's first passes.
     loader_line: str | None  # With an absolute path, as in the facts.
 
     def told(self, name: str) -> Facts:
@@ -57,11 +58,9 @@ class Measured:
         return sorted({fact["kind"] for fact in self.told("shards")})
 
     @property
-    def fingerprints(self) -> list[int]:
-        """Of the first batches of the first rank's first pass."""
-        batches = [f for f in self.told("batch") if f["line"] == self.loader_line and not f["rank"]]
-        by_index = {fact["index"]: fact["fingerprint"] for fact in reversed(batches)}
-        return [by_index[index] for index in sorted(by_index)]
+    def indices(self) -> dict[str, object]:
+        """What the sampler drew for those batches. Later trials ask for the same."""
+        return {batch["place"]: batch["indices"] for batch in self.batches if "indices" in batch}
 
 
 @dataclass(frozen=True)
@@ -80,6 +79,7 @@ class Job:
             **vars(length),
             "changes": changes,
             "loader_line": first and first.loader_line,
+            "indices": first.indices if first else {},
             "sharded": first.sharded if first else [],
             "steps": length.steps + (_head_start(first, changes) if first else 0),
         }
@@ -119,6 +119,7 @@ def _measured(ended: Ended, changes: Changes, first: Measured | None) -> Measure
         report=_without_the_shadow(report, ended.shadow.root),
         seen=seen,
         facts=ended.facts,
+        batches=[batch for batch in ended.batches if batch["line"] == line],
         loader_line=line or None,
     )
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from whyidle.analysis.uncertainty import Timing, speedup_of
 from whyidle.changes import described
-from whyidle.launch.trials import FailedError
+from whyidle.launch.trial.running import FailedError
 from whyidle.model.tuning import Best
 from whyidle.tune import soundness
 from whyidle.tune.edits import edits_for
@@ -55,7 +55,7 @@ def confirm(
         )
     else:
         diff, by_hand, warnings = edits_for(after[0], first.loader_line)
-        series.warnings += [*soundness.caveats(before[0], after[0]), *warnings]
+        series.warnings += [*soundness.caveats(before, after), *warnings]
         return Best(
             changes=winner.changes,
             speedup=speedup,

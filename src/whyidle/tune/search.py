@@ -6,7 +6,7 @@ import contextlib
 from statistics import geometric_mean, median
 
 from whyidle.changes import REPLAY, WORKER_OPTIONS
-from whyidle.launch.trials import FailedError
+from whyidle.launch.trial.running import FailedError
 from whyidle.model.report import Finding
 from whyidle.model.tuning import Stage, Tuning
 from whyidle.tune import soundness

@@ -8,7 +8,7 @@ from statistics import median
 from time import monotonic
 
 from whyidle.changes import Changes, described
-from whyidle.launch.trials import CrashedError, FailedError
+from whyidle.launch.trial.running import CrashedError, FailedError
 from whyidle.model.tuning import Stage, Trial
 from whyidle.tune.measure import Job, Length, Measured
 

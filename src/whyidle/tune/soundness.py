@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.changes import ALTER_NUMERICS, EMPTY_CACHE, GC_COLLECT, NON_BLOCKING
+from whyidle.changes import ALTER_NUMERICS, EMPTY_CACHE, GC_COLLECT, LOADER_OPTIONS, NON_BLOCKING
 from whyidle.model.report import Report
 from whyidle.rules.compare.correctness import faults, losses_agree
+from whyidle.tune import samples
 from whyidle.tune.measure import Measured
 
 _CAVEATS = {
@@ -36,8 +37,8 @@ def agreement(before: list[Measured], after: list[Measured]) -> bool | None:
 def flaw(before: list[Measured], after: list[Measured]) -> str | None:
     if new := set(faults(_reports(after))) - set(faults(_reports(before))):
         return f"it {min(new)}"
-    if _repeats(after[0]) and not _repeats(before[0]):
-        return "its workers repeat one another's batches"
+    if _changes_the_loader(after[0]) and (fault := samples.fault(before, after)):
+        return fault
     agree = agreement(before, after)
     if agree is False:
         return "its loss curve differs"
@@ -46,15 +47,11 @@ def flaw(before: list[Measured], after: list[Measured]) -> str | None:
     return None
 
 
-def _repeats(trial: Measured) -> bool:
-    return len(set(trial.fingerprints)) < len(trial.fingerprints)
+def _changes_the_loader(trial: Measured) -> bool:
+    return any(name in LOADER_OPTIONS for name in trial.changes)
 
 
-def caveats(before: Measured, after: Measured) -> Iterator[str]:
-    yield from dict.fromkeys(_CAVEATS[name] for name in after.changes if name in _CAVEATS)
-    pairs = zip(before.fingerprints, after.fingerprints, strict=False)
-    if "num_workers" in after.changes and any(first != second for first, second in pairs):
-        yield (
-            "The batches differ from the baseline's. Random augmentation or sharding does that; "
-            "so does a file or connection that the workers share, which each must open for itself."
-        )
+def caveats(before: list[Measured], after: list[Measured]) -> Iterator[str]:
+    yield from dict.fromkeys(_CAVEATS[name] for name in after[0].changes if name in _CAVEATS)
+    if _changes_the_loader(after[0]):
+        yield from samples.caveats(before, after)

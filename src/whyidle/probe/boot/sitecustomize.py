@@ -23,8 +23,10 @@ def _start_probe():  # type: () -> None
         spec.loader.exec_module(sys.modules["whyidle"])
 
     from whyidle import probe
+    from whyidle.probe import membership
 
-    probe.activate(os.environ[probe.FOLDER_VARIABLE])
+    if probe.TRIAL_VARIABLE in os.environ or not membership.is_a_later_job():
+        probe.activate(os.environ[probe.FOLDER_VARIABLE])
 
 
 def _run_the_users_own():  # type: () -> None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from whyidle import marks
+from whyidle.probe import pickling
 from whyidle.probe.device import captures, device_clock
 from whyidle.probe.hooks import collectives, gradients
 from whyidle.probe.hooks.forward import graph_nodes, opening_flags
@@ -52,4 +53,4 @@ class Backward(Hook):
 def install() -> None:
     # Below the public functions, which torch.compile and tensor subclasses know by identity.
     autograd: Any = torch.autograd
-    autograd._engine_run_backward = timed(autograd._engine_run_backward, Backward())
+    pickling.put(autograd, "_engine_run_backward", timed(autograd._engine_run_backward, Backward()))

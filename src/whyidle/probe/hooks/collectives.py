@@ -18,6 +18,7 @@ from whyidle.probe.device import captures, device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.timing import Args, is_tracing, never_compile
 from whyidle.probe.imports import when_imported
+from whyidle.probe.pickling import PicklesAsOriginal
 from whyidle.probe.recorder import Lane, recorder
 
 # Methods of ProcessGroup, each with the name of the function that calls it. Versions differ.
@@ -94,7 +95,7 @@ class _Native:
     """A subclass keeps the original: pybind would take a wrapper for its override, and recurse."""
 
     def __init__(self, owner: type, method: str, wrapper: Callable[..., Any]) -> None:
-        self._owner, self._wrapper = owner, wrapper
+        self._owner, self._wrapper = owner, PicklesAsOriginal(wrapper)
         self._original = inspect.getattr_static(owner, method)
 
     def __get__(self, instance: Any, kind: type | None = None) -> Any:

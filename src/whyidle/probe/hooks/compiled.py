@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from whyidle import marks
+from whyidle.probe import pickling
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import methods
 from whyidle.probe.hooks.forward import ModelCall
@@ -79,7 +80,7 @@ def _hide_methods_from_dynamo() -> None:
             if were_installed:
                 _hiding.run(methods.install)
 
-    tracer.run = run
+    pickling.put(tracer, "run", run)
 
 
 def _install_into_dynamo() -> None:

@@ -11,7 +11,7 @@ import torch
 
 from whyidle import marks
 from whyidle.marks import WEIGHTS
-from whyidle.probe import ticks
+from whyidle.probe import pickling, ticks
 from whyidle.probe.device import captures, device_clock
 from whyidle.probe.hooks.timing import Args, Hook, Kwargs, is_tracing, never_compile, timed
 from whyidle.probe.recorder import Lane, recorder
@@ -145,4 +145,4 @@ def install() -> None:
         return original(self, *args, **kwargs)
 
     never_compile(whyidle_call)
-    module.__call__ = whyidle_call
+    pickling.put(module, "__call__", whyidle_call)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from whyidle import marks
+from whyidle.probe import pickling
 from whyidle.probe.hooks import collectives
 from whyidle.probe.hooks.collectives import guard
 from whyidle.probe.hooks.timing import follow, never_compile
@@ -73,7 +74,7 @@ def _time_the_jobs_comm_hooks() -> None:
     def register_comm_hook(reducer: Any, state: Any, hook: Callable[..., Any]) -> None:
         register(reducer, state, collectives.timed(hook, marks.DDP_HOOK))
 
-    dist._register_comm_hook = register_comm_hook
+    pickling.put(dist, "_register_comm_hook", register_comm_hook)
 
 
 @functools.cache

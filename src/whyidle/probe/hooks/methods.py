@@ -11,6 +11,7 @@ import torch
 from whyidle import marks
 from whyidle.probe.hooks import copies, syncs
 from whyidle.probe.hooks.timing import never_compile, timed
+from whyidle.probe.pickling import PicklesAsOriginal
 
 _COPIES = {
     "to": copies.To(),
@@ -40,7 +41,8 @@ class _Method:
 class _Copying(_Method):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._timed = around_copies(timed(self._original, _COPIES[name]), _COPIES[name])
+        hook = _COPIES[name]
+        self._timed = PicklesAsOriginal(around_copies(timed(self._original, hook), hook))
         self._on_host = name != "copy_"
 
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:

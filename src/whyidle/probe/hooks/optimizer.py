@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from whyidle import marks
 from whyidle.probe.device import captures, device_clock
-from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
+from whyidle.probe.hooks.timing import Args, Hook, Kwargs, follow, is_tracing, never_compile, timed
 from whyidle.probe.losses import losses
+from whyidle.probe.pickling import PicklesAsOriginal
 from whyidle.probe.recorder import Lane, recorder
 from whyidle.probe.tags import Tags
 from whyidle.probe.training import UPDATED_WEIGHTS, training
@@ -68,11 +71,16 @@ def install() -> None:
     profile, update = base.profile_hook_step, Update()
 
     def profile_hook_step(step: Callable[..., Any]) -> Any:
-        return timed(profile(step), update)
+        return _timed_step(profile(step), update)
 
-    base.profile_hook_step = staticmethod(profile_hook_step)
+    def time_an_unpickled_class(optimizer: Any) -> None:
+        """It is hooked already, so torch leaves it as it is."""
+        _time_in_place(type(optimizer).step, update)
+
+    base.profile_hook_step = staticmethod(functools.wraps(profile)(profile_hook_step))
     for kind in _subclasses(base):
         _time_in_place(vars(kind).get("step"), update)
+    follow(base, "_patch_step_function", update.guard, time_an_unpickled_class)
 
     scaler: Any = torch.amp.GradScaler
     scaler.step = timed(scaler.step, ScaledUpdate())
@@ -84,12 +92,36 @@ def install() -> None:
             setattr(namespace, name, clipper)
 
 
+def _timed_step(original: Callable[..., Any], update: Update) -> Callable[..., Any]:
+    """Return a timed `step` that can be pickled by value, as it is with a class of the job's own.
+
+    torch.compile needs a plain function here, so it is one that holds nothing of ours but a
+    `PicklesAsOriginal`.
+    """
+    timed_call, is_traced = PicklesAsOriginal(timed(original, update)), is_tracing
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        if is_traced():
+            return original(*args, **kwargs)
+        return timed_call(*args, **kwargs)
+
+    code = step.__code__.replace(co_filename="<frozen torch.optim.hook>")
+    anonymous = FunctionType(code, vars(torch.optim), closure=step.__closure__)
+    never_compile(anonymous)
+    return functools.wraps(original)(anonymous)
+
+
 def _time_in_place(step: Any, update: Update) -> None:
-    """For optimizers in use before whyidle.start(): schedulers already hold their step function."""
-    if getattr(step, "hooked", False):
-        for cell in step.__closure__ or ():
-            if cell.cell_contents is step.__wrapped__:
-                cell.cell_contents = timed(step.__wrapped__, update)
+    """Time a step that is hooked already. Schedulers may hold the function, so it must stay."""
+    if not getattr(step, "hooked", False) or not isinstance(step, FunctionType):
+        return
+    original: Any = vars(step).get("__wrapped__")
+    for name, cell in zip(step.__code__.co_freevars, step.__closure__ or (), strict=True):
+        if name == "func" and cell.cell_contents is original:  # In torch's own wrapper.
+            cell.cell_contents = _timed_step(cell.cell_contents, update)
+        elif name == "timed_call" and cell.cell_contents is original:
+            cell.cell_contents = PicklesAsOriginal(timed(cell.cell_contents, update))
+            never_compile(step)
 
 
 def _subclasses(base: type) -> set[Any]:

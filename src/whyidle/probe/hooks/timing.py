@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from whyidle import marks, probe
-from whyidle.probe import frames, guard
+from whyidle.probe import frames, guard, pickling
 from whyidle.probe.recorder import Lane, recorder
 
 Args = tuple[Any, ...]
@@ -102,7 +102,7 @@ def follow(owner: type, method: str, by: guard.Guard, action: Callable[[Any], No
             by.run(action, self)
 
     never_compile(followed)
-    setattr(owner, method, followed)
+    pickling.put(owner, method, followed)
 
 
 def never_compile(function: Callable[..., Any]) -> None:

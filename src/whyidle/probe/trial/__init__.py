@@ -11,8 +11,8 @@ from whyidle.probe.output import warn
 
 def begin() -> None:
     """Unlike the rest of the probe, a trial ends the job if it fails: nothing may run unguarded."""
-    _install("files", "trackers")
-    when_imported("torch", lambda _: _install("pace", "loaders", "calls"))
+    _install("files", "trackers", "sockets")
+    when_imported("torch", lambda _: _install("pace", "loaders", "samples", "calls"))
 
 
 def _install(*modules: str) -> None:

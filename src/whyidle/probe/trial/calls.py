@@ -44,6 +44,7 @@ def _without_anomaly_detection(original: Callable[..., None]) -> Callable[..., N
 
 
 def _without_blocking(copy: Callable[..., Any], hook: Copy) -> Callable[..., Any]:
+    @functools.wraps(copy)
     def non_blocking(*args: Any, **kwargs: Any) -> Any:
         is_plain = len(args) <= 2 and not kwargs.get("non_blocking") and pace.has_begun
         if is_plain and hook.source(args, kwargs) is not None and (line := callers_line()):

@@ -13,7 +13,7 @@ from os import open as os_open
 from typing import Any
 
 from whyidle.probe.imports import when_imported
-from whyidle.probe.trial.plan import shadow
+from whyidle.probe.trial.plan import cache_view, shadow
 from whyidle.probe.trial.shadow import Access
 
 READ, LOOK, CREATE, REMOVE, REPLACE, MODIFY = Access
@@ -53,7 +53,10 @@ def _located(path: Any, access: Access, folder_fd: int | None = None) -> Any:
     text = os.fsdecode(given)
     if folder_fd is not None:
         text = os.path.join(readlink(f"/proc/self/fd/{folder_fd}"), text)
-    found = shadow.locate(text, access)
+    if not os.path.isabs(text):
+        text = os.path.join(getcwd(), text)
+    view = cache_view if text.startswith(cache_view.root) else shadow
+    found = view.locate(text, access)
     return os.fsencode(found) if isinstance(given, bytes) else found
 
 

@@ -6,46 +6,39 @@ import copy
 import functools
 import itertools
 import sys
-import zlib
-from collections import Counter, UserDict
+from collections import UserDict
 from typing import Any
 
-import torch
 from torch.utils import data
 from torch.utils.data import _utils, dataloader
 
 from whyidle.changes import LOADER_OPTIONS, REPLAY, WORKER_OPTIONS
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.loader import built_at
-from whyidle.probe.hooks.timing import follow, is_tracing, never_compile
+from whyidle.probe.hooks.timing import follow
 from whyidle.probe.tags import Tags
-from whyidle.probe.tensors import first_tensor
-from whyidle.probe.trial.pace import pace
 from whyidle.probe.trial.plan import changes, plan, shadow, tell
 
 REPLAYED_BATCHES = 8
-FINGERPRINTS, FINGERPRINT_VALUES = 8, 512
 
 _guard = Guard("the trial's loader")
-_lines: Tags[str] = Tags()  # Of iterators.
-_fingerprints: Counter[str] = Counter()
 
 
-def _line_of(loader: object) -> str:
+def line_of(loader: object) -> str:
     return shadow.plain(line) if (line := built_at.get(loader)) else ""
 
 
-def _kind_of(dataset: object) -> str:
+def kind_of(dataset: object) -> str:
     return type(dataset).__qualname__  # Its module has another name in a spawned worker.
 
 
 def _change(loader: Any) -> None:
     options: dict[str, Any] = {name: changes[name] for name in LOADER_OPTIONS if name in changes}
     if isinstance(loader.dataset, data.IterableDataset):
-        tell("iterable", line=_line_of(loader), kind=_kind_of(loader.dataset))
-        if _kind_of(loader.dataset) not in plan["sharded"]:
+        tell("iterable", line=line_of(loader), kind=kind_of(loader.dataset))
+        if kind_of(loader.dataset) not in plan["sharded"]:
             options.pop("num_workers", None)
-    if _line_of(loader) != plan["loader_line"]:
+    if line_of(loader) != plan["loader_line"]:
         return
     if options.get("num_workers", loader.num_workers):
         options.setdefault("prefetch_factor", loader.prefetch_factor or 2)
@@ -73,44 +66,13 @@ def _replaying(original: Any) -> Any:
     kept: Tags[list[Any]] = Tags()
 
     def get_iterator(loader: Any) -> Any:
-        if _line_of(loader) != plan["loader_line"]:
+        if line_of(loader) != plan["loader_line"]:
             return original(loader)
         if kept.get(loader) is None:
             kept.put(loader, list(itertools.islice(original(loader), REPLAYED_BATCHES)))
         return _Replay(loader, kept.get(loader) or [])
 
     return get_iterator
-
-
-def _opened(loader: Any, iterator: Any) -> None:
-    pace.pass_opened |= torch.is_grad_enabled()
-    if isinstance(iterator, dataloader._BaseDataLoaderIter):
-        _lines.put(iterator, _line_of(loader))
-
-
-def _fetched(iterator: Any, batch: Any) -> None:
-    line = _lines.get(iterator)
-    if line and _fingerprints[line] < FINGERPRINTS and (tensor := first_tensor(batch)) is not None:
-        _fingerprints[line] += 1
-        if tensor.layout == torch.strided and not tensor.is_nested:
-            values = tensor.flatten()[:: tensor.numel() // FINGERPRINT_VALUES + 1].tolist()
-            fingerprint = zlib.crc32(repr(values).encode())
-            index = iterator._num_yielded
-            tell("batch", line=line, rank=iterator._rank, index=index, fingerprint=fingerprint)
-
-
-def _then(owner: Any, method: str, action: Any) -> None:
-    original = getattr(owner, method)
-
-    @functools.wraps(original)
-    def followed(self: Any) -> Any:
-        result = original(self)
-        if not is_tracing():
-            _guard.run(action, self, result)
-        return result
-
-    never_compile(followed)
-    setattr(owner, method, followed)
 
 
 def _look_for_sharding(info: Any) -> None:
@@ -125,7 +87,7 @@ def _look_for_sharding(info: Any) -> None:
         is_found = isinstance(fetcher, _utils.fetch._IterableDatasetFetcher)
         info, frame = fetcher if is_found else None, frame.f_back
     if info is not None:
-        tell("shards", kind=_kind_of(info.dataset))
+        tell("shards", kind=kind_of(info.dataset))
 
 
 def _watching(original: Any) -> Any:
@@ -145,8 +107,6 @@ def _watching(original: Any) -> Any:
 def install() -> None:
     loader: Any = dataloader.DataLoader
     follow(loader, "__init__", _guard, _change)
-    _then(loader, "__iter__", _opened)
-    _then(dataloader._BaseDataLoaderIter, "__next__", _fetched)
     if REPLAY in changes:
         loader._get_iterator = _replaying(loader._get_iterator)
     watched = _watching(_utils.worker.get_worker_info)

@@ -14,7 +14,7 @@ from whyidle.probe.trial.shadow import Shadow
 
 plan: dict[str, Any] = json.loads(os.environ[probe.TRIAL_VARIABLE])
 changes: Changes = plan["changes"]
-shadow = Shadow(**plan["shadow"])
+shadow, cache_view = Shadow(**plan["shadow"]), Shadow(**plan["cache_view"])
 
 _told: set[str] = set()
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from whyidle.render.style import printable
+from whyidle.escaping import printable
 
 _HERE = Path(__file__).parent
 # The page can fetch nothing, whatever it holds.

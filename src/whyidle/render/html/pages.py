@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from whyidle.masking import shareable
 from whyidle.model.charts import Block, Charts, Course, Readings
 from whyidle.model.comparison import Comparison
 from whyidle.model.live import View
@@ -53,7 +54,7 @@ def _cards(report: Report, charts: Charts) -> list[Html | None]:
         tag("h2.between", "Also found") if others else None,
         *(parts.finding(found, {}, "h3") for found in others),
         card("The machine", table((), context.context_of(report), "words")),
-        card("Conditions", table((), (report.get("conditions") or {}).items(), "words")),
+        card("Conditions", table((), shareable(report.get("conditions") or {}).items(), "words")),
         card(
             "Not measured",
             table((), ((g["what"], g["why"]) for g in report["not_measured"]), "words"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from statistics import fmean
 
+from whyidle.masking import are_one_command, shareable
 from whyidle.model.comparison import Change, Side
 from whyidle.model.report import PHASES, Report, working_util_pct
 from whyidle.model.serving import blank_serving
@@ -56,9 +57,14 @@ def side_of(reports: list[Report]) -> Side:
 
 
 def _conditions(reports: list[Report]) -> dict[str, str]:
-    each = [report.get("conditions") or {} for report in reports]
+    each = [shareable(report.get("conditions") or {}) for report in reports]
     names = dict.fromkeys(name for its in each for name in its)
     return {name: " or ".join(sorted({its.get(name, "unset") for its in each})) for name in names}
+
+
+def _have_one_command(reports: list[Report]) -> bool:
+    first, *others = {(report.get("conditions") or {}).get("command", "") for report in reports}
+    return all(are_one_command(first, other) for other in others)
 
 
 def changes_between(before: list[Report], after: list[Report]) -> list[Change]:
@@ -66,6 +72,8 @@ def changes_between(before: list[Report], after: list[Report]) -> list[Change]:
     # What only one tool or release records is no change.
     are_alike = all("command" in its for its in (first, second))
     names = [name for name in {**first, **second} if are_alike or name in first.keys() & second]
+    if are_alike and _have_one_command([*before, *after]):
+        names.remove("command")
     return [
         Change(name=name, before=first.get(name), after=second.get(name))
         for name in names

@@ -30,7 +30,8 @@ def unguarded_python_under(pid: int) -> bool:
 def _lacks_the_probe(command: list[str], environment: dict[str, str]) -> bool:
     # The keeper's child is the keeper until it has started the job. A process that has renamed
     # itself shows no environment.
-    if "whyidle.launch.keeper" in command or not environment or len(command) < 2:
+    is_the_keeper = any("whyidle.launch.trial.keeper" in word for word in command)
+    if is_the_keeper or not environment or len(command) < 2:
         return False
     options = itertools.takewhile(lambda word: word.startswith("-"), command[1:])
     has_the_path = BOOT in environment.get("PYTHONPATH", "").split(os.pathsep)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import select
 import shutil
 import signal
@@ -15,12 +16,13 @@ import subprocess
 import sys
 import time
 from functools import partial
+from typing import Any
 
 import psutil
 
-from whyidle.launch import landlock
+from whyidle.launch import linux
+from whyidle.launch.trial import guards
 
-_ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 # Given a moment, these remove the shared memory of those that were killed.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 CLEANING_S, PATIENCE_S = 1, 30
@@ -40,27 +42,32 @@ def _end_all_descendants() -> None:
         psutil.wait_procs(family, timeout=0.05)
 
 
+def _enter_the_trial(orders: dict[str, Any]) -> None:
+    """Between fork and exec. The directory is entered last, so that it is on the new mounts."""
+    try:
+        guards.enter(guards.Guards(**orders["guards"]), orders["scratch"], orders["writable"])
+        os.chdir(orders["cwd"])
+    except OSError as error:
+        os.write(2, os.fsencode(f"The trial cannot be guarded: {error}\n"))
+        raise
+
+
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(1))
-    orders = json.loads(sys.stdin.readline())
-    writable, was_asked = orders["writable"], False
-    if sys.platform == "linux":
-        landlock.prctl(_ADOPT_ORPHANS)
+    orders, was_asked = json.loads(sys.stdin.readline()), False
+    linux.adopt_orphans()
     try:
         with open(orders["log"], "ab") as log:
             try:
                 job = subprocess.Popen(
                     orders["command"],
-                    cwd=orders["cwd"],
                     env=orders["environment"],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
-                    preexec_fn=partial(landlock.allow_writes_only_under, writable)
-                    if writable
-                    else None,
+                    preexec_fn=partial(_enter_the_trial, orders),
                 )
             except (OSError, subprocess.SubprocessError) as error:
                 log.write(f"{error}\n".encode(errors="replace"))
@@ -74,8 +81,5 @@ def main() -> None:
     finally:
         _end_all_descendants()
         if not was_asked:
-            shutil.rmtree(orders["scratch"], ignore_errors=True)
-
-
-if __name__ == "__main__":
-    main()
+            for folder in (orders["scratch"], orders["caches"]):
+                shutil.rmtree(folder, ignore_errors=True)

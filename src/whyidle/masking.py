@@ -1,0 +1,158 @@
+"""Masks command lines and source code. Only what is known to be safe is kept."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import itertools
+import os
+import re
+import shlex
+import tokenize
+from collections.abc import Callable, Iterable
+
+MASK = "***"
+LONGEST_COMMAND = 1000
+LONGEST_WORD, LONGEST_NAME = 16, 64
+# A run of more digits may be an account, a card or a key.
+MOST_DIGITS = 10
+# The checksum is slow to compute and has only 16 bits, so that it is no use for finding a secret.
+CHECKSUM_ROUNDS, CHECKSUM_BYTES = 50_000, 2
+
+_NUMBER = rf"[-+]?(?:\d{{1,{MOST_DIGITS}}}(?:\.\d{{0,20}})?|\.\d{{1,20}})(?:[eE][-+]?\d{{1,3}})?"
+_NUMBERS = re.compile(rf"[\[(]?{_NUMBER}(?:[,:x] ?{_NUMBER})*(?:[\])%]|[a-zA-Z]{{1,3}})?")
+# Spelled as people do, and as no generator of keys does: adamw, AdamW, BF16, resnet50, 7b.
+_SYLLABLE = re.compile(
+    r"(?:[A-Z]?[a-z]{1,14}(?:[A-Z][a-z]{2,10})?[A-Z]?|[A-Z]{1,12})(?:\d{1,3}[a-z]?)?|\d{1,4}[a-zA-Z]?"
+)
+_NAMES_A_SECRET = re.compile(
+    r"(?:token|secret|passw(?:or)?d|passphrase|pwd|pass|key|credentials?|auth(?:orization)?"
+    r"|bearer|(?<![a-z])(?:pin|otp|pw))$",
+    re.IGNORECASE,
+)
+_LONG_NUMBER = re.compile(rf"(?:[^._]_?){{{MOST_DIGITS + 1}}}")
+_CHECKSUM = re.compile(rf" # ([0-9a-f]{{{2 * CHECKSUM_BYTES}}})$")
+
+
+def masked_command(command: list[str]) -> str:
+    """Return a command as it may be stored. If any of it is hidden, a checksum of all follows."""
+    words = [os.path.basename(command[0]), *command[1:]]
+    return _masked(words, os.path.exists)
+
+
+def shareable(conditions: dict[str, str]) -> dict[str, str]:
+    """Return a run's conditions, fit to share even if an earlier release masked less of them."""
+    stored = conditions.get("command", "")
+    if not stored.strip() or _CHECKSUM.search(stored):
+        return conditions
+    try:
+        words = shlex.split(stored)
+    except ValueError:  # It was cut short within quotes.
+        words = stored.split()
+    return {**conditions, "command": _masked(words, _reads_as_a_path)}
+
+
+def are_one_command(first: str, second: str) -> bool:
+    """Compare stored commands. A folder that one run made is masked in that run alone."""
+    return first == second or _checksum_in(first) == _checksum_in(second)
+
+
+def _masked(words: list[str], is_a_path: Callable[[str], bool]) -> str:
+    kept = [_argument(*pair, is_a_path) for pair in itertools.pairwise(words)]
+    whole = shlex.join(words)
+    text = " ".join([shlex.quote(words[0]), *map(_quoted, kept)])[:LONGEST_COMMAND]
+    return text if text == whole else f"{text} # {_checksum(whole)}"
+
+
+def _quoted(word: str) -> str:
+    return word if word.endswith(MASK) else shlex.quote(word)
+
+
+def _argument(before: str, word: str, is_a_path: Callable[[str], bool]) -> str:
+    name, equals, value = word.partition("=")
+    is_an_option = word.startswith("--") and _is_a_name(name[2:])
+    if _is_named_a_secret(before, word) and not is_an_option:
+        return MASK
+    if equals and value.strip("=") and _is_a_name(name.lstrip("-+~")):
+        return f"{name}={_argument(name, value, is_a_path)}"
+    # As in --opts SOLVER.BASE_LR, or a module.
+    is_a_setting = (word.isupper() and "." in word) or before == "-m"
+    is_short = len(word) <= LONGEST_WORD
+    if word in ("", "-", "--") or _NUMBERS.fullmatch(word[:LONGEST_COMMAND]) or is_a_path(word):
+        return word
+    if word.startswith("-") and not is_an_option:  # Longer ones may hold a value, as -pSECRET does.
+        return word if re.fullmatch(r"-[a-zA-Z]{1,3}\d?", word) else MASK
+    if (is_an_option and not equals) or ((is_short or is_a_setting) and _is_a_name(word)):
+        return word
+    return MASK
+
+
+def _is_named_a_secret(name: str, value: str) -> bool:
+    """A password may look like any word or number, so its name must tell."""
+    if "=" in name or os.sep in name:
+        return False
+    *others, last = re.split(r"[-_.]", name[-LONGEST_NAME:])
+    is_a_number = _NUMBERS.fullmatch(value[:LONGEST_NAME])  # As after --pad-token-id.
+    is_an_option = name.startswith("-")
+    has_it_inside = is_an_option and not is_a_number and any(map(_NAMES_A_SECRET.search, others))
+    return has_it_inside or bool(_NAMES_A_SECRET.search(last))
+
+
+def _is_a_name(text: str) -> bool:
+    parts = re.split(r"[-_.]", text)
+    return len(text) <= LONGEST_NAME and all(map(_SYLLABLE.fullmatch, parts))
+
+
+def _reads_as_a_path(word: str) -> bool:
+    """The files that a stored command names are not at hand."""
+    is_local = os.sep in word or word.endswith((".py", ".sh", ".yaml", ".yml", ".json", ".toml"))
+    parts = (part.lstrip("._") for part in word.split(os.sep))
+    return is_local and all(map(_is_a_name, filter(None, parts)))
+
+
+def _checksum(text: str) -> str:
+    data = text.encode(errors="backslashreplace")
+    return hashlib.pbkdf2_hmac("sha256", data, b"whyidle", CHECKSUM_ROUNDS, CHECKSUM_BYTES).hex()
+
+
+def _checksum_in(stored: str) -> str:
+    found = _CHECKSUM.search(stored)
+    return found[1] if found else _checksum(stored)
+
+
+def masked_source(source: str) -> list[str]:
+    """Return Python source as lines, less its strings, comments and very long numbers.
+
+    Raises SyntaxError or tokenize.TokenError if it cannot tell which those are.
+    """
+    lines = source.split("\n")
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    for (first, start), (last, stop), mask in reversed(list(_literals(tokens))):
+        rest = lines[last - 1][stop:]
+        lines[first - 1 : last] = [lines[first - 1][:start] + mask] + [""] * (last - first)
+        lines[last - 1] += rest
+    return lines
+
+
+def _literals(
+    tokens: Iterable[tokenize.TokenInfo],
+) -> Iterable[tuple[tuple[int, int], tuple[int, int], str]]:
+    opened: list[tuple[int, int]] = []  # Since Python 3.12, an f-string is many tokens.
+    for token in tokens:
+        kind = tokenize.tok_name[token.type]
+        if kind.endswith("STRING_START"):
+            opened.append(token.start)
+        elif kind.endswith("STRING_END") and len(opened) > 1:
+            opened.pop()
+        elif kind.endswith("STRING_END"):
+            yield opened.pop(), token.end, f'"{MASK}"'
+        elif opened:
+            continue
+        elif kind == "STRING":
+            yield token.start, token.end, f'"{MASK}"'
+        elif kind == "COMMENT":
+            yield token.start, token.end, f"# {MASK}"
+        elif kind == "NUMBER" and _LONG_NUMBER.match(token.string):
+            yield token.start, token.end, MASK
+        elif kind == "ERRORTOKEN" and token.string.strip():
+            raise SyntaxError("not Python")

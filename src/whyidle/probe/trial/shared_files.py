@@ -1,0 +1,46 @@
+"""Notices a loader's worker that reads through a file which the trainer opened.
+
+Forked workers share that file's offset. They may collide too rarely for a trial to see it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+
+from whyidle.journal import is_still_open
+from whyidle.probe.trial.plan import tell
+
+_inherited: dict[int, os.stat_result] = {}  # The files that can be read, by descriptor.
+
+
+def note_the_inherited() -> None:
+    """Call this in a child that has just been forked."""
+    _inherited.clear()
+    with contextlib.suppress(OSError):
+        for fd in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                found = os.fstat(fd)
+                is_readable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+                if is_readable and stat.S_ISREG(found.st_mode):
+                    _inherited[fd] = found
+
+
+@contextlib.contextmanager
+def watching(kind: str) -> Iterator[None]:
+    """Tell of each inherited file whose offset moves while a data set of this kind is read."""
+    before = {fd: _offset(fd) for fd in _inherited}
+    yield
+    for fd, offset in before.items():
+        if _offset(fd) != offset and is_still_open(fd, _inherited[fd]):
+            name = os.path.basename(os.path.realpath(f"/dev/fd/{fd}"))
+            tell("shared_file", kind=kind, name=name)
+
+
+def _offset(fd: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.lseek(fd, 0, os.SEEK_CUR)
+    return None
