@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test slow launchers versions schema lint benchmarks overhead traces faults tuning servers gpu
+.PHONY: demo test slow launchers versions schema lint benchmarks overhead traces faults tuning servers gpu \
+	gpu-rehearsal
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
 
+# Compiled first, since each test starts whyidle anew and Python may be told not to keep bytecode.
 test: .venv/dev
+	$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/pytest -n 2 --dist worksteal
 
 slow: .venv/dev
@@ -60,15 +63,12 @@ servers: .venv/dev .venv/llama/bin/llama-server
 	$(BIN)/pytest tests/test_llama_server.py
 
 # Every check that needs a GPU. It installs nothing and uses no network.
-gpu: export PYTHONPATH := $(CURDIR)/src
+# STAGES= and JOBS= pick some, and RESULTS= is the folder that takes what it finds.
 gpu:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
-	status=0; \
-	$(PYTHON) -m pytest -m gpu || status=1; \
-	$(PYTHON) -m whyidle doctor || status=1; \
-	$(PYTHON) -m whyidle demo || status=1; \
-	$(PYTHON) benchmarks/overhead.py --pairs 2 --turns 10 || status=1; \
-	exit $$status
+	$(PYTHON) benchmarks/gpu/run.py $(FLAGS)
+
+gpu-rehearsal: .venv/dev
+	$(BIN)/python benchmarks/gpu/rehearse.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,21 +1,33 @@
-"""The ranks' faults on real GPUs: over NCCL where there are two, and else over gloo on one."""
+"""The ranks' faults over NCCL. On one card, the ranks pose as two hosts, which NCCL allows.
+
+`make gpu-rehearsal` runs the same job over gloo.
+"""
 
 import pytest
 from support.jobs import PRELUDE
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.parametrize(
+    "backend",
+    [pytest.param("nccl", marks=pytest.mark.gpu), pytest.param("gloo", marks=pytest.mark.slow)],
+)
+CLOCKS = {"nccl": "device", "gloo": "host"}
 
 JOB = """
     from torch import distributed as dist
     from torch.distributed.fsdp import fully_shard
-    rank, nccl = int(os.environ["RANK"]), torch.cuda.device_count() > 1
-    torch.cuda.set_device(rank * nccl)
-    dist.init_process_group("nccl" if nccl else "gloo")
+    rank, device = int(os.environ["RANK"]), torch.device("cpu")
+    if "{backend}" == "nccl":
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        if torch.cuda.device_count() == 1:
+            os.environ["NCCL_HOSTID"] = "host" + str(rank)
+    dist.init_process_group("{backend}")
     DDP = nn.parallel.DistributedDataParallel
 
     class Rows(Dataset):
         def __len__(self):
-            return 4 * 40
+            return 4 * 25
         def __getitem__(self, index):
             time.sleep(0.03 * is_late("input"))
             return torch.ones(8)
@@ -24,17 +36,20 @@ JOB = """
         return fault == "{fault}" and rank == 1
 
     def spin(ms):
-        torch.cuda._sleep(int(ms * 1.5e6))
+        if device.type == "cuda":
+            torch.cuda._sleep(int(ms * 1.5e6))
+        else:
+            time.sleep(ms / 1000)
 
     class Net(nn.Sequential):
         def forward(self, x):
             spin(20 + 120 * is_late("forward"))
             return super().forward(x)
 
-    net = {wrap}(Net(nn.Linear(8, 8), nn.BatchNorm1d(8, track_running_stats={buffers})).cuda())
+    net = {wrap}(Net(nn.Linear(8, 8), nn.BatchNorm1d(8, track_running_stats={buffers})).to(device))
     optimizer = sgd(net)
-    for step, x in enumerate(DataLoader(Rows(), 4, pin_memory=True)):
-        net(x.cuda(non_blocking=True)).sum().backward()
+    for step, x in enumerate(DataLoader(Rows(), 4, pin_memory=device.type == "cuda")):
+        net(x.to(device, non_blocking=True)).sum().backward()
         optimizer.step()
         time.sleep(0.12 * is_late("residual") + 600 * (is_late("hang") and step == 9))
         if "{fault}" == "hang" and rank == 0 and step == 9:
@@ -44,14 +59,16 @@ JOB = """
 """
 
 
-def two_gpus():
+def need_a_device_each(backend):
+    """Ranks that share a card take turns on it, so one rank's kernels delay the other's."""
     import torch
 
-    return torch.cuda.device_count() > 1
+    if backend == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
 
 
-def run(project, fault, wrap="DDP", buffers=False):
-    project.write(PRELUDE, JOB.format(fault=fault, wrap=wrap, buffers=buffers))
+def run(project, backend, fault, wrap="DDP", buffers=False):
+    project.write(PRELUDE, JOB.format(backend=backend, fault=fault, wrap=wrap, buffers=buffers))
     words = "--out", "run", "--hang-after", "3", "--nproc-per-node", "2", "train.py"
     return project.whyidle("run", *words).stderr, project.summary()
 
@@ -66,22 +83,21 @@ def run(project, fault, wrap="DDP", buffers=False):
         ("residual", "DDP", False, "STRAGGLER"),
     ],
 )
-def test_the_late_rank_is_found_on_the_device_clock(project, fault, wrap, buffers, kind):
-    if not two_gpus() and (wrap == "fully_shard" or fault == "forward"):
-        pytest.skip("needs two GPUs")
-    said, summary = run(project, fault, wrap, buffers)
+def test_the_late_rank_is_found_on_the_device_clock(project, backend, fault, wrap, buffers, kind):
+    if fault == "forward":
+        need_a_device_each(backend)
+    said, summary = run(project, backend, fault, wrap, buffers)
     assert "stopped measuring" not in said
-    assert (summary["status"], summary["steps"]["clock"]) == ("complete", "device")
+    assert (summary["status"], summary["steps"]["clock"]) == ("complete", CLOCKS[backend])
     assert (summary["verdict"]["kind"], summary["verdict"]["rank"]) == (kind, 1)
     assert summary["ranks"][0]["waiting_ms"] > 50
 
 
-def test_a_balanced_job_has_no_straggler(project):
-    if not two_gpus():
-        pytest.skip("needs two GPUs")
-    kinds = [found["kind"] for found in run(project, "none")[1]["findings"]]
+def test_a_balanced_job_has_no_straggler(project, backend):
+    need_a_device_each(backend)
+    kinds = [found["kind"] for found in run(project, backend, "none")[1]["findings"]]
     assert not [kind for kind in kinds if "STRAGGLER" in kind or "COMMUNICATION" in kind]
 
 
-def test_a_hang_is_told_while_it_lasts(project):
-    assert "HANG on rank 1" in run(project, "hang")[0].partition("train.py failed")[0]
+def test_a_hang_is_told_while_it_lasts(project, backend):
+    assert "HANG on rank 1" in run(project, backend, "hang")[0].partition("train.py failed")[0]
