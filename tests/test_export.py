@@ -55,7 +55,7 @@ def test_prometheus_text_has_base_units_and_keeps_names_as_text(project):
 def test_a_bundle_names_no_path_host_or_source_unless_asked(project):
     project.write(
         "import time",
-        "def slowly(rows):\n    time.sleep(0.02)  # trade secret\n    return rows[0]",
+        "def slowly(rows):\n    trade_secret = time.sleep(0.02)\n    return rows[0]",
         name="alice smith/private.py",
     )
     script = project.write(
@@ -78,7 +78,7 @@ def test_a_bundle_names_no_path_host_or_source_unless_asked(project):
             assert all(name in result.stderr for name in archive.namelist()[1:])
             return "".join(archive.read(name).decode() for name in archive.namelist())
 
-    private = ["alice", "smith", "private.py", "secret_plan", "trade secret", str(project.path)]
+    private = ["alice", "smith", "private.py", "secret_plan", "trade_secret =", str(project.path)]
     private.append(f'"host": "{socket.gethostname()}"')
     clean, whole = exported(), exported("--keep-names")
     assert [word for word in private if word in clean] == []

@@ -78,8 +78,8 @@ def test_a_run_leads_with_its_line_and_keeps_the_users_text_as_text(project, ope
         from support import simulator
         simulator.stream.operator_s = 0.0003
 
-        def collate(rows):
-            time.sleep(0.04)  # </script><b>slow</b>
+        def collate(rows, b=1):
+            time.sleep(0.04 * (0 <b> -1))  # fmt: skip
             return torch.stack(rows)
 
         optimizer = sgd(model.to("sim"))
@@ -92,7 +92,7 @@ def test_a_run_leads_with_its_line_and_keeps_the_users_text_as_text(project, ope
     project.record(name, env=nvml)
     page = opened(file="run/report.html")
     assert "waits for data" in page.locator("h1").inner_text()
-    assert "</script><b>slow</b>" in page.locator("mark").inner_text()
+    assert "(0 <b> -1)" in page.locator("mark").inner_text()
     assert name in page.title() and not page.locator("img, b").count()
     assert page.locator(".lanes th").all_inner_texts()[:2] == ["host", "device"]
     assert "GPU utilization, %" in page.locator(".u-title").all_inner_texts()

@@ -124,7 +124,9 @@ def main() -> int:
     if status := record(options.name, options.stage, options.rehearsal):
         return status
     cells, faults = compare(options.name, folder, options.rehearsal)
-    write_row(folder, [options.name, *cells, f"NO: {'; '.join(faults)}" if faults else "yes"])
+    is_judged = JOBS[options.name].holds_in_a_rehearsal or not options.rehearsal
+    agrees = "yes" if is_judged else "not judged"
+    write_row(folder, [options.name, *cells, f"NO: {'; '.join(faults)}" if faults else agrees])
     return bool(faults)
 
 

@@ -78,7 +78,7 @@ def resnet50() -> nn.Module:
 
 
 def classify_photos(workers: int) -> Iterator[None]:
-    batch, crop_pixels = (4, 32) if IS_SMALL else (128, 224)
+    batch, crop_pixels = (2, 32) if IS_SMALL else (128, 224)
     model = resnet50().to(DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     loader = DataLoader(Photos(crop_pixels), batch, num_workers=workers, pin_memory=not IS_SMALL)

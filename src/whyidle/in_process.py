@@ -66,7 +66,7 @@ def load_summary(path: str | os.PathLike[str]) -> Summary | ValueError:
     try:
         summary = Summary(reports.report_on(Path(path), charts=charts))
     except UnreadableError as error:
-        return ValueError(str(error))
+        return error
     summary._charts = charts
     return summary
 

@@ -22,8 +22,17 @@ TORCH = tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2]))
 HAS_SIMULATOR, SHARDS_ON_THE_CPU = TORCH >= (2, 10), TORCH >= (2, 6)
 
 PRELUDE = """\
-import json, multiprocessing, os, sys, time
-import torch
+import atexit, contextlib, gc, json, multiprocessing, os, sys, time
+
+@contextlib.contextmanager
+def quick_imports():  # Collecting torch's million objects, then and at exit, is a fifth of a test.
+    gc.disable()
+    yield
+    gc.freeze(), gc.unfreeze(), gc.enable()
+
+atexit.register(gc.freeze)
+with quick_imports():
+    import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -36,7 +45,8 @@ def batches(count, **options):
     return DataLoader(torch.randn(count * 4, 8), batch_size=4, **options)
 
 def sgd(module=model):
-    return torch.optim.SGD(module.parameters(), lr=0.01)
+    with contextlib.nullcontext() if "torch._dynamo" in sys.modules else quick_imports():
+        return torch.optim.SGD(module.parameters(), lr=0.01)
 """
 
 # Puts the job, and the probe, on a clock that moves only in spend(), so that times are exact.

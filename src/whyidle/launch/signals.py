@@ -96,11 +96,13 @@ class Supervisor:
     def _keep_forwarding(self) -> None:
         while True:
             number, received_s = self._received.get()
+            stop = self._stopped_by
             time.sleep(max(received_s + SAME_SIGNAL_S - time.monotonic(), 0))
             self._witness.listen()
             if number and not (self._witness.got(number, received_s) and self._shares_our_group()):
                 self._send(number)
-            if (stop := self._stopped_by) and self._received.empty() and not self._has_ended:
+            # Only if it has stayed so: stopping would discard a SIGCONT that is on its way.
+            if stop and stop == self._stopped_by and self._received.empty() and not self._has_ended:
                 with self._witness.expecting_a_stop():
                     _stop_ourselves(stop)
 

@@ -26,7 +26,7 @@ def serve(launcher: int, job: int) -> None:
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    launcher_follows = holds_the_job = False
+    launcher_follows = False
     while True:
         select.select([0], [], [], LOOK_EVERY_S)
         is_stopped = _is_stopped(launcher)  # First, since the launcher writes before it stops.
@@ -39,12 +39,10 @@ def serve(launcher: int, job: int) -> None:
                 os.write(1, PING)
             else:
                 launcher_follows = message == FOLLOWS_THE_JOB
-            if launcher_follows and holds_the_job:  # Our SIGSTOP crossed the user's SIGCONT.
-                os.kill(job, signal.SIGCONT)
-            holds_the_job = False
-        elif launcher_follows:
-            if is_stopped and not _is_stopped(job):
-                os.kill(launcher, signal.SIGCONT)
         elif is_stopped and not _is_stopped(job):
-            holds_the_job = True
+            if launcher_follows:
+                os.kill(launcher, signal.SIGCONT)
+                continue
             os.kill(job, signal.SIGSTOP)
+            if not _is_stopped(launcher):  # It was continued meanwhile.
+                os.kill(job, signal.SIGCONT)
