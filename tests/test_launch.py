@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -191,9 +192,10 @@ FOLLOW_UP = """
     if sys.argv[1:]:
         open("begun", "w").close()
         until("go")
+        whyidle.start("own") if "{variables}" == "OWN=1" else None
         for _ in range(50):
             whyidle.step()
-        print(whyidle.start("own"), file=open("done", "w"))
+        print(whyidle.start("own"), whyidle.summary(), file=open("done", "w"))
     else:
         for _ in range(5):
             whyidle.step()
@@ -212,9 +214,16 @@ LATER = "until [ -e go ]; do sleep 0.02; done;"
         (LATER, "", ".", "", True),
         (LATER, "", ".", "os.kill(os.getppid(), 9); time.sleep(9)", True),
         ("", "", "begun", "", False),
+        ("", "OWN=1", "begun", "", True),
         ("touch go;", "SLURM_JOB_ID=8", "done", "", True),
     ],
-    ids=["later", "after a kill", "just before the end", "in another allocation"],
+    ids=[
+        "later",
+        "after a kill",
+        "just before the end",
+        "the same, with start()",
+        "in another allocation",
+    ],
 )
 def test_a_follow_up_job_leaves_the_run_alone(
     project, wait, variables, until, ending, has_its_own_run
@@ -283,11 +292,9 @@ def test_the_launcher_opens_no_socket(project):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     run = project.start("run", "--out", "run", "train.py", **pipes)
     run.stdout.readline()
-    wait_until(
-        lambda: (
-            b'"host","unix_s"' in (project.path / "run/recordings/launcher.journal").read_bytes()
-        )
-    )
+    journal = project.path / "run/recordings/launcher.journal"
+    for notes in (rb'"host","unix_s"', rb'"command"', rb'"(gap|gpu)","unix_s"'):  # Of each sampler.
+        wait_until(lambda notes=notes: re.search(notes, journal.read_bytes()))
     launcher = psutil.Process(run.pid)
     family = [launcher, *launcher.children(recursive=True)]
     assert [process.net_connections("all") for process in family] == [[], [], []]

@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from whyidle.launch.command import job_name
 from whyidle.masking import are_one_command, masked_command, masked_source, shareable
 
 SETTINGS = shlex.split(
     "-u -m torch.distributed.run --nproc-per-node=8 --max-tokens 512 --tokenizer=gpt2 --lr 3e-4 "
     "--model resnet50 --optimizer AdamW --gpus 0,1 --pad-token-id 0 --seed -1 "
-    "trainer.precision=bf16 "
+    "trainer.precision=bf16 --pin-memory true --num-key-value-heads 8 "
     "+data.root=/usr/lib --opts SOLVER.BASE_LR 0.01 --no-auth --size 224x224 /usr/lib"
 )
 
@@ -27,6 +28,10 @@ SETTINGS = shlex.split(
         ["db.password=hunter2"],
         ["--opts", "X.API_KEY", "hunter2"],
         ["-phunter2"],
+        ["--opts", "DB.PASSWORD_PROD", "hunter2"],
+        ["--password2", "hunter2"],
+        ["--api-keys", "hunter2"],
+        ["API_KEY_PROD=hunter2"],
         ["-c", "HF_TOKEN=hunter2 python train.py --secret 'a hunter2'"],
         ["--config", '{"api_key": "hunter2"}'],
         ["-H", "Authorization: Bearer hunter2"],
@@ -44,6 +49,11 @@ def test_secrets_are_masked_and_settings_are_not(words):
     text = masked_command(["/opt/bin/python", *SETTINGS, *words])
     assert text.startswith(f"python {shlex.join(SETTINGS)} ")
     assert "hunter2" not in text
+
+
+def test_a_job_is_not_named_after_a_secret():
+    assert job_name(["launch", "--hook", "https://example.com/a.sh?sig=hunter2&f=a.py"]) == "launch"
+    assert job_name(["launch", "-m", "HUNTER123abcXYZ"]) == "launch"
 
 
 def test_a_command_with_nothing_to_hide_is_stored_as_it_is():

@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import termios
+import time
 from fcntl import ioctl
 
 import psutil
@@ -198,6 +199,15 @@ def test_the_job_and_the_launcher_stop_and_go_on_together(
         wait_until(lambda: not any(are_stopped(run, job)))
     (project.path / "stop").touch()
     assert run.wait() == 0
+
+
+def test_sigcont_discards_a_stop_that_has_yet_to_be_passed_on(project, listener):
+    run, _ = listener()
+    for number, pause_s in ((signal.SIGTSTP, 0.15), (signal.SIGTSTP, 0.12), (signal.SIGCONT, 0.5)):
+        run.send_signal(number)
+        time.sleep(pause_s)
+    (project.path / "stop").touch()
+    assert run.wait(timeout=60) == 0
 
 
 def test_the_job_starts_with_the_signals_that_a_bare_one_does(project):

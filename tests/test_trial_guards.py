@@ -92,6 +92,21 @@ def test_a_cache_is_read_and_its_writes_go_elsewhere(project, tmp_path_factory, 
     assert "| compiled" in result.stderr and state(cache) == before
 
 
+def test_native_code_finds_a_write_to_a_cache_that_is_linked_elsewhere(project):
+    scratch = lay_out(project.path / "scratch")
+    (project.path / "cache").mkdir()
+    (project.path / "cache/huggingface").symlink_to(scratch)
+    project.write("""
+        import os
+        path = os.environ["XDG_CACHE_HOME"] + "/huggingface/old/data.arrow"
+        open(path, "w").write("mapped")
+        os.execvp("sh", ["sh", "-c", f"cat {path}; exit 1"])
+    """)
+    before, env = state(project.path), {"XDG_CACHE_HOME": str(project.path / "cache")}
+    assert "| mapped" in project.whyidle("tune", "--no-lock", "train.py", env=env).stderr
+    assert state(project.path) == before
+
+
 @contextlib.contextmanager
 def store(family, address):
     """Yields a server's address, and the list of what it was sent."""

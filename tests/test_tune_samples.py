@@ -65,6 +65,19 @@ class OwnGenerator(Rows):
     def __getitem__(self, index):
         return ROWS[index] + self.generator.normal(0, 0.1, 8).astype("f4"), index % 2
 
+class UnseededOwnGenerator(OwnGenerator):
+    generator = np.random.default_rng()
+
+class GeneratorOfEachWorker(OwnGenerator):
+    def start_a_worker(self, _):
+        self.generator = np.random.default_rng(torch.utils.data.get_worker_info().seed)
+
+class BesideALog(Rows):
+    log = open("log.csv", "a+", buffering=1)
+    def __getitem__(self, index):
+        time.sleep(0.001)
+        return super().__getitem__(index)
+
 class ChangesEachEpoch(Rows):
     epoch = 0
     def __getitem__(self, index):
@@ -93,24 +106,28 @@ class UnseededOrder(torch.utils.data.Sampler):
 for name in os.environ["DATA_SETS"].split():
     data = globals()[name]()
     order = None if isinstance(data, Sharded) else UnseededOrder()
-    code = compile("DataLoader(data, 4, sampler=order)", f"{name}.py", "eval")
+    start = getattr(data, "start_a_worker", None)
+    code = compile("DataLoader(data, 4, sampler=order, worker_init_fn=start)", f"{name}.py", "eval")
     plan["loader_line"] = os.path.abspath(f"{name}.py:1")
     plan["indices"] = json.loads(open("indices.json").read()).get(name, {})
     loader = eval(code)
     for data.epoch in range(2):
         for batch in loader:
-            pass
+            print("step", file=BesideALog.log)
 """
 FAULTS = {
     "Rows": None,
     "Augmented": None,
     "Unseedable": None,
     "PositionedReads": None,
+    "GeneratorOfEachWorker": None,
+    "BesideALog": None,
     "Sharded": None,
     "OpenFile": "its workers share one offset in rows.bin",
     "SharedCursor": "its samples differ",
     "UnseedableSharedCursor": "its samples differ",
-    "OwnGenerator": "its samples differ",
+    "OwnGenerator": "its workers repeat one random generator",
+    "UnseededOwnGenerator": "its workers repeat one random generator",
     "ChangesEachEpoch": "its samples differ",
     "ShardsRepeat": "its workers repeat",
     "ShardsDrop": "a pass has 48 samples, not 96",

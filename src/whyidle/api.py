@@ -27,15 +27,15 @@ def start(out: str | os.PathLike[str] | None = None) -> Path | None:
     from pathlib import Path
 
     with _contained("whyidle.start()"):
-        if probe.run_folder is None:
+        if not _is_in_a_run():
             from whyidle.in_process import start_recording
 
             start_recording(None if out is None else Path(out))
-        if probe.run_folder is not None:
+        if _is_in_a_run():
             from whyidle.probe.manual import skip_pauses_between_cells
 
             skip_pauses_between_cells()
-    return None if probe.run_folder is None else Path(probe.run_folder)
+    return Path(probe.run_folder) if probe.run_folder and _is_in_a_run() else None
 
 
 def step(
@@ -60,7 +60,7 @@ def span(name: str) -> contextlib.AbstractContextManager[None]:
 
 def summary() -> dict[str, float]:
     """The current run's figures so far, as flat metrics. Outside a run there are none."""
-    if probe.run_folder is not None:
+    if probe.run_folder and _is_in_a_run():
         with _contained("whyidle.summary()"):
             from whyidle.in_process import current_metrics
 
@@ -81,6 +81,12 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     if isinstance(loaded, ValueError):
         raise loaded
     return loaded
+
+
+def _is_in_a_run() -> bool:
+    from whyidle.probe import membership
+
+    return probe.run_folder is not None and not membership.run_has_ended()
 
 
 def _recording() -> bool:

@@ -83,6 +83,9 @@ def current_metrics(folder: str) -> dict[str, float]:
 
 
 def start_recording(out: Path | None) -> None:
+    if recorder.lanes:  # A follow-up job, whose steps so far belong to a run that has since ended.
+        warn("whyidle.start() comes too late here; call it before the first step")
+        return
     name = "notebook" if "IPython" in sys.modules else os.path.basename(sys.argv[0]) or "python"
     try:
         recording = Recording(out.absolute() if out else None, name, job_key([], bool(out)))

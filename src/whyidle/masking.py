@@ -25,10 +25,10 @@ _NUMBERS = re.compile(rf"[\[(]?{_NUMBER}(?:[,:x] ?{_NUMBER})*(?:[\])%]|[a-zA-Z]{
 _SYLLABLE = re.compile(
     r"(?:[A-Z]?[a-z]{1,14}(?:[A-Z][a-z]{2,10})?[A-Z]?|[A-Z]{1,12})(?:\d{1,3}[a-z]?)?|\d{1,4}[a-zA-Z]?"
 )
-_NAMES_A_SECRET = re.compile(
-    r"(?:token|secret|passw(?:or)?d|passphrase|pwd|pass|key|credentials?|auth(?:orization)?"
-    r"|bearer|(?<![a-z])(?:pin|otp|pw))$",
-    re.IGNORECASE,
+_SECRET_WORD = re.compile(r"secret|passw|passcode|passphrase|pwd|credential|bearer", re.IGNORECASE)
+# These have other meanings too, as in --max-tokens and --pin-memory.
+_MAYBE_SECRET_WORD = re.compile(
+    r"(?:.*(?:token|key)|auth|authorization|pass|pin|otp|pw)(s?)\d*", re.IGNORECASE
 )
 _LONG_NUMBER = re.compile(rf"(?:[^._]_?){{{MOST_DIGITS + 1}}}")
 _CHECKSUM = re.compile(rf" # ([0-9a-f]{{{2 * CHECKSUM_BYTES}}})$")
@@ -89,13 +89,22 @@ def _argument(before: str, word: str, is_a_path: Callable[[str], bool]) -> str:
 
 def _is_named_a_secret(name: str, value: str) -> bool:
     """A password may look like any word or number, so its name must tell."""
-    if "=" in name or os.sep in name:
+    if "=" in name or os.sep in name or value.lower() in ("true", "false", "none"):
         return False
-    *others, last = re.split(r"[-_.]", name[-LONGEST_NAME:])
-    is_a_number = _NUMBERS.fullmatch(value[:LONGEST_NAME])  # As after --pad-token-id.
-    is_an_option = name.startswith("-")
-    has_it_inside = is_an_option and not is_a_number and any(map(_NAMES_A_SECRET.search, others))
-    return has_it_inside or bool(_NAMES_A_SECRET.search(last))
+    if name.endswith((".py", ".sh")):
+        return False
+    found = [
+        _MAYBE_SECRET_WORD.fullmatch(part) for part in re.split(r"[-_.]", name[-LONGEST_NAME:])
+    ]
+    ends_in_one = found[-1] is not None and not found[-1][1]
+    if ends_in_one or _SECRET_WORD.search(name[-LONGEST_NAME:]):
+        return True
+    return any(found) and not _NUMBERS.fullmatch(value[:LONGEST_NAME])
+
+
+def may_name_a_job(word: str) -> bool:
+    """Return whether a script's or module's name is known to be no secret."""
+    return os.path.exists(word) or ("://" not in word and _is_a_name(os.path.basename(word)))
 
 
 def _is_a_name(text: str) -> bool:

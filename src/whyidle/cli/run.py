@@ -119,7 +119,7 @@ def _start_recording(options: argparse.Namespace, command: list[str]) -> Recordi
         say(f"cannot write to {where} ({reason}); running the job unrecorded")
         return None
     if out and recording.folder != out:
-        say(f"{out} already holds a run; recording to {recording.folder}")
+        say(f"{out} already holds a run, or files named like one; recording to {recording.folder}")
     return recording
 
 

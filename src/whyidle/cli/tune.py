@@ -185,7 +185,9 @@ def _explain(error: FailedError, guards: Guards, refused_server: str | None) -> 
     output, hints = error.output.lower(), []
     is_locked = guards.has_read_only_mounts or guards.has_landlock
     if is_locked and any(sign in output for sign in ("denied", "read-only", "busy")):
-        hints.append("A write may have been refused: see --writable and --no-lock")
+        hints.append(
+            "A write may have been refused: make any output folder first, or see --writable"
+        )
     elif "no such file" in output:
         hints.append("If native code cannot find what the job wrote, see --writable")
     elif isinstance(error, TooSlowError):

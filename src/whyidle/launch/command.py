@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from whyidle import probe
+from whyidle.masking import may_name_a_job
 
 BOOT = str(Path(probe.__file__).with_name("boot"))
 _TORCHRUN = "torch.distributed.run"
@@ -57,7 +58,8 @@ def job_name(command: list[str]) -> str:
     """The script or module."""
     for before, word in itertools.pairwise(command):
         is_a_module = before == "-m" and word not in _LAUNCHERS
-        if is_a_module or (word.endswith((".py", ".sh")) and len(word.split()) == 1):
+        is_a_script = word.endswith((".py", ".sh")) and len(word.split()) == 1
+        if (is_a_module or is_a_script) and may_name_a_job(word):
             return os.path.basename(word)
     return os.path.basename(command[0])
 

@@ -28,6 +28,7 @@ RELAYED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 SAME_SIGNAL_S = 0.2
 WITNESS_ANSWER_S = 5.0
 
+_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _SENT_BY_KILL = 0  # SI_USER
 
 
@@ -59,6 +60,7 @@ class Supervisor:
         self._witness = _Witness(pid, command)
         self._received: queue.SimpleQueue[tuple[int | None, float]] = queue.SimpleQueue()
         self._stopped_by: int | None = None
+        self._continued_s = 0.0
         self._has_ended = False
         self._lock = threading.Lock()  # No signal may go to a pid that was given up.
 
@@ -75,6 +77,7 @@ class Supervisor:
             if number == signal.SIGCONT and self._stopped_by:
                 # At once, since by later the job may have been stopped anew.
                 self._stopped_by = None
+                self._continued_s = time.monotonic()
                 self._send(number)
                 self._witness.resume()
                 number = None
@@ -99,6 +102,8 @@ class Supervisor:
             stop = self._stopped_by
             time.sleep(max(received_s + SAME_SIGNAL_S - time.monotonic(), 0))
             self._witness.listen()
+            if number in _STOPS and received_s < self._continued_s:
+                number = None  # As the kernel would, SIGCONT has discarded it.
             if number and not (self._witness.got(number, received_s) and self._shares_our_group()):
                 self._send(number)
             # Only if it has stayed so: stopping would discard a SIGCONT that is on its way.

@@ -23,9 +23,10 @@ def is_compiling() -> bool:
 def activate(folder: str) -> None:
     """Record this process into a run folder, from the moment that it has imported torch."""
     global run_folder
-    if run_folder is not None:
-        return
+    was_active = run_folder is not None
     run_folder = folder
+    if was_active:
+        return
     started_unix_s = time.time()
 
     def install(import_s: float | None) -> None:

@@ -64,7 +64,7 @@ class Span(_Block):
         self._open.append(_guard.run(self._begin))
 
     def __exit__(self, *exception: object) -> None:
-        begun = self._open.pop()
+        begun = self._open.pop() if self._open else None
         if begun is not None:
             lane, outer, subject, key = begun
             lane.activity = outer

@@ -8,6 +8,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
+from whyidle.launch.trial.running import Facts
 from whyidle.model.run import Floats
 from whyidle.tune.measure import Measured
 
@@ -28,6 +29,8 @@ def fault(before: list[Measured], after: list[Measured]) -> str | None:
     for trial in after:
         if name := _newly_shared_file(trial):
             return f"its workers share one offset in {name}, which each must open for itself"
+        if _repeats_a_generator(trial) and not _repeats_a_generator(before[0]):
+            return "its workers repeat one random generator's numbers; seed it in worker_init_fn"
         if _is_a_stream(trial):
             found = _fault_of_a_stream(before[0], trial)
         else:
@@ -58,8 +61,21 @@ def _newly_shared_file(trial: Measured) -> str | None:
     """A lone worker has the file to itself."""
     if int(trial.changes.get("num_workers", 0)) < 2:
         return None
+    return next((fact["name"] for fact in _told_by_workers(trial, "shared_file")), None)
+
+
+def _repeats_a_generator(trial: Measured) -> bool:
+    """Return whether two workers of one rank began to draw from the same state."""
+    workers: dict[tuple[int, int], set[int]] = {}
+    for fact in _told_by_workers(trial, "generator"):
+        workers.setdefault((fact["parent"], fact["state"]), set()).add(fact["worker"])
+    return any(len(alike) > 1 for alike in workers.values())
+
+
+def _told_by_workers(trial: Measured, name: str) -> Facts:
+    """A worker knows its data set, but not its loader's line."""
     kinds = {fact["kind"] for fact in trial.told("data_set") if fact["line"] == trial.loader_line}
-    return next((f["name"] for f in trial.told("shared_file") if f["kind"] in kinds), None)
+    return [fact for fact in trial.told(name) if fact["kind"] in kinds]
 
 
 def _is_a_stream(trial: Measured) -> bool:

@@ -26,7 +26,7 @@ _EMPTY = ("HF_XET_CACHE", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH")
 
 def redirect_caches(folder: str) -> dict[str, str]:
     """Make the view in an empty folder, and return the variables that lead there."""
-    view = Shadow(view_in(folder), {}, [])
+    view = Shadow(view_in(folder), {}, [], keeps_links_inside=True)
     view.begin()
     variables = {name: os.path.join(folder, name.lower()) for name in _EMPTY}
     for name, path in _caches().items():

@@ -26,7 +26,9 @@ _SET_FLAGS, _SET_ADDRESS, _SET_NETMASK, _UP = 0x8914, 0x8916, 0x891C, 1
 # Drivers need these. Nobody keeps data there.
 _LEFT_WRITABLE = re.compile(r"/proc(/.*)?|/dev(/pts)?")
 # The GPU driver's daemons, and the look-up of user names.
-_NEEDED_SOCKETS = re.compile(r".*/(nvidia[^/]*|nscd|sss|userdb)/.*")
+_NEEDED_SOCKETS = re.compile(
+    r"(/run/(nvidia[^/]*|nscd|systemd/userdb)|/tmp/nvidia-mps|/var/lib/sss/pipes)/.*"
+)
 
 
 def enter_own_network() -> None:

@@ -136,7 +136,7 @@ def trial(
         plan = {
             **plan,
             "shadow": view,
-            "cache_view": {"root": caches.view_in(bounds.caches), "aliases": {}, "direct": []},
+            "cache_view": caches.view_in(bounds.caches),
             "facts": str(facts),
             "batches": str(batches),
             "tracker_store": f"{scratch}/tracked",
@@ -144,7 +144,8 @@ def trial(
             "taken_ports": listening_ports() if bounds.guards.is_offline else [],
         }
         environment = _environment(recording, bounds)
-        environment |= {probe.TRIAL_VARIABLE: json.dumps(plan), "TMPDIR": f"{scratch}/t"}
+        Path(scratch, "plan").write_text(json.dumps(plan))
+        environment |= {probe.TRIAL_VARIABLE: f"{scratch}/plan", "TMPDIR": f"{scratch}/t"}
         orders = {
             "command": command,
             "cwd": cwd,

@@ -12,9 +12,11 @@ from whyidle.changes import Changes
 from whyidle.probe import frames
 from whyidle.probe.trial.shadow import Shadow
 
-plan: dict[str, Any] = json.loads(os.environ[probe.TRIAL_VARIABLE])
+with open(os.environ[probe.TRIAL_VARIABLE], encoding="ascii") as _file:
+    plan: dict[str, Any] = json.load(_file)
 changes: Changes = plan["changes"]
-shadow, cache_view = Shadow(**plan["shadow"]), Shadow(**plan["cache_view"])
+shadow = Shadow(**plan["shadow"])
+cache_view = Shadow(plan["cache_view"], {}, [], keeps_links_inside=True)
 
 _told: set[str] = set()
 

@@ -1,7 +1,7 @@
 """Records what a trial's loader delivers, under conditions that are the same in every trial.
 
 For its first batches, each trial asks for the indices that the first trial drew, and seeds the
-usual generators from those indices. Random augmentation is then the same in any process.
+random generators from those indices. Random augmentation is then the same in any process.
 """
 
 from __future__ import annotations
@@ -10,8 +10,6 @@ import contextlib
 import functools
 import json
 import os
-import random
-import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -25,14 +23,14 @@ from torch.utils.data import _utils, dataloader
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.timing import is_tracing, never_compile
 from whyidle.probe.tags import Tags
-from whyidle.probe.trial import shared_files
+from whyidle.probe.trial import generators, shared_files
 from whyidle.probe.trial.loaders import kind_of, line_of
 from whyidle.probe.trial.pace import pace
 from whyidle.probe.trial.plan import plan, tell
 from whyidle.probe.trial.sketch import rows_in, sketch
 
-# Of each loader. The indices travel in an environment variable, which holds 128 KiB.
-CHECKED_PASSES, CHECKED_BATCHES, MOST_INDICES = 2, 32, 4096
+CHECKED_PASSES, CHECKED_BATCHES = 2, 32  # Of each loader.
+MOST_INDICES = 1 << 16  # Of a pass. Its first batch is checked however large it is.
 
 _guard = Guard("the trial's check of the samples")
 
@@ -53,6 +51,7 @@ _pass_counts: Counter[str] = Counter()
 _latest: Tags[_Pass] = Tags()  # Of each loader.
 _passes: Tags[_Pass | None] = Tags()  # Of each iterator.
 _fetch_counts: Tags[int] = Tags()  # Of each fetcher.
+_own_generators: Tags[list[generators.Generator]] = Tags()  # Of each fetcher's data set.
 
 
 def _begin_a_pass(loader: Any) -> None:
@@ -106,7 +105,7 @@ def _arrived(iterator: Any, batch: Any) -> None:
     if number < len(current.drawn) and _are_plain(indices := current.drawn[number]):
         if type(indices) is not list:
             fields["indices"] = int(indices)
-        elif (number + 1) * len(indices) <= MOST_INDICES:
+        elif number * len(indices) < MOST_INDICES:
             fields["indices"] = list(map(int, indices))
         else:
             return
@@ -121,23 +120,28 @@ def _ended(iterator: Any) -> None:
 
 
 @contextlib.contextmanager
-def _seeded_from(indices: Any) -> Iterator[None]:
-    """The generators then go on as if nothing had been drawn, as they do beside workers."""
+def _seeded_from(indices: Any, fetcher: Any) -> Iterator[None]:
+    """Seed every generator. In a worker, also tell the first state of each own one that is used."""
     values = indices if type(indices) is list else [indices]
     seed = zlib.crc32(repr(list(map(int, values)) if _are_plain(indices) else values).encode())
-    numpy = sys.modules.get("numpy")
-    states = random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()
-    random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if numpy:
-        numpy.random.seed(seed)
-    try:
+    own = _own_generators.get(fetcher)
+    if own is None:
+        found = _guard.run(generators.own_generators, fetcher.dataset)
+        own = _own_generators.put(fetcher, found or [])
+    watched = own if _utils.worker._worker_info is not None else []
+    first_states = [generator.checksum() for generator in watched]
+    with generators.seeded([*generators.global_generators(), *own], seed):
+        seeded_states = [generator.checksum() for generator in watched]
         yield
-    finally:
-        random.setstate(states[0])
-        torch.set_rng_state(states[1])
-        if numpy:
-            numpy.random.set_state(states[2])
+        for generator, first, seeded in zip(watched, first_states, seeded_states, strict=True):
+            if generator.checksum() != seeded:
+                tell(
+                    "generator",
+                    kind=kind_of(fetcher.dataset),
+                    state=first,
+                    worker=os.getpid(),
+                    parent=os.getppid(),
+                )
 
 
 def _checked_fetch(original: Callable[..., Any], is_seeded: bool) -> Callable[..., Any]:
@@ -148,7 +152,7 @@ def _checked_fetch(original: Callable[..., Any], is_seeded: bool) -> Callable[..
         _fetch_counts.put(fetcher, count + 1)
         with contextlib.ExitStack() as stack:
             if is_seeded:
-                stack.enter_context(_seeded_from(indices))
+                stack.enter_context(_seeded_from(indices, fetcher))
             if _utils.worker._worker_info is not None:
                 stack.enter_context(shared_files.watching(kind_of(fetcher.dataset)))
             return original(fetcher, indices)

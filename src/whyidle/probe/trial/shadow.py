@@ -36,8 +36,19 @@ class Access(enum.Enum):
 
 
 class Shadow:
-    def __init__(self, root: str, aliases: dict[str, str], direct: list[str]) -> None:
-        """Each alias is a link to a folder under `root`. `direct` paths are really written to."""
+    def __init__(
+        self,
+        root: str,
+        aliases: dict[str, str],
+        direct: list[str],
+        keeps_links_inside: bool = False,
+    ) -> None:
+        """Each alias is a link to a folder under `root`. `direct` paths are really written to.
+
+        With `keeps_links_inside`, the user's links that a write passes are turned to lead into
+        the view, so that native code finds the write by the same path.
+        """
+        self._keeps_links_inside = keeps_links_inside
         self.root, self._direct = root, frozenset(direct)
         self._prefixes = {root: "", **aliases}
 
@@ -90,6 +101,10 @@ class Shadow:
                 return _joined(self.root + here, ahead) if is_locked else None
             if not target.startswith(STAND_IN):
                 if (ahead or follows) and (links := links + 1) < MOST_LINKS:
+                    leaves_the_view = target.startswith(os.sep) and self.seen_as(target) == target
+                    if leaves_the_view and is_locked and self._keeps_links_inside:
+                        unlink(self.root + here)
+                        symlink(self.root + target, self.root + here)
                     ahead += _names(self.seen_as(target))
                     at = "" if target.startswith(os.sep) else at
                     continue

@@ -35,7 +35,9 @@ def watching(kind: str) -> Iterator[None]:
     before = {fd: _offset(fd) for fd in _inherited}
     yield
     for fd, offset in before.items():
-        if _offset(fd) != offset and is_still_open(fd, _inherited[fd]):
+        has_moved = _offset(fd) != offset and is_still_open(fd, _inherited[fd])
+        # One that has grown is a log, and it is the trainer that moves it.
+        if has_moved and os.fstat(fd).st_size == _inherited[fd].st_size:
             name = os.path.basename(os.path.realpath(f"/dev/fd/{fd}"))
             tell("shared_file", kind=kind, name=name)
 
