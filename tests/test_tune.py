@@ -210,6 +210,12 @@ def test_the_search(project, measure, monkeypatch):
     assert survived["best"]["changes"] == {"gc_freeze": True}
     assert "it failed with exit status 1: MemoryError" in render_tuning(survived, Style())
 
+    ideas[:] = [Idea({"num_workers": 4}, 2)]
+    with monkeypatch.context() as patch:
+        patch.setattr(search.samples, "fault", lambda *_: "its samples differ")
+        unsound = tuned(lambda changes, _: 50 if changes else 100)
+    assert unsound["best"] is None and unsound["findings"][0]["fix"].startswith("Add no workers")
+
     progress = trial.report["progress"]
     worse = {**trial.report, "progress": {**progress, "losses": [9.0] * len(progress["losses"])}}
     assert soundness.flaw([trial], [replace(trial, report=worse)]) == "its loss curve differs"

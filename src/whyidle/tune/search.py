@@ -9,7 +9,7 @@ from whyidle.changes import REPLAY, WORKER_OPTIONS
 from whyidle.launch.trial.running import FailedError
 from whyidle.model.report import Finding
 from whyidle.model.tuning import Stage, Tuning
-from whyidle.tune import soundness
+from whyidle.tune import samples, soundness
 from whyidle.tune.ideas import LEAST_SHARE, Idea, ideas_for, unsharded
 from whyidle.tune.measure import Measured
 from whyidle.tune.proof import FEWEST_PAIRS, LEAST_SPEEDUP, SURE_SPEEDUP, USUAL_PAIRS, confirm
@@ -35,7 +35,7 @@ def tune(series: Series, may_alter_numerics: bool) -> Tuning:
         best=best,
         trials=series.trials,
         ceiling=ceiling,
-        findings=_still_open(last),
+        findings=_still_open(last, search.why_no_workers),
         warnings=series.warnings,
         time_s=series.spent_s(),
     )
@@ -48,6 +48,7 @@ class OutOfTimeError(Exception):
 class _Search:
     def __init__(self, series: Series, may_alter_numerics: bool) -> None:
         self._series, self._may_alter_numerics = series, may_alter_numerics
+        self.why_no_workers: str | None = None  # If more of them delivered other samples.
         self._sound: list[Measured] = []  # Candidates that passed every check.
         self._forecasts: dict[object, float | None] = {}  # Of each set of changes that was tried.
 
@@ -65,6 +66,8 @@ class _Search:
         trial["speedup"] = geometric_mean(each.step_ms for each in around) / measured.step_ms
         if stage == "candidate":
             trial["rejected"] = soundness.flaw(around, [measured])
+            if trial["rejected"] and idea.changes.get("num_workers"):
+                self.why_no_workers = samples.fault(around, [measured]) or self.why_no_workers
         return None if trial["rejected"] else measured
 
     def ceiling(self, first: Measured) -> float | None:
@@ -146,11 +149,15 @@ class _Search:
         return measured
 
 
-def _still_open(trial: Measured) -> list[Finding]:
-    """Less the advice to undo what was just proved."""
+def _still_open(trial: Measured, why_no_workers: str | None) -> list[Finding]:
+    """Return its warnings, less advice to undo what was proved or to do what was found unsound."""
     settled = ("CPU_CONTENTION", "workers") if "num_workers" in trial.changes else None
     warnings = (each for each in trial.report["findings"] if each["severity"] != "info")
-    return [each for each in warnings if (each["kind"], each["cause"]) != settled]
+    left = [each.copy() for each in warnings if (each["kind"], each["cause"]) != settled]
+    for each in left:
+        if why_no_workers and each["kind"] == "INPUT_BOUND":
+            each["fix"] = f"Add no workers until the data set is safe for them: {why_no_workers}."
+    return left
 
 
 def _together(ideas: list[Idea]) -> Idea:
