@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests start Python hundreds of times, and it must keep what it has compiled.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test slow launchers versions schema lint benchmarks overhead traces faults tuning servers gpu \
 	gpu-rehearsal
@@ -7,10 +9,9 @@ BIN := .venv/bin
 demo: .venv/demo
 	$(BIN)/whyidle demo
 
-# Compiled first, since each test starts whyidle anew and Python may be told not to keep bytecode.
+# Three workers, since many tests wait for a clock.
 test: .venv/dev
-	$(BIN)/python -m compileall -q src tests/support
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 slow: .venv/dev
 	$(BIN)/pytest -m slow
@@ -103,5 +104,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[dev]'
+	$(BIN)/python -m pip install --no-compile --editable '.[dev]'
 	touch $@

@@ -5,6 +5,7 @@ machine's packages. msgspec comes through PYTHONPATH, as it must there.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,7 +40,8 @@ def with_requirements(names: tuple[str, ...]) -> list[metadata.Distribution]:
 def link(names: tuple[str, ...], folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for package in with_requirements(names):
-        for entry in {file.parts[0] for file in package.files or ()} - {"..", "__pycache__"}:
+        files = (package.read_text("RECORD") or "").splitlines()
+        for entry in {re.split("[/,]", file)[0] for file in files} - {"..", "__pycache__"}:
             if not (folder / entry).is_symlink():
                 (folder / entry).symlink_to(package.locate_file(entry))
 

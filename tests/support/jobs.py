@@ -22,17 +22,10 @@ TORCH = tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2]))
 HAS_SIMULATOR, SHARDS_ON_THE_CPU = TORCH >= (2, 10), TORCH >= (2, 6)
 
 PRELUDE = """\
-import atexit, contextlib, gc, json, multiprocessing, os, sys, time
-
-@contextlib.contextmanager
-def quick_imports():  # Collecting torch's million objects, then and at exit, is a fifth of a test.
-    gc.disable()
-    yield
-    gc.freeze(), gc.unfreeze(), gc.enable()
-
-atexit.register(gc.freeze)
-with quick_imports():
-    import torch
+import atexit, gc, inspect, json, multiprocessing, os, sys, time
+gc.disable()  # Collecting among torch's objects, now and at exit, is a fifth of a short test.
+import torch
+gc.freeze(), gc.unfreeze(), gc.enable(), atexit.register(gc.freeze)
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -45,8 +38,15 @@ def batches(count, **options):
     return DataLoader(torch.randn(count * 4, 8), batch_size=4, **options)
 
 def sgd(module=model):
-    with contextlib.nullcontext() if "torch._dynamo" in sys.modules else quick_imports():
+    if "torch._dynamo" in sys.modules:
         return torch.optim.SGD(module.parameters(), lr=0.01)
+
+    class SGD(torch.optim.SGD):  # Less the decorators that import Dynamo, which takes seconds.
+        add_param_group = torch.optim.Optimizer.add_param_group.__wrapped__
+        zero_grad = torch.optim.Optimizer.zero_grad.__wrapped__
+        step = torch.no_grad()(inspect.unwrap(torch.optim.SGD.step))
+
+    return SGD(module.parameters(), lr=0.01)
 """
 
 # Puts the job, and the probe, on a clock that moves only in spend(), so that times are exact.
