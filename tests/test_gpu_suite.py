@@ -41,10 +41,12 @@ def test_every_file_with_a_gpu_test_is_in_a_stage_and_needs_only_that_machine(pr
     assert sorted(staged) == sorted(marked)
 
     rehearsal = suite("rehearse")
-    rehearsal.link((*rehearsal.ON_THE_MACHINE, *rehearsal.CARRIED), project.path / "site")
+    rehearsal.link((*rehearsal.ON_THE_MACHINE, *rehearsal.CARRIED), project.path / "site-packages")
     files = [ROOT / "tests" / name for name in staged]
     words = "-S", "-m", "pytest", "-p", "no:cacheprovider", "--co", "-q", "-m", "gpu", *files
-    result = project.call(sys.executable, *words, env={"PYTHONPATH": f"site:{ROOT / 'src'}"})
+    result = project.call(
+        sys.executable, *words, env={"PYTHONPATH": f"site-packages:{ROOT / 'src'}"}
+    )
     assert result.returncode == 0, result.stdout
 
 

@@ -10,6 +10,8 @@ DIGEST = """
     def digest(*tensors):
         data = repr([tensor.detach().cpu().tolist() for tensor in tensors])
         return hashlib.sha256(data.encode()).hexdigest()
+    def sgd(module=model):  # With all of torch's decorators.
+        return torch.optim.SGD(module.parameters(), lr=0.01)
 """
 
 DEVICES = {

@@ -170,15 +170,13 @@ def trials(tmp_path_factory):
         return first, run({}, first), run(CHANGES, first)
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_workers_are_sound_only_if_they_deliver_the_baseline_s_samples(trials, name):
-    first, second, changed = (each[name] for each in trials)
-    fault = samples.fault([first, second], [changed])
-    assert fault is None if FAULTS[name] is None else fault.startswith(FAULTS[name])
+def test_workers_are_sound_only_if_they_deliver_the_baseline_s_samples(trials):
+    first, second, changed = trials
+    for name, expected in FAULTS.items():
+        fault = samples.fault([first[name], second[name]], [changed[name]])
+        assert fault is None if expected is None else str(fault).startswith(expected), name
 
-
-def test_only_what_was_not_compared_exactly_gets_a_caveat(trials):
-    first, _, changed = trials
+    # Only what was not compared exactly gets a caveat.
     sound = [name for name, fault in FAULTS.items() if fault is None]
     with_caveats = [name for name in sound if any(samples.caveats([first[name]], [changed[name]]))]
     assert with_caveats == ["Unseedable", "Sharded"]
