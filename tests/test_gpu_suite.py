@@ -15,7 +15,6 @@ def suite(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a checkout")
 def test_the_quick_part_of_the_rehearsal(project):
     need_the_simulator()
     env = {"STAGES": "jobs,calls,window", "JOBS": "launch-bound", "RESULTS": "results"}

@@ -47,12 +47,8 @@ def link(names: tuple[str, ...], folder: Path) -> None:
 
 
 def copy_the_checkout(copy: Path) -> None:
-    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    names = subprocess.run(listing, cwd=ROOT, check=True, capture_output=True).stdout.split(b"\0")
-    for name in map(os.fsdecode, names):
-        if (ROOT / name).is_file():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, copy / name)
+    ignored = [line.rstrip("/") for line in (ROOT / ".gitignore").read_text().split()]
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", "shared", *ignored))
 
 
 def main() -> int:
@@ -62,7 +58,7 @@ def main() -> int:
         venv.create(python, symlinks=True)
         link(ON_THE_MACHINE, next(python.glob("lib/*/site-packages")))
         link(CARRIED, carried)
-        ours = ("WHYIDLE_", "PYTHON", "PYTEST_")
+        ours = ("WHYIDLE_", "PYTHON", "PYTEST_", "MAKE")
         environment = {n: value for n, value in os.environ.items() if not n.startswith(ours)}
         environment |= {
             "PYTHONPATH": str(carried),

@@ -21,7 +21,7 @@ import psutil
 from results import Results
 from stages import ON_REQUEST, ROOT, STAGES, Command, Options
 
-BUDGET_S = 530  # With the last saving, that is within 9 minutes.
+BUDGET_S = 520  # With the start and the last saving, that is within 9 minutes.
 SHORTEST_COMMAND_S = 5
 # The CPU needs this many times as long as the limits, which are made for a GPU's machine.
 REHEARSAL_SLOWNESS = 5
