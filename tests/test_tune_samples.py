@@ -201,3 +201,20 @@ def test_a_data_set_that_keeps_one_file_open_gets_no_workers(project, measure):
     )
     first = measure({})
     assert "records.bin" in soundness.flaw([first], [measure({"num_workers": 2}, first)])
+
+
+def test_a_loader_that_a_change_makes_the_quicker_of_two_is_still_compared(project, measure):
+    project.write(
+        PRELUDE,
+        """
+        def slow_batches(delay_s):
+            return dict(batch_size=4, collate_fn=lambda rows: time.sleep(delay_s) or rows[0])
+        tuned = DataLoader(torch.randn(400, 8), **slow_batches(0.06))
+        other = DataLoader(torch.randn(400, 8), **slow_batches(0.03))
+        for x, y in zip(tuned, other):
+            model(x + y).sum().backward()
+        """,
+    )
+    first = measure({})
+    changed = measure({"num_workers": 4}, first)
+    assert changed.loader_line != first.loader_line and soundness.flaw([first], [changed]) is None

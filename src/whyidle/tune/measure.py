@@ -41,7 +41,7 @@ class Measured:
     report: Report
     seen: Evidence
     facts: Facts
-    batches: Facts  # What arrived from the loader, by its first rank's first passes.
+    batches: Facts  # What arrived from the loader that is tuned, in its first rank's first passes.
     loader_line: str | None  # With an absolute path, as in the facts.
 
     def told(self, name: str) -> Facts:
@@ -113,13 +113,15 @@ def _measured(ended: Ended, changes: Changes, first: Measured | None) -> Measure
     steps_ms, loader = seen.steady.step_ms, seen.steady.loader
     skipped = _head_start(first, changes) - seen.account.warmup_count if first else 0
     line = loader and loader.built_at and ended.shadow.plain(loader.built_at)
+    # Once its wait is hidden, a trial's own diagnosis names no loader, or another one.
+    changed_line = first.loader_line if first else line
     return Measured(
         changes=changes,
         step_ms=float(steps_ms[min(max(skipped, 0), len(steps_ms) // 2) :].mean()),
         report=_without_the_shadow(report, ended.shadow.root),
         seen=seen,
         facts=ended.facts,
-        batches=[batch for batch in ended.batches if batch["line"] == line],
+        batches=[batch for batch in ended.batches if batch["line"] == changed_line],
         loader_line=line or None,
     )
 

@@ -74,8 +74,13 @@ def _repeats_a_generator(trial: Measured) -> bool:
 
 def _told_by_workers(trial: Measured, name: str) -> Facts:
     """A worker knows its data set, but not its loader's line."""
-    kinds = {fact["kind"] for fact in trial.told("data_set") if fact["line"] == trial.loader_line}
+    kinds = {fact["kind"] for fact in _told_of_the_loader(trial, "data_set")}
     return [fact for fact in trial.told(name) if fact["kind"] in kinds]
+
+
+def _told_of_the_loader(trial: Measured, name: str) -> Facts:
+    lines = {batch["line"] for batch in trial.batches}
+    return [fact for fact in trial.told(name) if fact["line"] in lines]
 
 
 def _is_a_stream(trial: Measured) -> bool:
@@ -163,4 +168,4 @@ def _repeats(usual: list[Floats], found: list[Floats]) -> bool:
 
 
 def _whole_pass(trial: Measured) -> dict[str, int] | None:
-    return next((f for f in trial.told("whole_pass") if f["line"] == trial.loader_line), None)
+    return next(iter(_told_of_the_loader(trial, "whole_pass")), None)
