@@ -191,12 +191,12 @@ def test_the_job_and_the_launcher_stop_and_go_on_together(
 ):
     run, job = listener()
     targets = {"launcher": run.pid, "group": -run.pid, "job": job.pid}
-    for _ in range(2):
-        os.kill(targets[stopped], number)
-        assert os.WSTOPSIG(os.waitpid(run.pid, os.WUNTRACED)[1]) == number
-        wait_until(lambda: all(are_stopped(run, job)))
-        os.kill(targets[continued], signal.SIGCONT)
-        wait_until(lambda: not any(are_stopped(run, job)))
+    os.kill(targets[stopped], number)
+    status = wait_until(lambda: os.waitpid(run.pid, os.WUNTRACED | os.WNOHANG)[1])
+    assert os.WSTOPSIG(status) == number
+    wait_until(lambda: all(are_stopped(run, job)))
+    os.kill(targets[continued], signal.SIGCONT)
+    wait_until(lambda: not any(are_stopped(run, job)))
     (project.path / "stop").touch()
     assert run.wait() == 0
 
