@@ -95,8 +95,8 @@ def test_the_machine_in_a_terminal_with_no_colour(terminal, nvml):
     text = screen.shows("LOW GPU UTIL", "-e")
     assert "\x1b" not in text and "GPU 1  90%" in text and "550 W" in text and "4242" in text
     screen.type("q")
-    screen.type("stty -a | grep -o ' icanon .* echo '", "Enter")
     assert "GPU 1" not in screen.shows("status 0")
+    screen.type("echo; stty -a | grep -o ' icanon .* echo '", "Enter")
     screen.shows("\n icanon iexten echo")
 
 
