@@ -26,6 +26,7 @@ def view_of(run: Run, name: str, is_partial: bool, silences_s: dict[str | None, 
     now_unix_s = next(iter(times_s.values()))
     steps_s = report["stages_s"]["steady"]
     server = server_dial(run.scrapes, now_unix_s) if run.scrapes else None
+    stepless_s = _stepless_s(run, report, charts)
     return View(
         report=report,
         charts=charts,
@@ -39,8 +40,8 @@ def view_of(run: Run, name: str, is_partial: bool, silences_s: dict[str | None, 
         host=host_dial(run.host, now_unix_s) if run.host else None,
         server=server,
         span_s=(steps_s or _span_of_readings_s(run)) if is_partial else None,
-        stepless_s=_stepless_s(run, report, charts),
-        is_at_work=_is_serving(server) if server else _is_stepping(run, report, charts),
+        stepless_s=stepless_s,
+        is_at_work=_is_serving(server) if server else _is_stepping(run, report, stepless_s),
     )
 
 
@@ -48,11 +49,11 @@ def _is_serving(server: Dial) -> bool:
     return any(server.latest.get(name) for name in ("running", "waiting", "tokens_per_s"))
 
 
-def _is_stepping(run: Run, report: Report, charts: Charts) -> bool:
+def _is_stepping(run: Run, report: Report, stepless_s: float | None) -> bool:
     """A job that lives counts as working, start-up included, until its steps are seen to stop."""
     is_alive = report["status"] == "running" and not run.is_a_machine
     hangs = report["verdict"]["kind"] == "HANG"
-    return is_alive and not hangs and _stepless_s(run, report, charts) is None
+    return is_alive and not hangs and stepless_s is None
 
 
 def _drop_what_needs_the_whole_run(report: Report) -> None:

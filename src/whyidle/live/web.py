@@ -45,8 +45,8 @@ class Website(socketserver.ThreadingTCPServer):
         super().__init__((host, port), _Handler)
         address, port = self.socket.getsockname()[:2]
         self.is_private = _is_loopback(address)
-        self.address = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
-        self.url = f"{self.address}?token={quote(os.fsencode(self.token))}"
+        root = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
+        self.url = f"{root}?token={quote(os.fsencode(self.token))}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
