@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests start Python hundreds of times, and it must keep what it has compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow launchers versions schema lint benchmarks overhead traces faults tuning servers gpu \
+.PHONY: demo test slow launchers versions golden schema lint benchmarks overhead traces faults tuning servers gpu \
 	gpu-rehearsal
 
 demo: .venv/demo
@@ -30,6 +30,9 @@ versions: .venv/oldest/installed .venv/newest/installed
 	status=0; for each in oldest newest; do \
 		.venv/$$each/bin/python -m pytest -n 2 --dist worksteal -m 'not launchers' $(PROBE_TESTS) || status=1; \
 	done; exit $$status
+
+golden: .venv/dev
+	WHYIDLE_WRITE_GOLDEN=1 $(BIN)/pytest tests/test_golden.py
 
 schema: .venv/dev
 	$(BIN)/python tests/support/schema.py > docs/summary.schema.json
