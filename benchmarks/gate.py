@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import whyidle
-from whyidle.rules.compare.verdict import compare
+from whyidle.compare.verdict import compare
 
 RUNS_A_SIDE, LIMIT_PCT, DRAWS = 5, 5, 1000
 

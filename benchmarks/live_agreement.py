@@ -10,8 +10,8 @@ from support.corpus import CORPUS, entries
 from support.replay import replay
 
 from whyidle.model.log import Layout
-from whyidle.readers.files import read_file
-from whyidle.reports import report_on
+from whyidle.pipeline import report_on
+from whyidle.readers.formats import read_file
 
 
 def main() -> int:

@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 from overhead_job import JOBS
 
-from whyidle.analysis.uncertainty import t_975
+from whyidle.analysis.confidence import t_975
 
 JOB = Path(__file__).with_name("overhead_job.py")
 BURST_S = 0.2

@@ -9,8 +9,8 @@ from support.jobs import Project, environment, python_path
 from support.scripts import Scripts
 from support.trials import BEST_LOCK
 
-from whyidle.launch.trial.running import bounds_of
-from whyidle.tune.measure import Job, Length
+from whyidle.tune.sandbox.scratch import bounds_of
+from whyidle.tune.trial import Job, Length
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.jobs import ROOT, phases
 
-from whyidle import marks
-from whyidle.analysis import scan
+from whyidle.analysis import arrays
+from whyidle.journal import marks
 from whyidle.model.run import (
     Collective,
     Fetches,
@@ -22,11 +22,11 @@ from whyidle.model.run import (
     Worker,
 )
 from whyidle.model.stack import Frame
-from whyidle.readers import journals
+from whyidle.pipeline import report_on
+from whyidle.readers.run import blocks
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
-from whyidle.reports import report_on
 from whyidle.rules.diagnose import diagnose
 
 ACTIVITIES = range(marks.INPUT, marks.CLIP + 1)
@@ -109,13 +109,13 @@ def test_looking_backwards_and_forwards(rows):
     where, value = np.array(rows, dtype=bool).reshape(-1, 2).T
     seen = [[its for is_at, its in rows[: i + 1] if is_at] for i in range(len(rows))]
     ahead = [[its for is_at, its in rows[i + 1 :] if is_at] for i in range(len(rows))]
-    assert scan.latest(where, value).tolist() == [any(its[-1:]) for its in seen]
-    assert scan.upcoming(where, value).tolist() == [any(its[:1]) for its in ahead]
+    assert arrays.latest(where, value).tolist() == [any(its[-1:]) for its in seen]
+    assert arrays.upcoming(where, value).tolist() == [any(its[:1]) for its in ahead]
 
 
 def test_working_in_pieces_changes_nothing(monkeypatch):
     whole = report_on(ROOT / "tests/recorded/format-1")
     assert whole["steps"]["clock"] == "device"
-    monkeypatch.setattr(scan, "PIECE", 3)
-    monkeypatch.setattr(journals, "BYTES_AT_ONCE", 1)
+    monkeypatch.setattr(arrays, "PIECE", 3)
+    monkeypatch.setattr(blocks, "BYTES_AT_ONCE", 1)
     assert report_on(ROOT / "tests/recorded/format-1") == whole

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from support.cluster import USUAL_MS, Cluster
 
+from whyidle.pipeline import report_on
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
-from whyidle.reports import report_on
 
 STEP_MS = sum(USUAL_MS.values()) + 5
 

@@ -10,10 +10,10 @@ from support.jobs import PRELUDE, ROOT
 from support.traces import Job, input_bound
 
 import whyidle
-from whyidle.analysis.uncertainty import stretch_means
-from whyidle.reports import priced
+from whyidle.analysis.confidence import stretch_means
+from whyidle.compare.verdict import compare
+from whyidle.pipeline import priced
 from whyidle.rules.blank import blank_report, times_of
-from whyidle.rules.compare.verdict import compare
 from whyidle.rules.incomplete import model_unseen
 
 TRACEML = ROOT / "tests/data/traceml-0.5.0-summary.json"

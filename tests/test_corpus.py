@@ -6,8 +6,8 @@ from support.replay import replay
 
 import whyidle
 from whyidle.model.log import Layout
-from whyidle.readers.files import read_file
-from whyidle.reports import report_on
+from whyidle.pipeline import report_on
+from whyidle.readers.formats import read_file
 
 pytestmark = needs_the_corpus
 

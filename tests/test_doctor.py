@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from whyidle.launch.inventory import mount_of
+from whyidle.doctor.checks import checks_of
+from whyidle.doctor.inventory import mount_of
 from whyidle.model.machine import Driver, Machine, Mount, SeenGpu, Torch
-from whyidle.rules.doctor import checks_of
 
 CARD = SeenGpu(0, "NVIDIA L4", 0, {"memory_used_bytes": 0, "memory_total_bytes": 24 << 30}, [])
 SOUND = Machine(

@@ -5,7 +5,7 @@ import signal
 import numpy as np
 import pytest
 
-from whyidle import marks
+from whyidle.journal import marks
 from whyidle.model.run import Collective, Failure, Process, Run, Samples, Stamps, Timeline
 from whyidle.model.stack import Frame
 from whyidle.rules.diagnose import diagnose

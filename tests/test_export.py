@@ -11,9 +11,9 @@ from support.cluster import Cluster
 from support.jobs import PRELUDE, ROOT
 
 import whyidle
-from whyidle.readers.run_folder import read_run
+from whyidle.export.redact import redacted
+from whyidle.readers.run.folder import read_run
 from whyidle.rules.diagnose import diagnose
-from whyidle.rules.redaction import redacted
 
 RECORDED = ROOT / "tests/recorded/format-1-causes"
 

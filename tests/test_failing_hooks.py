@@ -5,22 +5,23 @@ import ast
 import pytest
 from support.jobs import PRELUDE, ROOT, Project
 
-from whyidle import marks
+from whyidle.journal import marks
 
 # Every hook and guard of that name raises.
 SABOTAGE = """
     from whyidle.probe import guard
-    from whyidle.probe.hooks import timing
+    from whyidle.probe.hooks import wrap
     def fail(*_):
         raise RuntimeError("injected")
     def sabotaged(run):
         return lambda self, action, *args: run(self, fail if self.name == NAME else action, *args)
     guard.Guard.run = sabotaged(guard.Guard.run)
-    timing.never_compile(guard.Guard.run)
+    wrap.never_compile(guard.Guard.run)
     def kinds(base):
         return [base, *(kind for child in base.__subclasses__() for kind in kinds(child))]
-    from whyidle.probe.hooks import copies, waits
-    for kind in kinds(timing.Hook):
+    from whyidle.probe.hooks import copies
+    from whyidle.probe.hooks import prefetch_thread
+    for kind in kinds(wrap.Hook):
         if getattr(kind, "name", None) == NAME:
             setattr(kind, PART, fail)
     os.dup2(os.open("said", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)

@@ -8,11 +8,10 @@ import pytest
 from support.cluster import Cluster, Playback
 
 from whyidle import journal
-from whyidle.analysis import forgetting
-from whyidle.live import following, idleness
-from whyidle.live.following import Follower
-from whyidle.readers import tail
-from whyidle.reports import report_on
+from whyidle.pipeline import report_on
+from whyidle.readers.run import tail
+from whyidle.watch import trimming, when_idle, window
+from whyidle.watch.window import Follower
 
 
 def held_bytes(follower):
@@ -75,9 +74,9 @@ def test_a_silent_node_s_cards_are_unknown_and_old_files_are_no_death(tmp_path, 
 
 @pytest.fixture
 def forgetful(monkeypatch):
-    monkeypatch.setattr(following, "MOST_MARKS", 0)
-    monkeypatch.setattr(following, "FEWEST_MARKS", 400)
-    monkeypatch.setattr(forgetting, "SHORTEST_SPAN_S", 0)
+    monkeypatch.setattr(window, "MOST_MARKS", 0)
+    monkeypatch.setattr(window, "FEWEST_MARKS", 400)
+    monkeypatch.setattr(trimming, "SHORTEST_SPAN_S", 0)
     monkeypatch.setattr(tail, "CHUNK_BYTES", 1000)
     return lambda job: Follower(job.script.parent).look()
 
@@ -131,7 +130,7 @@ def test_a_long_pause_is_remembered_so_that_the_next_is_no_hang(tmp_path):
     follower = Follower(tmp_path / "run")
     follower.look()
     lanes = [lane for its in follower._tails.values() for lane in its.lanes()]
-    pauses_s = [lane.timeline.forgotten.longest_pause_us / 1e6 for lane in lanes]
+    pauses_s = [lane.timeline.trimmed.longest_pause_us / 1e6 for lane in lanes]
     assert pauses_s == pytest.approx([90, 90], abs=0.1)
 
 
@@ -155,12 +154,12 @@ def test_a_server_s_values_that_stand_still_outlive_their_scrape():
     ids=["idle", "one works", "one is unknown", "a false zero", "a gap"],
 )
 def test_any_doubt_starts_the_idle_time_again(monkeypatch, upset, idle_s):
-    timer = idleness.Idleness()
+    timer = when_idle.Idleness()
     for now_s in range(21):
-        monkeypatch.setattr(idleness, "_now_s", lambda now_s=now_s: float(now_s))
+        monkeypatch.setattr(when_idle, "_now_s", lambda now_s=now_s: float(now_s))
         cards = upset if now_s == 10 else [{"util_pct": 0}] * 2
         if upset or now_s not in range(10, 15):
             timer.see([("gpu", {"index": i, **card}) for i, card in enumerate(cards)])
     assert timer.state() == idle_s
-    monkeypatch.setattr(idleness, "_now_s", lambda: 100.0)
+    monkeypatch.setattr(when_idle, "_now_s", lambda: 100.0)
     assert timer.state() == "the driver does not answer"

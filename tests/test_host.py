@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from whyidle.launch.run_queues import RunQueues
+from whyidle.launch.samplers.host import RunQueues
 from whyidle.model.run import Series
-from whyidle.probe import procfs
+from whyidle.probe.metadata import procfs
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -28,13 +28,13 @@ CROWDED = """
 
 def on_a_machine(job, host, **limits):
     (process,) = job.run.processes
-    times_s = process.vitals.unix_s
+    times_s = process.usage.unix_s
     limits = {"allowed_cores": 16, "machine_cores": 16, "quota_cores": np.nan, **limits}
 
     def steady(readings):
         return {name: np.full(len(times_s), float(value)) for name, value in readings.items()}
 
-    process.vitals = Series(times_s, {**process.vitals.columns, **steady(limits)})
+    process.usage = Series(times_s, {**process.usage.columns, **steady(limits)})
     job.run.host = Series(times_s, steady(host))
     return job
 

@@ -27,12 +27,12 @@ def data(body, method="__getitem__(self, index)", base="Dataset", result="return
 
 
 def with_cores(job, cores):
-    vitals = job.run.processes[0].vitals
-    columns = {**vitals.columns}
+    usage = job.run.processes[0].usage
+    columns = {**usage.columns}
     for name in ("allowed_cores", "machine_cores"):
-        columns[name] = np.full(len(vitals.unix_s), cores)
-    columns["quota_cores"] = np.full(len(vitals.unix_s), np.nan)
-    job.run.processes[0].vitals = Series(vitals.unix_s, columns)
+        columns[name] = np.full(len(usage.unix_s), cores)
+    columns["quota_cores"] = np.full(len(usage.unix_s), np.nan)
+    job.run.processes[0].usage = Series(usage.unix_s, columns)
     return job
 
 

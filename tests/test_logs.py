@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from whyidle.model.log import Layout
 from whyidle.model.run import UnreadableError
+from whyidle.pipeline import report_on
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
-from whyidle.reports import report_on
 
 
 @pytest.fixture(scope="module")

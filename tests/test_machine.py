@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.jobs import kinds
 
-from whyidle.readers.run_folder import read_run
+from whyidle.readers.run.folder import read_run
 
 # The sleeps make the run long enough to sample, and each step's shares plain.
 ON_THE_SIMULATOR = """

@@ -88,7 +88,7 @@ def test_a_worker_s_memory_creeps(real):
     """)
     (process,) = job.run.processes
     ((key, (worker,)),) = process.workers.items()
-    assert worker.vitals.column("memory_bytes")[0] > 0
+    assert worker.usage.column("memory_bytes")[0] > 0
     times_s = process.unix_s(np.linspace(*process.timelines[0].host_us[[0, -1]], 400))
     growing = Series(times_s, {"private_bytes": np.linspace(0, 1000 * MIB, 400)})
     process.timelines[0].host_us[:] = np.linspace(

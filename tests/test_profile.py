@@ -5,7 +5,7 @@ from support.jobs import PRELUDE
 from support.traces import Job
 
 import whyidle
-from whyidle.reports import report_on
+from whyidle.pipeline import report_on
 from whyidle.rules.combine import combine
 
 LOOP = """

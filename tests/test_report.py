@@ -10,7 +10,7 @@ from support.jobs import ROOT, VIRTUAL_TIME, Project
 
 import whyidle
 from whyidle import journal
-from whyidle.readers.journals import read_journal
+from whyidle.readers.run.blocks import read_journal
 
 STEPS = 30
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from whyidle.probe.frames import library_of
+from whyidle.probe.stacks.frames import library_of
 
 LOOP = """
     net = Net(30)

@@ -11,11 +11,11 @@ import pytest
 from support.corpus import CORPUS, entries, needs_the_corpus
 from support.servers import NAMES, Engine, reply, serving
 
-from whyidle.launch import scraping
+from whyidle.compare.verdict import compare
+from whyidle.launch.samplers import server
+from whyidle.pipeline import priced, report_on
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
-from whyidle.reports import priced, report_on
-from whyidle.rules.compare.verdict import compare
 
 
 @pytest.fixture
@@ -234,10 +234,10 @@ def test_a_server_that_drips_its_answer_times_out(monkeypatch):
             time.sleep(0.01)
 
     is_over = threading.Event()
-    monkeypatch.setattr(scraping, "PATIENCE_S", 0.2)
-    with serving(drip) as url, pytest.raises(scraping.ScrapeError, match="no answer"):
+    monkeypatch.setattr(server, "PATIENCE_S", 0.2)
+    with serving(drip) as url, pytest.raises(server.ScrapeError, match="no answer"):
         try:
-            scraping.Endpoint(url).scrape()
+            server.Endpoint(url).scrape()
         finally:
             is_over.set()
 

@@ -12,7 +12,7 @@ from support.traces import input_bound
 
 import whyidle
 from whyidle.model.run import UnreadableError
-from whyidle.reports import report_on
+from whyidle.pipeline import report_on
 
 JOB = input_bound(steps=2)
 TEXT = JOB.text()
@@ -25,7 +25,7 @@ def read(tmp_path_factory):
 
     def read(data, chunk_bytes=1 << 20):
         path.write_bytes(data.encode() if isinstance(data, str) else data)
-        with mock.patch("whyidle.readers.source.CHUNK_BYTES", chunk_bytes):
+        with mock.patch("whyidle.readers.stream.CHUNK_BYTES", chunk_bytes):
             summary = whyidle.load(path)
         json.dumps(summary, allow_nan=False)
         assert repr(summary).startswith("whyidle: trace is ")
@@ -124,7 +124,7 @@ def test_a_folder_skips_what_is_no_trace_and_judges_the_latest_cycle(tmp_path):
 
 def test_long_reads_show_progress(tmp_path):
     shares = []
-    with mock.patch("whyidle.readers.source.CHUNK_BYTES", 4096):
+    with mock.patch("whyidle.readers.stream.CHUNK_BYTES", 4096):
         report_on(JOB.save(tmp_path / "trace"), progress=lambda _, share: shares.append(share))
     assert len(shares) > 5
     assert shares == sorted(shares)

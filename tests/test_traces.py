@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support.traces import Job, input_bound
 
 import whyidle
-from whyidle.analysis.traces.spans import Spans
-from whyidle.reports import report_on
+from whyidle.analysis.traces.intervals import Intervals
+from whyidle.pipeline import report_on
 
 
 @pytest.fixture
@@ -260,7 +260,7 @@ def test_spans_behave_as_sets(first, second):
     def both_ways(pairs):
         starts, lengths = np.array(pairs, float).reshape(-1, 2).T
         cells = {cell for start, length in pairs for cell in range(start, start + length)}
-        return Spans.between(starts, starts + lengths), cells
+        return Intervals.between(starts, starts + lengths), cells
 
     (a, cells_a), (b, cells_b) = both_ways(first), both_ways(second)
     edges = np.arange(50.0)

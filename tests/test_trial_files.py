@@ -11,9 +11,9 @@ import pytest
 from support.jobs import PRELUDE, python_path, wait_until
 from support.trials import FULL_LOCK, needs_the_lock, state
 
-from whyidle.launch.trial.guards import Guards
-from whyidle.launch.trial.running import bounds_of, trial
-from whyidle.probe.trial import shadow
+from whyidle.probe.trial import overlay
+from whyidle.tune.sandbox.guards import Guards
+from whyidle.tune.sandbox.scratch import bounds_of, trial
 
 PLAN = {"steps": 8, "least_s": 0, "most_s": 60, "changes": {}, "loader_line": None, "sharded": []}
 PLAN["indices"] = {}
@@ -99,7 +99,7 @@ def tried(project, monkeypatch):
     monkeypatch.chdir(project.path)
     monkeypatch.setenv("PYTHONPATH", python_path())
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    monkeypatch.setattr("whyidle.launch.trial.running.SHOWN_BYTES", 100_000)
+    monkeypatch.setattr("whyidle.tune.sandbox.scratch.SHOWN_BYTES", 100_000)
 
     def run(*command, is_locked=False, direct=()):
         before, deadline = state(project.path), time.monotonic() + 300
@@ -228,9 +228,9 @@ def test_a_folder_that_cannot_be_listed_can_still_be_passed_through(tmp_path, mo
             raise PermissionError
         return os.scandir(path)
 
-    monkeypatch.setattr(shadow, "scandir", refusing)  # Root may list anything.
+    monkeypatch.setattr(overlay, "scandir", refusing)  # Root may list anything.
     lay_out(tmp_path / "home")
-    view = shadow.Shadow(str(tmp_path / "view"), {}, [])
+    view = overlay.Overlay(str(tmp_path / "view"), {}, [])
     view.begin()
-    copy = view.locate(str(tmp_path / "home/a.txt"), shadow.Access.MODIFY)
+    copy = view.locate(str(tmp_path / "home/a.txt"), overlay.Access.MODIFY)
     assert copy.startswith(view.root) and Path(copy).read_text() == "was a.txt"

@@ -14,7 +14,7 @@ import pytest
 from support.jobs import PRELUDE, WHYIDLE
 from support.trials import needs_the_lock, state
 
-from whyidle.launch.trial import landlock
+from whyidle.tune.sandbox import landlock
 
 # Native code and other programs. Each line would change something under the folder $1.
 SIDE_EFFECTS = """

@@ -8,11 +8,11 @@ import pytest
 from support.jobs import PRELUDE
 from support.trials import needs_the_lock
 
-from whyidle.launch.trial.running import CrashedError
 from whyidle.render.style import Style
 from whyidle.render.tuning import render_tuning
-from whyidle.tune import search, series, soundness
-from whyidle.tune.ideas import Idea, ideas_for, unsharded
+from whyidle.tune import search, soundness, trial_log
+from whyidle.tune.candidates import Idea, ideas_for, unsharded
+from whyidle.tune.sandbox.scratch import CrashedError
 
 SLOW_STORAGE = """
 class Remote(Dataset):
@@ -179,8 +179,8 @@ def test_the_search(project, measure, monkeypatch):
 
     def tuned(step_ms, budget_s=600):
         job = Scripted(trial, step_ms)
-        monkeypatch.setattr(series, "monotonic", lambda: job.now_s)
-        return search.tune(series.Series(job, budget_s, lambda *_: None), False)
+        monkeypatch.setattr(trial_log, "monotonic", lambda: job.now_s)
+        return search.tune(trial_log.TrialLog(job, budget_s, lambda *_: None), False)
 
     def two_help(changes, _):
         return 100 - 20 * ("gc_freeze" in changes) - 30 * ("pin_memory" in changes)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from whyidle.tune.edits import edits_for
+from whyidle.tune.diff import edits_for
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 from support.jobs import PRELUDE, Project, environment
 from support.trials import BEST_LOCK
 
-from whyidle.launch.trial.running import bounds_of, trial
 from whyidle.tune import samples, soundness
-from whyidle.tune.measure import Measured
+from whyidle.tune.sandbox.scratch import bounds_of, trial
+from whyidle.tune.trial import Measured
 
 # One job has a loader for each case, so that torch is imported once for all of them.
 DATA_SETS = """

@@ -16,10 +16,10 @@ from support.cluster import Cluster, Playback
 from support.jobs import PRELUDE, WHYIDLE, environment, kinds, wait_until
 from support.servers import Engine, reply, serving
 
-from whyidle.live.following import Follower
 from whyidle.render.cells import fitted
 from whyidle.render.live import render_screen
 from whyidle.render.style import Style
+from whyidle.watch.window import Follower
 
 
 def needs(program):

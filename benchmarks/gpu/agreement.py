@@ -16,13 +16,13 @@ from PIL import Image
 from results import ROW
 
 from whyidle import journal
-from whyidle.analysis.account import ledger_of
-from whyidle.analysis.idle import Idle
-from whyidle.analysis.survey import survey
-from whyidle.model.report import Report
+from whyidle.analysis.ranks.selection import select_ranks
+from whyidle.analysis.steps.device_idle import DeviceIdle
+from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.model.run import Run
-from whyidle.readers.run_folder import read_run
-from whyidle.reports import report_on
+from whyidle.model.summary import Report
+from whyidle.pipeline import report_on
+from whyidle.readers.run.folder import read_run
 from whyidle.rules.device import idle_between_kernels
 from whyidle.rules.diagnose import diagnose
 
@@ -56,14 +56,14 @@ def record(name: str, stage: Path, is_a_rehearsal: bool) -> int:
 
 def live_idle_share(run: Run) -> float | None:
     """Return the estimate for the rank that sets the pace, or None on the host's clock."""
-    account = survey(run).pace_setter
-    ledger = account and ledger_of(account.process)
-    if not ledger or ledger.device is None or not ledger.steady_us:
+    stats = select_ranks(run).pace_setter
+    table = stats and step_table_of(stats.process)
+    if not table or table.device is None or not table.steady_us:
         return None
-    idle = Idle(ledger)
+    idle = DeviceIdle(table)
 
     def share(time_us: np.ndarray, segments: np.ndarray) -> float:
-        return float(time_us[segments & ledger.in_steady].sum() / ledger.steady_us)
+        return float(time_us[segments & table.in_steady].sum() / table.steady_us)
 
     starved, unclear = share(idle.bound_us, idle.starved), share(idle.bound_us, idle.unclear)
     return idle_between_kernels(starved, unclear) + share(idle.estimate_us, ~idle.in_model)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pynvml
 import torch
 
-from whyidle.launch import activity, gpus
+from whyidle.launch.samplers import gpu_activity, gpus
 
 IS_A_REHEARSAL = "--rehearsal" in sys.argv
 QUEUED_S = 0.05 if IS_A_REHEARSAL else 0.25
@@ -116,7 +116,7 @@ def nvml_calls() -> Calls:
     pynvml.nvmlInit()
     print(f"nvmlInit took {time.perf_counter() - began_s:.3f} s.")
     card = gpus.Card(0)
-    time.sleep(2 * activity.SHORTEST_S)
+    time.sleep(2 * gpu_activity.SHORTEST_S)
     print(card.describe(), card.read(), sep="\n")
     readings = {**gpus._READINGS, **gpus._CONSTANTS}
     calls: Calls = {f"NVML {name}": partial(read, card.handle) for name, read in readings.items()}

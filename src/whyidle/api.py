@@ -32,7 +32,7 @@ def start(out: str | os.PathLike[str] | None = None) -> Path | None:
 
             start_recording(None if out is None else Path(out))
         if _is_in_a_run():
-            from whyidle.probe.manual import skip_pauses_between_cells
+            from whyidle.probe.user_marks import skip_pauses_between_cells
 
             skip_pauses_between_cells()
     return Path(probe.run_folder) if probe.run_folder and _is_in_a_run() else None
@@ -44,7 +44,7 @@ def step(
     """Mark one turn of the loop: call it at the turn's end, or use it in `with` around the turn."""
     if not _recording():
         return contextlib.nullcontext()
-    from whyidle.probe.manual import Step
+    from whyidle.probe.user_marks import Step
 
     return Step(samples, tokens)
 
@@ -53,7 +53,7 @@ def span(name: str) -> contextlib.AbstractContextManager[None]:
     """Time a `with` block. A phase's name, or "validation", makes the block count as that."""
     if not _recording():
         return contextlib.nullcontext()
-    from whyidle.probe.manual import Span
+    from whyidle.probe.user_marks import Span
 
     return Span(name)
 
@@ -101,7 +101,7 @@ def _contained(call: str) -> Iterator[None]:
         yield
     except Exception as error:
         from whyidle.probe.guard import raised_by_signal_handler
-        from whyidle.probe.output import warn
+        from whyidle.probe.writer import warn
 
         if raised_by_signal_handler(error.__traceback__):
             raise

@@ -7,16 +7,16 @@ from functools import reduce
 from pathlib import Path
 
 from whyidle.analysis.charts import chart_readings
-from whyidle.analysis.traces.account import account_for_trace
 from whyidle.analysis.traces.chart import chart_device
-from whyidle.analysis.traces.records import Device, TraceAccount
+from whyidle.analysis.traces.measure import measure_trace
+from whyidle.analysis.traces.totals import DeviceTotals, TraceTotals
 from whyidle.model.charts import Readings
-from whyidle.model.log import Foreign, Layout, Log
-from whyidle.model.report import Gap, Input, Report
+from whyidle.model.log import Layout, Log, TraceMLSummary
 from whyidle.model.run import UnreadableError
-from whyidle.model.serving import Served
-from whyidle.readers.files import Traces, read_file
-from whyidle.readers.source import Progress
+from whyidle.model.serving import ServerFile
+from whyidle.model.summary import Gap, Input, Report
+from whyidle.readers.formats import Traces, read_file
+from whyidle.readers.stream import Progress
 from whyidle.rules.combine import combine
 from whyidle.rules.foreign import pass_on
 from whyidle.rules.logs import diagnose_logs
@@ -33,10 +33,10 @@ class Imported:
     def __init__(self, layout: Layout, progress: Progress | None) -> None:
         self._layout, self._progress = layout, progress
         self._summary: Report | None = None
-        self._accounts: list[TraceAccount] = []
-        self._judged: Device | None = None
+        self._accounts: list[TraceTotals] = []
+        self._judged: DeviceTotals | None = None
         self._logs: list[Log] = []
-        self._served: list[Served] = []
+        self._served: list[ServerFile] = []
         self._inputs: list[Input] = []
         self._gaps: list[Gap] = []
         self._seen: set[Path] = set()
@@ -73,15 +73,15 @@ class Imported:
         self._seen.add(path.resolve())
         contents = read_file(path, self._layout, self._progress)
         if isinstance(contents, Traces):
-            self._accounts += map(account_for_trace, contents.traces)
+            self._accounts += map(measure_trace, contents.traces)
         elif isinstance(contents, Log):
             contents.name = path.name
             self._logs.append(contents)
-        elif isinstance(contents, Served):
+        elif isinstance(contents, ServerFile):
             self._served.append(contents)
         elif may_be_a_summary:
             self._summary = (
-                pass_on(contents, path.name) if isinstance(contents, Foreign) else contents
+                pass_on(contents, path.name) if isinstance(contents, TraceMLSummary) else contents
             )
             return
         else:

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any, cast
 from whyidle import probe
 from whyidle.escaping import printable
 from whyidle.launch.recording import Recording
-from whyidle.launch.siblings import job_key
-from whyidle.model.report import Report
+from whyidle.launch.run_folder import job_key
+from whyidle.model.summary import Report
 from whyidle.probe import guard, membership
-from whyidle.probe.output import warn
 from whyidle.probe.recorder import recorder
+from whyidle.probe.writer import warn
 from whyidle.render.data import flat_metrics
 from whyidle.render.style import Style
 
@@ -57,14 +57,14 @@ class Summary(dict[str, Any]):
 
 def load_summary(path: str | os.PathLike[str]) -> Summary | ValueError:
     """Return the summary, or the error that says why the path cannot be read."""
-    from whyidle import reports
+    from whyidle import pipeline
     from whyidle.model.charts import Charts
     from whyidle.model.run import UnreadableError
 
     recorder.flush()
     charts = Charts()
     try:
-        summary = Summary(reports.report_on(Path(path), charts=charts))
+        summary = Summary(pipeline.report_on(Path(path), charts=charts))
     except UnreadableError as error:
         return error
     summary._charts = charts
@@ -74,10 +74,10 @@ def load_summary(path: str | os.PathLike[str]) -> Summary | ValueError:
 def current_metrics(folder: str) -> dict[str, float]:
     compiler = guard.set_eval_frame(None)  # After a graph break, torch.compile would compile this.
     try:
-        from whyidle import reports
+        from whyidle import pipeline
 
         recorder.flush()
-        return flat_metrics(reports.report_on(Path(folder)))
+        return flat_metrics(pipeline.report_on(Path(folder)))
     finally:
         guard.set_eval_frame(compiler)
 
@@ -95,7 +95,7 @@ def start_recording(out: Path | None) -> None:
     recording.folder = recording.folder.absolute()  # The job may change directory.
     membership.leave()
     with contextlib.suppress(ImportError):  # At exit, Python no longer imports all that it needs.
-        importlib.import_module("whyidle.reports")
+        importlib.import_module("whyidle.pipeline")
     recording.sample(os.getpid(), ["python", *sys.argv])
     # Before the probe's own exit handler is registered, so that this one runs after it.
     atexit.register(_finish, recording, os.getpid())
@@ -115,12 +115,12 @@ def _finish(recording: Recording, pid: int) -> None:
 
 
 def _report(recording: Recording) -> None:
-    from whyidle import reports
+    from whyidle import pipeline
     from whyidle.model.charts import Charts
     from whyidle.render.text import render_text
 
     charts = Charts()
-    report = reports.report_on(recording.folder, charts=charts)
+    report = pipeline.report_on(recording.folder, charts=charts)
     if not recording.is_superseded(report["status"]):
-        saved = reports.save(report, charts, recording.folder)
+        saved = pipeline.save(report, charts, recording.folder)
         print(f"\n{render_text(report, Style.of(sys.stderr))}{printable(saved)}", file=sys.stderr)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from whyidle import journal, marks
+from whyidle import journal
+from whyidle.journal import marks
 
 USUAL_MS = {"input": 4, "h2d": 1, "forward": 28, "backward": 56, "optimizer": 5, "residual": 1}
 FLUSH_US, SAMPLE_US = 400_000, 20_000

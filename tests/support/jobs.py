@@ -54,7 +54,8 @@ VIRTUAL_TIME = """\
 from whyidle.probe.recorder import recorder
 now_ms = 0
 recorder.clock_ns = lambda: int(now_ms * 1e6)
-from whyidle.probe import procfs, sampler
+from whyidle.probe.metadata import procfs
+from whyidle.probe.stacks import sampler
 sampler.sampler.start = lambda: None  # Its thread runs on the real clock.
 procfs.thread_usage_us = lambda: (int(now_ms * 1e3), 0)
 

@@ -5,17 +5,16 @@ from unittest import mock
 
 import numpy as np
 
-from whyidle import marks
-from whyidle.analysis import phases
-from whyidle.analysis.account import trainer_of
-from whyidle.analysis.idle import Idle
-from whyidle.analysis.ledger import Ledger
-from whyidle.analysis.steps import find_steps
-from whyidle.analysis.traces.feed import Feed
+from whyidle.analysis.steps import phases
+from whyidle.analysis.steps.boundaries import find_steps
+from whyidle.analysis.steps.device_idle import DeviceIdle
+from whyidle.analysis.steps.step_stats import trainer_of
+from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.traces.idle import charge_idle
-from whyidle.analysis.traces.spans import Spans
-from whyidle.analysis.traces.steps import find_turns, host_phases
-from whyidle.analysis.traces.waits import find_waits
+from whyidle.analysis.traces.intervals import Intervals
+from whyidle.analysis.traces.launches import Feed, find_waits
+from whyidle.analysis.traces.steps import find_step_ends, host_phases
+from whyidle.journal import marks
 from whyidle.model.run import Process, Run, Stamps, Timeline
 from whyidle.rules.device import idle_between_kernels
 from whyidle.rules.diagnose import diagnose
@@ -69,7 +68,7 @@ def _marks(feed, turns, waits):
     rows += [
         (turns.edges_us[-1], 4 + (flags > 0), marks.STEP, flags, 0) for flags in (0, marks.END)
     ]
-    window = Spans.between(turns.edges_us[0], turns.edges_us[-1])
+    window = Intervals.between(turns.edges_us[0], turns.edges_us[-1])
     for phase, spans in host_phases(feed, turns, waits).items():
         subject, spans = marks.SPAN_ACTIVITIES[phase], spans & window
         flags = marks.WEIGHTS | marks.GRAD if phase in MODEL else 0
@@ -82,7 +81,9 @@ def _marks(feed, turns, waits):
             ]
             if phase == "forward":
                 rows += [(at, 3, marks.TICK, 0, 0) for at in _ticks_us(feed, start_us, end_us)]
-    syncs = Spans.between(waits.start_us[~waits.is_an_upload], waits.end_us[~waits.is_an_upload])
+    syncs = Intervals.between(
+        waits.start_us[~waits.is_an_upload], waits.end_us[~waits.is_an_upload]
+    )
     rows += [(time_us, 3, marks.SYNC, 0, 2) for time_us in (syncs & window).start_us]
     return sorted(rows)
 
@@ -121,33 +122,33 @@ def _timeline(feed, turns, waits):
 
 def replay(trace):
     feed = Feed(trace, int(trace.work.device[0]))
-    turns, waits = find_turns(feed), find_waits(feed)
+    turns, waits = find_step_ends(feed), find_waits(feed)
     timeline, device_us = _timeline(feed, turns, waits)
     process = Process(
         1, "host", 0, 0, device="cuda:0", timelines=[timeline], lines={1: None, 2: None}
     )
     _, its_turns = trainer_of(process)
     never = np.zeros(len(timeline), dtype=bool)
-    ledger = Ledger(process, timeline, its_turns, find_steps(timeline, its_turns, never), never)
-    idle = Idle(ledger)
+    table = StepTable(process, timeline, its_turns, find_steps(timeline, its_turns, never), never)
+    idle = DeviceIdle(table)
 
     def spans(segments):
-        rows = np.flatnonzero((segments & ledger.in_steady)[:-1])
-        return Spans.between(device_us[rows], device_us[rows + 1])
+        rows = np.flatnonzero((segments & table.in_steady)[:-1])
+        return Intervals.between(device_us[rows], device_us[rows + 1])
 
-    window = spans(ledger.in_steady)
+    window = spans(table.in_steady)
     causes = charge_idle(feed, window, waits, repeats=True).causes
     # Neither method can tell the microseconds between queued kernels from work.
     gaps = window - feed.busy - causes["between_kernels"] - causes["unrecorded"]
 
     def share(time_us, segments):
-        return float(time_us[segments & ledger.in_steady].sum() / ledger.steady_us)
+        return float(time_us[segments & table.in_steady].sum() / table.steady_us)
 
     in_the_model = idle_between_kernels(
         *(share(idle.bound_us, at) for at in (idle.starved, idle.unclear))
     )
     live = Shares(
-        share(ledger.duration_us, ledger.phase == phases.INPUT),
+        share(table.duration_us, table.phase == phases.INPUT),
         in_the_model,
         in_the_model + share(idle.estimate_us, ~idle.in_model),
     )
@@ -155,4 +156,4 @@ def replay(trace):
     *truth, unrecorded = (each.total_us / window.total_us for each in totals)
     with mock.patch("whyidle.rules.incomplete.FEWEST_TIMED_STEPS", 1):
         verdict = diagnose(Run(status="complete", processes=[process]))["verdict"]["kind"]
-    return Replay(ledger.timed_count, live, Shares(*truth), unrecorded, verdict)
+    return Replay(table.timed_count, live, Shares(*truth), unrecorded, verdict)

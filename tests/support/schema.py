@@ -5,7 +5,7 @@ import re
 
 import msgspec
 
-from whyidle.model.report import SCHEMA_VERSION, Report
+from whyidle.model.summary import SCHEMA_VERSION, Report
 
 
 def schema():

@@ -12,7 +12,7 @@ import whyidle
 from support import forking
 from support.jobs import HAS_SIMULATOR, PRELUDE
 from whyidle.model.run import Run
-from whyidle.readers.run_folder import read_run
+from whyidle.readers.run.folder import read_run
 from whyidle.rules.diagnose import diagnose
 
 
@@ -92,7 +92,7 @@ def _answer(request):
 if __name__ == "__main__":
     import torch._dynamo  # noqa: F401  (Slow, so done once and not in each child.)
 
-    from whyidle.probe import frames
+    from whyidle.probe.stacks import frames
 
     for module in (forking.__file__, __file__):
         frames.declare_library(module, "whyidle/tests")

@@ -5,8 +5,8 @@ import tempfile
 
 import pytest
 
-from whyidle.launch.trial import landlock
-from whyidle.launch.trial.guards import Guards, why_not
+from whyidle.tune.sandbox import landlock
+from whyidle.tune.sandbox.guards import Guards, why_not
 
 FULL_LOCK = Guards(True, landlock.is_available(), has_own_network=True, is_offline=True)
 with tempfile.TemporaryDirectory() as _scratch:

@@ -6,11 +6,12 @@ The sampler's thread is replaced by a sample at every tick of that clock, so res
 import torch
 
 from support.jobs import HAS_SIMULATOR
-from whyidle import marks
-from whyidle.probe import frames, procfs
-from whyidle.probe import sampler as sampling
+from whyidle.journal import marks
+from whyidle.probe.metadata import procfs
 from whyidle.probe.recorder import recorder
-from whyidle.probe.sampler import sampler
+from whyidle.probe.stacks import frames
+from whyidle.probe.stacks import sampler as sampling
+from whyidle.probe.stacks.sampler import sampler
 
 __all__ = ["Net", "block", "collect", "compute", "learn", "simulator", "spend", "wait_for_a_core"]
 

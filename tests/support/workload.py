@@ -43,7 +43,7 @@ class Simulated:
         from support import simulator
         from whyidle.probe.hooks import graphs
         from whyidle.probe.recorder import recorder
-        from whyidle.probe.sampler import sampler
+        from whyidle.probe.stacks.sampler import sampler
 
         self.stream = stream = simulator.stream
         stream.clock = simulator.VirtualClock()

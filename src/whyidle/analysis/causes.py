@@ -6,23 +6,29 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from whyidle import marks
-from whyidle.analysis import phases, recognise
-from whyidle.analysis.awaiting import find_awaiting
-from whyidle.analysis.copies import Copies, slowest_copies
-from whyidle.analysis.course import chart_course
-from whyidle.analysis.hotspots import Hotspot, Weights, hottest, where_of
-from whyidle.analysis.idle import Idle
-from whyidle.analysis.ledger import Ledger
-from whyidle.analysis.loading import Loading, measure_loading
-from whyidle.analysis.profile import Profile
-from whyidle.analysis.residual import Part, find_parts
-from whyidle.analysis.sorter import BATCHES
-from whyidle.analysis.stalls import Stall, find_stalls, sampled_waits_ms
-from whyidle.analysis.steady import Steady
-from whyidle.analysis.surprises import Recompiles, Shapes, find_recompiles, find_shapes
-from whyidle.analysis.trends import Slowdown, find_slowdown
-from whyidle.model.charts import Course
+from whyidle.analysis.loader.waits import LoaderWaits, measure_loader_waits
+from whyidle.analysis.stacks import classify
+from whyidle.analysis.stacks.classify import BATCHES
+from whyidle.analysis.stacks.host_work import HostWork, find_host_work
+from whyidle.analysis.stacks.hotspots import Hotspot, Weights, hottest, where_of
+from whyidle.analysis.stacks.request_waits import find_request_waits
+from whyidle.analysis.stacks.samples import StackSamples
+from whyidle.analysis.steps import phases
+from whyidle.analysis.steps.device_idle import DeviceIdle
+from whyidle.analysis.steps.recompiles import Recompiles, Shapes, find_recompiles, find_shapes
+from whyidle.analysis.steps.steady_state import SteadyState
+from whyidle.analysis.steps.step_chart import chart_steps
+from whyidle.analysis.steps.step_table import StepTable
+from whyidle.analysis.steps.transfers import (
+    CopyCost,
+    SyncCost,
+    find_sync_costs,
+    sampled_waits_ms,
+    slowest_copies,
+)
+from whyidle.analysis.steps.trends import Slowdown, find_slowdown
+from whyidle.journal import marks
+from whyidle.model.charts import StepChart
 from whyidle.model.run import Floats, Mask, Process
 
 
@@ -40,11 +46,11 @@ class Overlap:
 @dataclass(frozen=True)
 class Causes:
     sample_count: int
-    parts: list[Part]
-    loading: Loading | None
+    parts: list[HostWork]
+    loading: LoaderWaits | None
     overlap: Overlap | None  # None on the host's clock.
-    stalls: list[Stall]
-    copies: Copies | None
+    stalls: list[SyncCost]
+    copies: CopyCost | None
     slowdown: Slowdown | None
     recompiles: Recompiles | None
     shapes: Shapes
@@ -53,42 +59,42 @@ class Causes:
     model_lines: list[tuple[Hotspot, float]]  # With each one's milliseconds, on the host's clock.
     anomaly_ms: float | None  # None while anomaly detection is off.
     autocast: bool
-    course: Course
+    course: StepChart
     idle_ms: float  # The part of the residual in which a server waits for a request.
     idle_share: float | None  # The same, as a share of the time between calls of generate().
 
 
-def find_causes(ledger: Ledger, process: Process, steady: Steady) -> Causes:
-    idle = Idle(ledger)
-    profile = Profile(ledger, idle)
-    awaiting = find_awaiting(ledger, profile, process)
+def find_causes(table: StepTable, process: Process, steady: SteadyState) -> Causes:
+    idle = DeviceIdle(table)
+    profile = StackSamples(table, idle)
+    awaiting = find_request_waits(table, profile, process)
     return Causes(
-        course=chart_course(ledger, idle, profile, process),
+        course=chart_steps(table, idle, profile, process),
         idle_ms=awaiting.residual_share * steady.phases_ms["residual"],
         idle_share=awaiting.between_requests_share,
         sample_count=len(profile.segment),
-        parts=find_parts(ledger, idle, profile, process, awaiting.samples),
-        loading=measure_loading(ledger, profile, process, steady.loader),
-        overlap=None if ledger.device is None else _overlap(ledger, idle, profile),
-        stalls=find_stalls(ledger, idle, profile, process),
-        copies=slowest_copies(ledger, process),
-        slowdown=find_slowdown(ledger, profile),
-        recompiles=find_recompiles(ledger, process),
-        shapes=find_shapes(ledger, process),
+        parts=find_host_work(table, idle, profile, process, awaiting.samples),
+        loading=measure_loader_waits(table, profile, process, steady.loader),
+        overlap=None if table.device is None else _overlap(table, idle, profile),
+        stalls=find_sync_costs(table, idle, profile, process),
+        copies=slowest_copies(table, process),
+        slowdown=find_slowdown(table, profile),
+        recompiles=find_recompiles(table, process),
+        shapes=find_shapes(table, process),
         input_spot=hottest(profile.weights((profile.phase == phases.INPUT) & profile.working)),
         forward_spot=hottest(profile.weights((profile.phase == phases.FORWARD) & profile.working)),
-        model_lines=_model_lines(ledger, profile) if process.world_size else [],
-        anomaly_ms=_anomaly_ms(ledger, profile),
-        autocast=process.settings.autocast or bool(profile.where(recognise.uses_autocast).any()),
+        model_lines=_model_lines(table, profile) if process.world_size else [],
+        anomaly_ms=_anomaly_ms(table, profile),
+        autocast=process.settings.autocast or bool(profile.where(classify.uses_autocast).any()),
     )
 
 
-def hand_made_batches(steady: Steady, causes: Causes) -> Part | None:
+def hand_made_batches(steady: SteadyState, causes: Causes) -> HostWork | None:
     made = (part for part in causes.parts if part.cause == BATCHES)
     return None if steady.loader else next(made, None)
 
 
-def with_hand_made_batches(steady: Steady, causes: Causes) -> Steady:
+def with_hand_made_batches(steady: SteadyState, causes: Causes) -> SteadyState:
     """With no loader to time, the sampled share of the code that feeds the model is input."""
     part = hand_made_batches(steady, causes)
     if part is None:
@@ -101,13 +107,13 @@ def with_hand_made_batches(steady: Steady, causes: Causes) -> Steady:
     return replace(steady, phases_ms=phases_ms, host_input_ms=steady.host_input_ms + part.host_ms)
 
 
-def _overlap(ledger: Ledger, idle: Idle, profile: Profile) -> Overlap:
+def _overlap(table: StepTable, idle: DeviceIdle, profile: StackSamples) -> Overlap:
     at = profile.segment
     host_us = np.maximum(idle.host_us[at], 1)
 
     def less_hidden_waits_ms(time_us: Floats, segments: Mask) -> float:
-        waits_ms = sampled_waits_ms(ledger, profile, time_us[at] * segments[at] / host_us)
-        return max(ledger.mean(time_us, segments) / 1000 - waits_ms, 0)
+        waits_ms = sampled_waits_ms(table, profile, time_us[at] * segments[at] / host_us)
+        return max(table.mean(time_us, segments) / 1000 - waits_ms, 0)
 
     working_us = idle.host_us - idle.waited_us
     return Overlap(
@@ -119,23 +125,23 @@ def _overlap(ledger: Ledger, idle: Idle, profile: Profile) -> Overlap:
     )
 
 
-def _model_lines(ledger: Ledger, profile: Profile) -> list[tuple[Hotspot, float]]:
-    if ledger.device is not None:
+def _model_lines(table: StepTable, profile: StackSamples) -> list[tuple[Hotspot, float]]:
+    if table.device is not None:
         return []  # The host is blocked wherever the device's queue happens to fill.
     by_line: dict[str | None, Weights] = {}
     for pair in profile.weights(np.isin(profile.phase, phases.IN_THE_MODEL)):
         by_line.setdefault(where_of(pair[0]), []).append(pair)
     lines = [
-        (spot, ledger.per_step_ms(sum(time_us for _, time_us in weights)))
+        (spot, table.per_step_ms(sum(time_us for _, time_us in weights)))
         for weights in by_line.values()
         if (spot := hottest(weights)) and spot.where
     ]
     return sorted(lines, key=lambda pair: -pair[1])
 
 
-def _anomaly_ms(ledger: Ledger, profile: Profile) -> float | None:
-    backward = ledger.timeline.begins(marks.BACKWARD) & ledger.in_steady
-    checked = backward & ledger.timeline.has(marks.ANOMALY_MODE)
+def _anomaly_ms(table: StepTable, profile: StackSamples) -> float | None:
+    backward = table.timeline.begins(marks.BACKWARD) & table.in_steady
+    checked = backward & table.timeline.has(marks.ANOMALY_MODE)
     if np.count_nonzero(checked) * 2 <= np.count_nonzero(backward):
         return None
-    return ledger.per_step_ms(profile.own_us[profile.where(recognise.captures_a_traceback)].sum())
+    return table.per_step_ms(profile.own_us[profile.where(classify.captures_a_traceback)].sum())

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyidle.analysis.course import stretch_starts
-from whyidle.analysis.team import Team
-from whyidle.model.charts import MOST_POINTS, Heat, Readings
-from whyidle.model.report import Report
+from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.steps.step_chart import stretch_starts
+from whyidle.model.charts import MOST_POINTS, RankHeatmap, Readings
 from whyidle.model.run import Gpu, Series
 from whyidle.model.serving import Scrape
+from whyidle.model.summary import Report
 from whyidle.units import ranks
 
 MOST_GPUS, MOST_ROWS, MOST_COLUMNS = 8, 128, 200
@@ -80,14 +80,14 @@ def chart_sides(before: list[Report], after: list[Report]) -> list[Readings]:
     return [Readings(title, list(map(float, range(101))), lines)] if lines else []
 
 
-def chart_ranks(team: Team | None) -> Heat | None:
-    if team is None or team.comparison is None or len(team.accounts) < 2:
+def chart_ranks(group: RankGroup | None) -> RankHeatmap | None:
+    if group is None or group.comparison is None or len(group.rank_stats) < 2:
         return None
-    own_ms = team.comparison.own_ms
+    own_ms = group.comparison.own_ms
     rows = stretch_starts(own_ms.shape[0], MOST_ROWS)
     own_ms = np.maximum.reduceat(own_ms, stretch_starts(own_ms.shape[1], MOST_COLUMNS), axis=1)
     groups = np.split(np.arange(len(own_ms)), rows[1:])
-    return Heat(
-        [ranks(map(team.rank_of, group.tolist())) for group in groups],
+    return RankHeatmap(
+        [ranks(map(group.rank_of, row.tolist())) for row in groups],
         np.maximum.reduceat(own_ms, rows).round(2).tolist(),
     )

@@ -7,7 +7,7 @@ import importlib
 import sys
 
 import whyidle
-from whyidle.cli.messages import Parser
+from whyidle.cli.output import Parser
 
 COMMANDS = {
     "run": "run a job unedited, and say why it is slow",

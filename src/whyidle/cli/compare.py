@@ -8,14 +8,14 @@ from pathlib import Path
 
 from whyidle.analysis.charts import chart_sides
 from whyidle.cli.arguments import add_html, add_price, amount
-from whyidle.cli.messages import Parser, say, showing_progress, write, write_page
+from whyidle.cli.output import Parser, say, showing_progress, write, write_page
+from whyidle.compare.verdict import compare
 from whyidle.model.run import UnreadableError
+from whyidle.pipeline import priced, report_on, runs_in
 from whyidle.render.comparison import render_comparison, render_comparison_as_markdown
 from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_comparison_as_html
 from whyidle.render.style import Style
-from whyidle.reports import priced, report_on, runs_in
-from whyidle.rules.compare.verdict import compare
 
 USAGE = """whyidle compare [OPTIONS] BEFORE AFTER
        whyidle compare [OPTIONS] BEFORE... --vs AFTER..."""

@@ -6,11 +6,11 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from whyidle.cli.messages import Parser, say
+from whyidle.cli.output import Parser, say
 from whyidle.escaping import printable
-from whyidle.launch.folder import default_folder
 from whyidle.launch.job import run_job
 from whyidle.launch.recording import Recording
+from whyidle.launch.run_folder import default_folder
 from whyidle.launch.signals import Relay, exit_as
 
 
@@ -26,7 +26,7 @@ def main(words: list[str]) -> int:
         return 2
 
     relay = Relay()  # Before NumPy starts its threads.
-    from whyidle import reports
+    from whyidle import pipeline
     from whyidle.model.charts import Charts
     from whyidle.render.side_by_side import render_side_by_side
     from whyidle.render.style import Style
@@ -42,8 +42,8 @@ def main(words: list[str]) -> int:
             if returncode:
                 return exit_as(returncode)
             charts = Charts()
-            found[f"{speed} input"] = report = reports.report_on(recording.folder, charts=charts)
-            reports.save(report, charts, recording.folder)
+            found[f"{speed} input"] = report = pipeline.report_on(recording.folder, charts=charts)
+            pipeline.save(report, charts, recording.folder)
     except OSError as error:
         say(f"cannot write to {error.filename or out} ({error.strerror}); try another --out")
         return 2

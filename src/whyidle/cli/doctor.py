@@ -6,11 +6,11 @@ import json
 import sys
 from pathlib import Path
 
-from whyidle.cli.messages import Parser, say, write
-from whyidle.launch.inventory import take_inventory
+from whyidle.cli.output import Parser, say, write
+from whyidle.doctor.checks import checks_of
+from whyidle.doctor.inventory import take_inventory
 from whyidle.render.checks import render_checks
 from whyidle.render.style import Style
-from whyidle.rules.doctor import checks_of
 
 
 def main(words: list[str]) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from whyidle import exports
-from whyidle.cli.messages import Parser, say, show, would_be_lost, write
+from whyidle.cli.output import Parser, say, show, would_be_lost, write
+from whyidle.export import formats
 from whyidle.model.run import UnreadableError
-from whyidle.reports import SUMMARY_JSON, save_whole
+from whyidle.pipeline import SUMMARY_JSON, save_whole
 
 FILES = {"perfetto": "timeline.json", "prometheus": "metrics.prom", "bundle": "bundle.zip"}
 
@@ -30,9 +30,9 @@ def main(words: list[str]) -> int:
     out, name, contents = options.out, FILES[options.to], ""
     try:
         if options.to == "bundle":
-            data, contents = exports.bundle(options.run, options.keep_names)
+            data, contents = formats.bundle(options.run, options.keep_names)
         else:
-            data = getattr(exports, options.to)(options.run)
+            data = getattr(formats, options.to)(options.run)
         if str(out) == "-" or (out is None and options.to == "prometheus"):
             sys.stdout.buffer.write(data) if contents else write(data.decode())
             return 0

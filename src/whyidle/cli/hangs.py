@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from whyidle import journal
-from whyidle.cli.messages import say, show
+from whyidle.cli.output import say, show
 from whyidle.launch.command import own_python
-from whyidle.model.report import Finding
+from whyidle.model.summary import Finding
 
 LOOK_EVERY_S = 1.0
 MOST_TIME_SHARE = 0.1  # Reading a large run takes a while.
@@ -71,8 +71,8 @@ def _read_apart(folder: Path) -> tuple[Finding | None, float]:
 
 def main(folder: str) -> None:
     """Print the run's current hang, if any, and the CPU seconds that finding it took."""
-    from whyidle import reports
+    from whyidle import pipeline
 
     began_s = time.process_time()
-    hang = reports.hang_in(Path(folder))
+    hang = pipeline.hang_in(Path(folder))
     print(json.dumps([hang, time.process_time() - began_s]))

@@ -6,16 +6,16 @@ import sys
 from pathlib import Path
 
 from whyidle.cli.arguments import add_html, add_price, positive
-from whyidle.cli.messages import Parser, say, showing_progress, write, write_page
+from whyidle.cli.output import Parser, say, showing_progress, write, write_page
 from whyidle.model.charts import Charts
 from whyidle.model.log import Layout
 from whyidle.model.run import UnreadableError
+from whyidle.pipeline import priced, report_on
 from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_html
 from whyidle.render.markdown import render_markdown
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
-from whyidle.reports import priced, report_on
 
 
 def main(words: list[str]) -> int:

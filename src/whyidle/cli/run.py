@@ -7,15 +7,16 @@ import contextlib
 import sys
 from pathlib import Path
 
-from whyidle import journal, marks
+from whyidle import journal
 from whyidle.cli.arguments import add_price, own_and_the_jobs, positive
 from whyidle.cli.hangs import announcing_hangs
-from whyidle.cli.messages import Parser, say, show
+from whyidle.cli.output import Parser, say, show
 from whyidle.escaping import printable
+from whyidle.journal import marks
 from whyidle.launch.command import job_command, job_name, torchrun_command
 from whyidle.launch.job import CannotStartError, run_job
 from whyidle.launch.recording import Recording
-from whyidle.launch.siblings import job_key
+from whyidle.launch.run_folder import job_key
 from whyidle.launch.signals import Relay, exit_as
 
 USAGE = """whyidle run [OPTIONS] script.py [ARGS]
@@ -136,17 +137,17 @@ def _report(recording: Recording, price_per_hour: float | None) -> None:
         say(f"another node or task of this job writes the report to {folder}")
         return
 
-    from whyidle import reports  # Only now, so that NumPy does not delay the job's start.
+    from whyidle import pipeline  # Only now, so that NumPy does not delay the job's start.
     from whyidle.model.charts import Charts
     from whyidle.render.style import Style
     from whyidle.render.text import render_text
 
     charts = Charts()
-    report = reports.priced(reports.report_on(folder, charts=charts), price_per_hour)
+    report = pipeline.priced(pipeline.report_on(folder, charts=charts), price_per_hour)
     if recording.is_superseded(report["status"]):
         return
     try:
-        saved = reports.save(report, charts, folder)
+        saved = pipeline.save(report, charts, folder)
     except OSError as error:
         saved = f"Not saved in {folder}: {error.strerror}"
     show(f"\n{render_text(report, Style.of(sys.stderr))}{printable(saved)}\n")

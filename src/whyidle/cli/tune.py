@@ -14,18 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from whyidle.cli.arguments import own_and_the_jobs, time_span
-from whyidle.cli.messages import Parser, say, show, write
+from whyidle.cli.output import Parser, say, show, write
 from whyidle.escaping import printable
 from whyidle.launch.command import job_command
-from whyidle.launch.trial import landlock
-from whyidle.launch.trial.guards import Guards, why_not
-from whyidle.launch.trial.running import CrashedError, FailedError, TooSlowError, bounds_of
 from whyidle.render.data import render_json
 from whyidle.render.style import Style, paragraph
 from whyidle.render.tuning import render_tuning
-from whyidle.tune.measure import Job
+from whyidle.tune.sandbox import landlock
+from whyidle.tune.sandbox.guards import Guards, why_not
+from whyidle.tune.sandbox.scratch import CrashedError, FailedError, TooSlowError, bounds_of
 from whyidle.tune.search import tune
-from whyidle.tune.series import Progress, Series
+from whyidle.tune.trial import Job
+from whyidle.tune.trial_log import Progress, TrialLog
 from whyidle.units import duration
 
 USAGE = """whyidle tune [OPTIONS] script.py [ARGS]
@@ -106,7 +106,7 @@ def main(words: list[str]) -> int:
             return 2
         show("\n".join(paragraph("whyidle: ", _notice(guards, named))) + "\n")
         with bounds_of(guards, named, refusals.tell) as bounds, _showing_trials() as progress:
-            series = Series(Job(command, bounds), options.budget, progress)
+            series = TrialLog(Job(command, bounds), options.budget, progress)
             tuning = tune(series, options.numerics)
     except FailedError as error:
         assert guards

@@ -12,18 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from whyidle.cli.arguments import add_price, port, time_span
-from whyidle.cli.messages import Parser, say, write
-from whyidle.cli.screen import Lines, display_on
-from whyidle.launch.scraping import ScrapeError
-from whyidle.live.idleness import Idleness
-from whyidle.live.machine import ThisMachine
-from whyidle.live.subjects import Subject, WatchedMachine, WatchedRun, WatchedServer
-from whyidle.live.web import USUAL_PORT, Website, open_website
+from whyidle.cli.output import Parser, say, write
+from whyidle.launch.samplers.server import ScrapeError
 from whyidle.model.run import UnreadableError
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 from whyidle.units import duration
+from whyidle.watch.machine import ThisMachine
+from whyidle.watch.screen import Lines, display_on
+from whyidle.watch.targets import Subject, WatchedMachine, WatchedRun, WatchedServer
+from whyidle.watch.web import USUAL_PORT, Website, open_website
+from whyidle.watch.when_idle import Idleness
 
 LOOK_EVERY_S, LINE_EVERY_S = 1, 5
 MOST_TIME_SHARE = 0.1  # Of one core, however many ranks there are.

@@ -7,7 +7,7 @@ import subprocess
 
 from whyidle.launch.recording import Recording
 from whyidle.launch.signals import Relay, Supervisor
-from whyidle.probe.output import warn
+from whyidle.probe.writer import warn
 
 
 class CannotStartError(Exception):

@@ -9,11 +9,11 @@ import threading
 import time
 from pathlib import Path
 
-from whyidle import journal, marks, probe
-from whyidle.journal import Notes
+from whyidle import journal, probe
+from whyidle.journal import Notes, marks
 from whyidle.launch.command import BOOT
-from whyidle.launch.folder import FINISHED, claim, default_folder, wins
-from whyidle.launch.sampling import Samplers
+from whyidle.launch.run_folder import FINISHED, claim, default_folder, wins
+from whyidle.launch.samplers.threads import Samplers
 from whyidle.probe import membership
 
 SIBLINGS_WAIT_S = 8

@@ -21,7 +21,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from whyidle.launch import linux, witness
+from whyidle.launch import linux, signal_monitor
 
 RELAYED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 # Schedulers signal a job's processes one by one.
@@ -143,13 +143,13 @@ def _stop_ourselves(number: int) -> None:
 
 
 class _Witness:
-    """The launcher's side of `witness.py`. If that cannot start, every signal is passed on."""
+    """The launcher's side of `signal_monitor.py`. If it cannot start, each signal is passed on."""
 
     def __init__(self, job_pid: int, command: list[str]) -> None:
         self._got_s: dict[int, float] = {}
         self._process: subprocess.Popen[bytes] | None = None
         with contextlib.suppress(OSError):
-            source = Path(witness.__file__).read_text(encoding="utf-8")
+            source = Path(signal_monitor.__file__).read_text(encoding="utf-8")
             # With the job's words and not our name in its command line, `pkill -f train.py`
             # finds it as it finds the job, and `pkill -f whyidle` does not.
             self._process = subprocess.Popen(
@@ -164,11 +164,11 @@ class _Witness:
 
     def listen(self) -> None:
         """Learn which signals the witness has had since it was last asked."""
-        self._tell(witness.PING)
+        self._tell(signal_monitor.PING)
         output = self._process and self._process.stdout
         while output and select.select([output], [], [], WITNESS_ANSWER_S)[0]:
             byte = output.read(1)
-            if byte in (witness.PING, b""):
+            if byte in (signal_monitor.PING, b""):
                 break
             self._got_s[byte[0]] = time.monotonic()
 
@@ -178,9 +178,9 @@ class _Witness:
     @contextlib.contextmanager
     def expecting_a_stop(self) -> Iterator[None]:
         """Say that the launcher is about to stop only because the job has."""
-        self._tell(witness.FOLLOWS_THE_JOB)
+        self._tell(signal_monitor.FOLLOWS_THE_JOB)
         yield
-        self._tell(witness.RUNS_AGAIN)
+        self._tell(signal_monitor.RUNS_AGAIN)
 
     def resume(self) -> None:
         """Continue it, in case the whole group was stopped."""

@@ -23,7 +23,7 @@ class Slice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Course:
+class StepChart:
     """Each point is a stretch of steps."""
 
     host: str
@@ -45,7 +45,7 @@ class Readings:
 
 
 @dataclass(frozen=True)
-class Heat:
+class RankHeatmap:
     """Each rank's own work in a step. A cell that stands for several holds the longest."""
 
     rows: list[str]
@@ -54,7 +54,7 @@ class Heat:
 
 @dataclass
 class Charts:
-    course: Course | None = None
+    step_chart: StepChart | None = None
     readings: list[Readings] = field(default_factory=list)
-    heat: Heat | None = None
+    heat: RankHeatmap | None = None
     source: dict[int, str] = field(default_factory=dict)  # Around the verdict's line, by number.

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from whyidle.model.charts import Charts
-from whyidle.model.report import Report
+from whyidle.model.summary import Report
 
 SPAN_S = 120
 
 
 @dataclass(frozen=True)
-class Dial:
+class LatestReadings:
     """A GPU, a host or a server."""
 
     latest: dict[str, float]  # Less what is unknown or stale.
@@ -27,9 +27,9 @@ class View:
     report: Report
     charts: Charts
     name: str
-    gpus: list[Dial]
-    host: Dial | None
-    server: Dial | None
+    gpus: list[LatestReadings]
+    host: LatestReadings | None
+    server: LatestReadings | None
     span_s: float | None  # What the report covers. None if that is the whole run.
     stepless_s: float | None  # The time since the last step, if that is unusually long.
     is_at_work: bool = False  # The job or server, whatever its GPUs do.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from whyidle.model.report import Gap, Topology
 from whyidle.model.run import Gpu, Series
+from whyidle.model.summary import Gap, Topology
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Log:
 
 
 @dataclass(frozen=True)
-class Foreign:
+class TraceMLSummary:
     """Another tool's summary of a run."""
 
     format: str

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from whyidle import marks
-from whyidle.model.report import Gap, Status
+from whyidle.journal import marks
 from whyidle.model.serving import Scrape
 from whyidle.model.stack import Frame, Stack
+from whyidle.model.summary import Gap, Status
 
 Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.float64]
@@ -62,7 +62,7 @@ class Fetches:
 
 
 @dataclass(frozen=True)
-class Forgotten:
+class Trimmed:
     """What came before a timeline's first mark. A live view keeps only the latest marks."""
 
     steps: int = 0
@@ -85,7 +85,7 @@ class Timeline:
     samples: Samples | None = None
     fetches: Fetches | None = None
     lane: int = 0
-    forgotten: Forgotten = Forgotten()
+    trimmed: Trimmed = Trimmed()
 
     def __len__(self) -> int:
         return len(self.code)
@@ -143,7 +143,7 @@ class Loader:
 class Worker:
     fetches: Fetches
     samples: Samples | None
-    vitals: Series | None
+    usage: Series | None
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ class Process:
     new_shapes_us: list[int] = field(default_factory=list)  # The model met an input shape.
     recompiles: list[Recompile] = field(default_factory=list)
     settings: Settings = Settings()
-    vitals: Series | None = None
+    usage: Series | None = None
     world_size: int | None = None  # Known if it joined a process group of several ranks.
     joined_unix_s: float | None = None
     left_unix_s: float | None = None

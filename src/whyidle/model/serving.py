@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from whyidle.model.report import Gap, Latency, Serving
+from whyidle.model.summary import Gap, Latency, Serving
 
 GAUGES = ("running", "waiting", "kv_cache", "started_unix_s", "busy_slots", "retracted")
 
@@ -23,7 +23,7 @@ class Scrape:
 
 
 @dataclass
-class Served:
+class ServerFile:
     """A file of scrapes, or of a load generator's results."""
 
     format: str

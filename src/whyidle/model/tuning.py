@@ -3,7 +3,7 @@
 from typing import Literal, TypedDict
 
 from whyidle.changes import Changes
-from whyidle.model.report import Finding
+from whyidle.model.summary import Finding
 
 Stage = Literal["baseline", "ceiling", "candidate", "run-off", "confirmation"]
 

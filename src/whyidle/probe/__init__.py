@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from whyidle.probe.imports import when_imported
+from whyidle.probe.import_hook import when_imported
 
 FOLDER_VARIABLE = "WHYIDLE_RUN"
 HANG_VARIABLE = "WHYIDLE_HANG_AFTER_S"

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
-from whyidle.probe.output import warn
 from whyidle.probe.recorder import recorder
+from whyidle.probe.writer import warn
 
 T = TypeVar("T")
 

@@ -10,9 +10,10 @@ import time
 from _thread import get_ident, get_native_id
 from typing import Any, Protocol
 
-from whyidle import journal, marks
-from whyidle.probe.output import Output
-from whyidle.probe.stillness import Stillness
+from whyidle import journal
+from whyidle.journal import marks
+from whyidle.probe.pause_signal import Stillness
+from whyidle.probe.writer import Output
 
 
 class Events(Protocol):

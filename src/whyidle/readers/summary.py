@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import cast
 
-from whyidle.model.log import Foreign
-from whyidle.model.report import SCHEMA_VERSION, Report
-from whyidle.readers.source import Source
+from whyidle.model.log import TraceMLSummary
+from whyidle.model.summary import SCHEMA_VERSION, Report
+from whyidle.readers.stream import Source
 from whyidle.readers.traceml import is_tracemls, read_traceml
 
 LARGEST_BYTES = 64 << 20
@@ -19,7 +19,7 @@ def _sane(text: str) -> float:
     return value
 
 
-def read_summary(source: Source) -> Report | Foreign:
+def read_summary(source: Source) -> Report | TraceMLSummary:
     import msgspec  # Here, so that running a job does not pay for the import.
 
     data = b"".join(source.chunks("a summary", LARGEST_BYTES))

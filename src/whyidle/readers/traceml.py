@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from whyidle.model.log import Foreign
+from whyidle.model.log import TraceMLSummary
 
 _PHASES = {
     "input": "input_wait_ms",
@@ -29,9 +29,9 @@ def _number(fields: Any, path: str) -> float | None:
     return float(value) if is_usable else None
 
 
-def read_traceml(fields: dict[str, Any]) -> Foreign:
+def read_traceml(fields: dict[str, Any]) -> TraceMLSummary:
     means = _at(fields, "step_time.global.average")
-    return Foreign(
+    return TraceMLSummary(
         format="a TraceML summary",
         has_failed=_at(fields, "run_context.run.status") not in (None, "completed"),
         kind=str(_at(fields, "primary_diagnosis.kind") or "INCOMPLETE_DATA"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from whyidle.model.comparison import Comparison
-from whyidle.model.report import PHASES
+from whyidle.model.summary import PHASES
 from whyidle.render.markdown import escaped
 from whyidle.render.style import Style, paragraph, title
 from whyidle.units import count, milliseconds, money, number, size

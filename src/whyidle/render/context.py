@@ -6,7 +6,14 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import cast
 
-from whyidle.model.report import Bill, GpuReadings, HostReadings, Report, Stages, working_util_pct
+from whyidle.model.summary import (
+    GpuReadings,
+    HostReadings,
+    Report,
+    RunCost,
+    Stages,
+    working_util_pct,
+)
 from whyidle.units import GIB, count, duration, money, number
 
 
@@ -27,7 +34,7 @@ def context_of(report: Report) -> list[tuple[str, str]]:
     return [(name, text) for name, text in texts.items() if text]
 
 
-def cost_text(bill: Bill | None) -> str:
+def cost_text(bill: RunCost | None) -> str:
     if bill is None:
         return ""
     if bill["total"] is None or bill["hours"] is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 
-from whyidle.model.report import Report
+from whyidle.model.summary import Report
 
 
 def render_json(result: Mapping[str, object]) -> str:

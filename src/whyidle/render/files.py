@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from whyidle.escaping import printable
-from whyidle.model.report import Copies, Input, TracedDevice, TraceSummary
+from whyidle.model.summary import Copies, Input, TracedDevice, TraceSummary
 from whyidle.render.style import WIDTH, paragraph
 from whyidle.units import count, microseconds, number, size
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from whyidle.model.report import Finding, Report
+from whyidle.model.summary import Finding, Report
 from whyidle.render.style import WIDTH, Style, paragraph, title
 from whyidle.units import duration, money, ranks
 

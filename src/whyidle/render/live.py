@@ -43,7 +43,7 @@ def render_screen(view: View, style: Style, width: int, height: int) -> list[str
 
 
 def _panels(view: View, style: Style, width: int, rows: int) -> list[list[str]]:
-    has_two_columns = width >= TWO_COLUMNS_FROM and bool(view.charts.course or view.server)
+    has_two_columns = width >= TWO_COLUMNS_FROM and bool(view.charts.step_chart or view.server)
     width = (width - GUTTER) // 2 if has_two_columns else width
     work = [panels.work(view, style, width), panels.ranks(view.report, style, width, rows)]
     machine = [panels.gpus(view.gpus, style, width, rows) + panels.host(view.host, style, width)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from whyidle.escaping import printable
-from whyidle.model.report import Report
+from whyidle.model.summary import Report
 from whyidle.render.findings import facts_of
 from whyidle.render.style import Style, title
 from whyidle.render.text import render_text

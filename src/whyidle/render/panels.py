@@ -5,8 +5,8 @@ from __future__ import annotations
 from statistics import fmean
 
 from whyidle.escaping import printable
-from whyidle.model.live import Dial, View
-from whyidle.model.report import PHASES, Rank, Report
+from whyidle.model.live import LatestReadings, View
+from whyidle.model.summary import PHASES, Rank, Report
 from whyidle.render.cells import fitted, sparkline
 from whyidle.render.serving import latency_rows
 from whyidle.render.style import Style
@@ -25,12 +25,14 @@ def _bar(style: Style, share: float, label: str, width: int, colour: str) -> str
 def work(view: View, style: Style, width: int) -> list[str]:
     if view.server:
         return _server(view, view.server, style, width)
-    steps, course = view.report["steps"], view.charts.course
-    if not (mean_ms := steps["time_ms"]["mean"]) or not course:
+    steps, step_chart = view.report["steps"], view.charts.step_chart
+    if not (mean_ms := steps["time_ms"]["mean"]) or not step_chart:
         return []
     label = f"{'Step':<12}{milliseconds(mean_ms):>10}       "
-    warm = len(course.events.get("warm-up", ()))
-    chart = sparkline(course.slowest_ms[warm:], min(width - len(label), LONGEST_CHART), style, max)
+    warm = len(step_chart.events.get("warm-up", ()))
+    chart = sparkline(
+        step_chart.slowest_ms[warm:], min(width - len(label), LONGEST_CHART), style, max
+    )
     lines = [label + chart]
     for name in PHASES:
         if (time_ms := steps["phases_ms"].get(name) or 0) >= SMALLEST_SHARE * mean_ms:
@@ -42,7 +44,7 @@ def work(view: View, style: Style, width: int) -> list[str]:
     return [*lines, style.paint(f"  {', '.join(facts)}", "quiet")]
 
 
-def server_facts(server: Dial) -> list[str]:
+def server_facts(server: LatestReadings) -> list[str]:
     latest = server.latest
     facts = [f"{latest[name]:.0f} {name}" for name in ("running", "waiting") if name in latest]
     facts += [f"KV cache {latest['kv_cache']:.0%}"] if "kv_cache" in latest else []
@@ -51,7 +53,7 @@ def server_facts(server: Dial) -> list[str]:
     )
 
 
-def _server(view: View, server: Dial, style: Style, width: int) -> list[str]:
+def _server(view: View, server: LatestReadings, style: Style, width: int) -> list[str]:
     lines = [f"{'Now':<13}{', '.join(server_facts(server)) or 'no answer'}"]
     chart = sparkline(server.history, min(width - 13, LONGEST_CHART), style, fmean)
     lines.append(f"{'Tokens/s':<13}{style.paint(chart, 'forward')}")
@@ -89,7 +91,7 @@ def ranks(report: Report, style: Style, width: int, most_rows: int) -> list[str]
     return lines
 
 
-def gpus(dials: list[Dial], style: Style, width: int, most_rows: int) -> list[str]:
+def gpus(dials: list[LatestReadings], style: Style, width: int, most_rows: int) -> list[str]:
     idlest = sorted(dials, key=lambda dial: dial.latest.get("util_pct", -1))[:most_rows]
     shown = [dial for dial in dials if any(dial is other for other in idlest)]
     rows = [_of_a_gpu(dial) for dial in shown]
@@ -99,7 +101,7 @@ def gpus(dials: list[Dial], style: Style, width: int, most_rows: int) -> list[st
     return lines
 
 
-def _of_a_gpu(dial: Dial) -> list[str]:
+def _of_a_gpu(dial: LatestReadings) -> list[str]:
     latest, memory = dial.latest, ""
     if "memory_used_bytes" in latest and "memory_total_bytes" in latest:
         used, total = latest["memory_used_bytes"] / GIB, latest["memory_total_bytes"] / GIB
@@ -117,7 +119,7 @@ def _of_a_gpu(dial: Dial) -> list[str]:
     ]
 
 
-def host(dial: Dial | None, style: Style, width: int) -> list[str]:
+def host(dial: LatestReadings | None, style: Style, width: int) -> list[str]:
     if dial is None:
         return []
     latest, facts = dial.latest, []
@@ -137,7 +139,9 @@ def host(dial: Dial | None, style: Style, width: int) -> list[str]:
     return _table([dial], [["CPU", *facts]], style, width)
 
 
-def _table(dials: list[Dial], rows: list[list[str]], style: Style, width: int) -> list[str]:
+def _table(
+    dials: list[LatestReadings], rows: list[list[str]], style: Style, width: int
+) -> list[str]:
     """A name, how busy it is, its course, and as many further columns as fit."""
     if not rows:
         return []

@@ -9,8 +9,8 @@ from typing import cast
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from whyidle.escaping import printable
-from whyidle.model.live import Dial
-from whyidle.model.report import Report, working_util_pct
+from whyidle.model.live import LatestReadings
+from whyidle.model.summary import Report, working_util_pct
 
 _HELP = {
     "finding_speedup": "A finding's forecast gain, or 1 if it has none",
@@ -35,7 +35,7 @@ _NAMED_BY_DEFAULT = re.compile(r"^(\d{8}-\d{6}|slurm-[^-]+|job-[0-9a-f]{8})-.*",
 Sample = tuple[str, dict[str, object], float | None, float]
 
 
-def _samples(report: Report, dials: Sequence[Dial]) -> Iterator[Sample]:
+def _samples(report: Report, dials: Sequence[LatestReadings]) -> Iterator[Sample]:
     yield "running", {}, report["status"] == "running", 1
     for found in reversed(report["findings"]):  # Of two with the same labels, the first stands.
         labels: dict[str, object] = {"kind": found["kind"], "cause": found["cause"]}
@@ -69,7 +69,7 @@ def _samples(report: Report, dials: Sequence[Dial]) -> Iterator[Sample]:
 
 
 def render_prometheus(
-    report: Report, run: str, dials: Sequence[Dial] = (), names_files: bool = True
+    report: Report, run: str, dials: Sequence[LatestReadings] = (), names_files: bool = True
 ) -> str:
     """Without `names_files`, the labels hold no path, and nothing of the command."""
     if not names_files:

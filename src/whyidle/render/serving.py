@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from whyidle.model.report import Latency, Serving
+from whyidle.model.summary import Latency, Serving
 from whyidle.render.style import Style, paragraph
 from whyidle.units import count, duration, milliseconds, number
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from whyidle.model.report import PHASES, Report
+from whyidle.model.summary import PHASES, Report
 from whyidle.render.style import Style, title
 from whyidle.units import milliseconds, number
 

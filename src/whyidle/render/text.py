@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from whyidle.model.report import (
+from whyidle.model.summary import (
     PHASES,
     Report,
     Steps,

@@ -7,8 +7,9 @@ from typing import cast
 
 import numpy as np
 
-from whyidle.analysis.uncertainty import stretch_means
-from whyidle.model.report import (
+from whyidle.analysis.confidence import stretch_means
+from whyidle.model.run import Floats
+from whyidle.model.summary import (
     PHASES,
     SCHEMA_VERSION,
     Finding,
@@ -19,7 +20,6 @@ from whyidle.model.report import (
     Steps,
     Times,
 )
-from whyidle.model.run import Floats
 
 
 def times_of(step_ms: Floats) -> Times:

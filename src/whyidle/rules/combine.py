@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from whyidle.model.report import Finding, Report
+from whyidle.model.summary import Finding, Report
 from whyidle.rules.device import SYNC_SHARE
 
 _NO_LOSS = ("COMPUTE_BOUND", "BALANCED", "INCOMPLETE_DATA")

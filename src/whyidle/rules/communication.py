@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from whyidle import marks
-from whyidle.analysis.comparison import Comparison, Traffic
-from whyidle.analysis.links import Link
-from whyidle.analysis.team import Team
-from whyidle.model.report import Finding
+from whyidle.analysis.machine.links import Link
+from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.ranks.waiting import RankComparison, Traffic
+from whyidle.journal import marks
 from whyidle.model.run import Collective
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import Evidence, finding
 from whyidle.rules.forecast import Gain, loss
 from whyidle.rules.hang import named
@@ -32,10 +32,10 @@ UNJUDGED_SHARE = 0.20
 
 
 def communication_bound(seen: Evidence) -> Iterator[Finding]:
-    team = seen.team
-    if team is None or team.comparison is None or team.unseen_ranks:
+    group = seen.group
+    if group is None or group.comparison is None or group.unseen_ranks:
         return  # Time spent waiting for an unseen rank would pass for communication.
-    comparison = team.comparison
+    comparison = group.comparison
     lost_ms = comparison.communication_ms
     if lost_ms < SMALLEST_WAIT_MS:
         return
@@ -56,7 +56,7 @@ def communication_bound(seen: Evidence) -> Iterator[Finding]:
         where, gain = costliest.where, Gain(lost_ms, least_ms=lost_ms / 2)
         often = f", in {calls:.0f} calls" if calls >= 1.5 else ""
         evidence = f"Of that, {named(costliest)} takes {milliseconds(time_ms)}{often}."
-        cause, against_the_link, fix = _against_the_link(seen, team, comparison)
+        cause, against_the_link, fix = _against_the_link(seen, group, comparison)
         evidence += against_the_link
     else:
         return
@@ -78,7 +78,7 @@ def communication_bound(seen: Evidence) -> Iterator[Finding]:
 
 def _usual_ms(seen: Evidence) -> float:
     """What even a tiny exchange costs between CPUs, the more so if the ranks share cores."""
-    process, cores = seen.account.process, seen.cores
+    process, cores = seen.stats.process, seen.cores
     if process.device:
         return 0.0
     sharing_ms = crowding_ms(seen) if cores and cores.per_rank < 1 else 0
@@ -101,8 +101,10 @@ def _costliest(traffic: list[Traffic]) -> tuple[Collective, float, float]:
     return call, time_ms, next(each.calls for each in traffic if each.collective == call)
 
 
-def _against_the_link(seen: Evidence, team: Team, comparison: Comparison) -> tuple[str, str, str]:
-    world_size, traffic, link = team.attempt.world_size, comparison.traffic, seen.link
+def _against_the_link(
+    seen: Evidence, group: RankGroup, comparison: RankComparison
+) -> tuple[str, str, str]:
+    world_size, traffic, link = group.attempt.world_size, comparison.traffic, seen.link
     size_bytes, calls = comparison.size_bytes, comparison.calls
     is_laggy = comparison.communication_ms >= SLOW_CALL_MS * calls
     if size_bytes < LARGE_BYTES / 16 * calls and not is_laggy:
@@ -136,25 +138,25 @@ def _against_the_link(seen: Evidence, team: Team, comparison: Comparison) -> tup
 def _slow_bytes_per_s(seen: Evidence, link: Link | None) -> float:
     if link and link.bytes_per_s:
         return SLOW_SHARE_OF_LINK * link.bytes_per_s
-    return SLOW_NETWORK_BYTES_PER_S if link and seen.account.process.device else SLOW_BYTES_PER_S
+    return SLOW_NETWORK_BYTES_PER_S if link and seen.stats.process.device else SLOW_BYTES_PER_S
 
 
 def unjudged(seen: Evidence) -> Finding | None:
     """Much of the step is in collectives, and whether that is waiting cannot be said."""
-    team, inside_ms = seen.team, seen.steady.phases_ms.get("collective", 0.0)
-    if team is None or not seen.matters(inside_ms, UNJUDGED_SHARE):
+    group, inside_ms = seen.group, seen.steady.phases_ms.get("collective", 0.0)
+    if group is None or not seen.matters(inside_ms, UNJUDGED_SHARE):
         return None
-    rank = seen.account.process.rank
+    rank = seen.stats.process.rank
     evidence = f"Rank {rank} spends {seen.of_the_step(inside_ms)} in collectives."
-    if team.differs_by_design:
+    if group.differs_by_design:
         headline = "the ranks do different work, as a pipeline's stages do."
         evidence += " Stages wait for each other by design, so none is called a straggler."
         fix = "Compare the stages' phases under `ranks` in the summary, and even them out."
-    elif team.unseen_ranks:
-        headline = f"the others may be waiting for {ranks(team.unseen_ranks)}."
+    elif group.unseen_ranks:
+        headline = f"the others may be waiting for {ranks(group.unseen_ranks)}."
         evidence += " Without all ranks, waiting cannot be told from communication."
         fix = "Run whyidle on every node, and give `whyidle report` all their folders."
-    elif team.comparison is None:
+    elif group.comparison is None:
         headline = "the ranks' steps do not line up."
         fix = "Let the job run for longer, or call whyidle.step() once a step on every rank."
     else:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from whyidle.analysis.account import Account
-from whyidle.analysis.uncertainty import stretch_means
-from whyidle.model.report import GpuReadings, Progress
+from whyidle.analysis.confidence import stretch_means
+from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.model.run import Process, Run
+from whyidle.model.summary import GpuReadings, Progress
 from whyidle.units import size
 
 MOST_LOSSES = 400
 
 
 def conditions(
-    run: Run, account: Account | None, gpus: list[GpuReadings], ranks: int, cores: float | None
+    run: Run, stats: StepStats | None, gpus: list[GpuReadings], ranks: int, cores: float | None
 ) -> dict[str, str]:
     cards = [gpu for gpu in gpus if gpu["used_by_job"] is not False]
     memories = (gpu["memory_total_bytes"] for gpu in cards)
@@ -24,11 +24,11 @@ def conditions(
         "gpu_memory": ", ".join(sorted(set(map(size, filter(None, memories))))) or None,
         "usable_cores": cores and f"{cores:.4g}",
     }
-    if account:
-        process, loader = account.process, account.steady and account.steady.loader
+    if stats:
+        process, loader = stats.process, stats.steady and stats.steady.loader
         found |= {**process.conditions, "precision": _precision(process)}
-        if account.steady and account.steady.batch_size:
-            found["batch_size"] = account.steady.batch_size
+        if stats.steady and stats.steady.batch_size:
+            found["batch_size"] = stats.steady.batch_size
         if loader:
             found |= {
                 "loader.workers": loader.workers,
@@ -51,18 +51,18 @@ def _precision(process: Process) -> str | None:
     return "float32 with TF32" if settings.tf32 else "float32"
 
 
-def progress(account: Account | None) -> Progress | None:
-    if account is None or account.steady is None:
+def progress(stats: StepStats | None) -> Progress | None:
+    if stats is None or stats.steady is None:
         return None
-    process = account.process
+    process = stats.process
     passes = sorted(process.losses)
     # Those that are kept are the same in any run of about this length. No NaN is left out.
     stride = 1 << max(len(passes) // MOST_LOSSES, 0).bit_length()
     first_nan = next((at for at in passes if process.losses[at] is None), None)
     passes = [at for row, at in enumerate(passes) if row % stride == 0 or at == first_nan]
     return Progress(
-        stretches_ms=stretch_means(account.steady.step_ms),
-        tokens_per_sample=account.steady.elements_per_sample if process.takes_tokens else None,
+        stretches_ms=stretch_means(stats.steady.step_ms),
+        tokens_per_sample=stats.steady.elements_per_sample if process.takes_tokens else None,
         loss_passes=passes,
         losses=[process.losses[at] for at in passes],
         is_scaled=process.losses_are_scaled,

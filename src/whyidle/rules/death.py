@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import signal
 
-from whyidle.analysis.standstill import Standstill
-from whyidle.model.report import Finding
+from whyidle.analysis.ranks.last_position import LastPosition
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import at, finding
 from whyidle.units import ranks, signal_name
 
@@ -15,7 +15,7 @@ RESTARTED = "The job was restarted."
 _ASKED_TO_STOP = ("KeyboardInterrupt", "SignalException")
 
 
-def first_to_die(states: list[Standstill]) -> list[Standstill]:
+def first_to_die(states: list[LastPosition]) -> list[LastPosition]:
     """Empty if all ended together, as when the job is cancelled or every rank hits one bug."""
     others = [state for state in states if not state.failed_while_waiting]
     failed = [state for state in others if _is_known_to_have_failed(state, states)]
@@ -41,11 +41,11 @@ def first_to_die(states: list[Standstill]) -> list[Standstill]:
     return [state for state in early if not state.ended_unix_s] if outlived else []
 
 
-def _end_unix_s(state: Standstill) -> float:
+def _end_unix_s(state: LastPosition) -> float:
     return state.ended_unix_s or state.last_sign_unix_s
 
 
-def _is_known_to_have_failed(state: Standstill, states: list[Standstill]) -> bool:
+def _is_known_to_have_failed(state: LastPosition, states: list[LastPosition]) -> bool:
     process = state.process
     if process.error or process.failure is None:
         return bool(process.error) and process.error not in _ASKED_TO_STOP
@@ -56,7 +56,7 @@ def _is_known_to_have_failed(state: Standstill, states: list[Standstill]) -> boo
     return process.failure.order == min(its.failure.order for its in neighbours if its.failure)
 
 
-def death(dead: list[Standstill], states: list[Standstill], restarted: bool) -> Finding:
+def death(dead: list[LastPosition], states: list[LastPosition], restarted: bool) -> Finding:
     first, process = dead[0], dead[0].process
     # A killed rank's last marks are lost, but no rank finishes a step without it.
     witnessed = [s.steps for s in states if s.failed_while_waiting and first.ended_unix_s is None]

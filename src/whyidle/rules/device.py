@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.copies import Copies
-from whyidle.analysis.idle import UNCLEAR_IDLE_SHARE
-from whyidle.analysis.stalls import Stall
-from whyidle.model.report import Finding
+from whyidle.analysis.steps.device_idle import UNCLEAR_IDLE_SHARE
+from whyidle.analysis.steps.transfers import CopyCost, SyncCost
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import Evidence, at
 from whyidle.rules.forecast import Gain, gain_of, loss
 from whyidle.units import milliseconds, number, size
@@ -67,7 +66,7 @@ def _words_for(method: str | None) -> tuple[str, str]:
     return f".{method}()", rarely if method in ("item", "cpu", "tolist") else fixed_shape
 
 
-def _beside_the_work_it_exposes(seen: Evidence, stall: Stall) -> float:
+def _beside_the_work_it_exposes(seen: Evidence, stall: SyncCost) -> float:
     """Where hiding some work gains what curing it does, the cure must not rank below by noise."""
     for found in seen.found:
         if found["kind"] == "INPUT_BOUND":
@@ -89,7 +88,7 @@ def exposes(seen: Evidence, stall: Finding, work: Finding) -> bool:
     return blocks and work["cause"] == "user_code" and hides_enough
 
 
-def _drains(stall: Stall, subject: str, idle_ms: float) -> str:
+def _drains(stall: SyncCost, subject: str, idle_ms: float) -> str:
     often = f" {stall.calls:.0f} times a step" if stall.calls and stall.calls >= 1.5 else ""
     text = (
         f"{subject}{at(stall.where)} empties the GPU's queue{often}. The GPU then idles for "
@@ -134,7 +133,7 @@ def h2d_bound(seen: Evidence) -> Iterator[Finding]:
 
 
 def of_the_copies(
-    seen: Evidence, copies: Copies | None, copy_ms: float
+    seen: Evidence, copies: CopyCost | None, copy_ms: float
 ) -> tuple[str | None, str, str]:
     fewer_bytes = "send fewer bytes: copy uint8 and convert on the GPU"
     pin = "Use pin_memory=True with .to(device, non_blocking=True)"

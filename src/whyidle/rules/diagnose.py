@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from whyidle import marks
-from whyidle.analysis import machine
-from whyidle.analysis.account import Account
+from whyidle.analysis.arrays import Window, during
 from whyidle.analysis.charts import chart_ranks, chart_readings
-from whyidle.analysis.health import Health, measure_health
-from whyidle.analysis.series import Window, during
-from whyidle.analysis.steps import BY_HAND
-from whyidle.analysis.survey import survey
+from whyidle.analysis.machine import readings
+from whyidle.analysis.machine.gpu_health import GpuHealth, measure_health
+from whyidle.analysis.ranks.selection import select_ranks
+from whyidle.analysis.steps.boundaries import BY_HAND
+from whyidle.analysis.steps.step_stats import StepStats
+from whyidle.journal import marks
 from whyidle.model.charts import Charts
-from whyidle.model.report import (
+from whyidle.model.run import Run
+from whyidle.model.summary import (
     PHASES,
     SCHEMA_VERSION,
     Finding,
@@ -24,7 +25,6 @@ from whyidle.model.report import (
     Stages,
     Steps,
 )
-from whyidle.model.run import Run
 from whyidle.rules import gaps, incomplete
 from whyidle.rules.blank import no_steps, plain, times_of
 from whyidle.rules.conditions import conditions, progress
@@ -40,26 +40,26 @@ from whyidle.rules.verdict import ranked_findings
 
 def diagnose(run: Run, charts: Charts | None = None) -> Report:
     """`charts`, if given, is filled in too."""
-    found = survey(run)
+    found = select_ranks(run)
     focus = found.pace_setter
     windows: dict[str, Window] = {
-        a.process.host: a.edges_unix_s[1:] for a in (*found.accounts, focus) if a and a.steady
+        a.process.host: a.edges_unix_s[1:] for a in (*found.rank_stats, focus) if a and a.steady
     }
-    gpus = machine.all_gpu_readings(run, windows)
+    gpus = readings.all_gpu_readings(run, windows)
     seen = gather(run, found, gpus)
-    account = seen.account if seen else focus
-    node = run.on(account.process.host) if account else run
-    window = windows.get(account.process.host) if account else None
-    host = machine.host_readings(node.host, window) if node.host else None
+    stats = seen.stats if seen else focus
+    node = run.on(stats.process.host) if stats else run
+    window = windows.get(stats.process.host) if stats else None
+    host = readings.host_readings(node.host, window) if node.host else None
     if seen:
         findings = ranked_findings(seen, _healths(run, windows, gpus))
-        is_one_of_many = not found.stands_for_all(seen.account)
+        is_one_of_many = not found.stands_for_all(seen.stats)
         for each in findings:
             is_of_all = each["kind"].endswith(("STRAGGLER", "COMMUNICATION_BOUND"))
             if is_one_of_many and each["lost_ms_per_step"] is not None and not is_of_all:
-                each["rank"] = seen.account.process.rank
+                each["rank"] = seen.stats.process.rank
     else:
-        findings = [*host_pressure(node, None, False), incomplete.too_few_steps(run, account)]
+        findings = [*host_pressure(node, None, False), incomplete.too_few_steps(run, stats)]
     if host and seen and seen.cores:
         host["usable_cores"] = seen.cores.usable
     judged = seen if seen and findings[0]["kind"] != "INCOMPLETE_DATA" else None
@@ -74,19 +74,19 @@ def diagnose(run: Run, charts: Charts | None = None) -> Report:
         schema_version=SCHEMA_VERSION,
         status=run.status,
         job=_job(run, findings[0]),
-        conditions=conditions(run, account, gpus, ranks, host["usable_cores"] if host else None),
-        progress=progress(account),
+        conditions=conditions(run, stats, gpus, ranks, host["usable_cores"] if host else None),
+        progress=progress(stats),
         inputs=[],
         verdict=findings[0],
         findings=findings,
-        steps=_steps(account),
-        stages_s=_stages(node, account),
+        steps=_steps(stats),
+        stages_s=_stages(node, stats),
         ranks=summarize_ranks(
-            run, found, [_steps(account if a is focus else a) for a in found.accounts]
+            run, found, [_steps(stats if a is focus else a) for a in found.rank_stats]
         ),
         distributed=job,
         costs=costs(judged) if judged else [],
-        loader=_loader(account),
+        loader=_loader(stats),
         hardware=limits,
         gpus=gpus,
         host=host,
@@ -96,30 +96,30 @@ def diagnose(run: Run, charts: Charts | None = None) -> Report:
         serving=None,
         not_measured=[
             *gaps.in_the_run(run, found, gpus),
-            *(gaps.in_the_steps(account, seen) if account else ()),
+            *(gaps.in_the_steps(stats, seen) if stats else ()),
         ],
     )
     if charts is not None:
         cards = {gpu["uuid"] for gpu in gpus}
         own = [gpu for gpu in node.gpus if gpu.uuid in cards]
-        charts.course = account.causes.course if account and account.causes else None
+        charts.step_chart = stats.causes.course if stats and stats.causes else None
         charts.readings = chart_readings(own, node.host, run.scrapes)
-        charts.heat = chart_ranks(found.team)
+        charts.heat = chart_ranks(found.group)
     if run.scrapes:
         if report["host"]:
             report["host"]["job_cores_mean"] = None  # They would be those of whyidle itself.
         add_scrapes(report, run.scrapes)
-    elif account and account.found_by in ("requests", BY_HAND) and not _learns(account):
-        add_generation(report, account)
+    elif stats and stats.found_by in ("requests", BY_HAND) and not _learns(stats):
+        add_generation(report, stats)
     return plain(report)
 
 
-def _learns(account: Account) -> bool:
-    return any(its.about(marks.BACKWARD).any() for its in account.process.unpacked(False).timelines)
+def _learns(stats: StepStats) -> bool:
+    return any(its.about(marks.BACKWARD).any() for its in stats.process.unpacked(False).timelines)
 
 
 def find_hang(run: Run) -> Finding | None:
-    found = survey(run)
+    found = select_ranks(run)
     latest = next(endings(run, found.attempts, found.everyone), None)
     is_current = latest and (latest["kind"], latest["severity"]) == ("HANG", "critical")
     return latest if is_current else None
@@ -133,7 +133,7 @@ def _with(stops: list[Finding], findings: list[Finding]) -> list[Finding]:
     return final + findings[:warnings] + past + ([] if final else findings[warnings:])
 
 
-def _healths(run: Run, windows: dict[str, Window], readings: list[GpuReadings]) -> list[Health]:
+def _healths(run: Run, windows: dict[str, Window], readings: list[GpuReadings]) -> list[GpuHealth]:
     """Of the job's cards on every node, over that node's steady state."""
     used = {each["uuid"] for each in readings if each["used_by_job"]}
     return [
@@ -144,8 +144,8 @@ def _healths(run: Run, windows: dict[str, Window], readings: list[GpuReadings]) 
     ]
 
 
-def _loader(account: Account | None) -> LoaderCosts | None:
-    loading = account.causes.loading if account and account.causes else None
+def _loader(stats: StepStats | None) -> LoaderCosts | None:
+    loading = stats.causes.loading if stats and stats.causes else None
     if loading is None:
         return None
     return LoaderCosts(
@@ -174,14 +174,14 @@ def _job(run: Run, verdict: Finding) -> Job:
     )
 
 
-def _steps(account: Account | None) -> Steps:
-    steady = account.steady if account else None
+def _steps(stats: StepStats | None) -> Steps:
+    steady = stats.steady if stats else None
     return Steps(
-        count=account.count if account else 0,
-        warmup_count=account.warmup_count if account else 0,
+        count=stats.count if stats else 0,
+        warmup_count=stats.warmup_count if stats else 0,
         timed_count=len(steady.step_ms) if steady else 0,
-        found_by=account.found_by if account else None,
-        clock=None if account is None else "device" if account.on_device_clock else "host",
+        found_by=stats.found_by if stats else None,
+        clock=None if stats is None else "device" if stats.on_device_clock else "host",
         time_ms=times_of(steady.step_ms) if steady else no_steps()["time_ms"],
         phases_ms={name: steady.phases_ms.get(name) if steady else None for name in PHASES},
         validation_ms=(steady.validation_ms or None) if steady else None,
@@ -191,9 +191,9 @@ def _steps(account: Account | None) -> Steps:
     )
 
 
-def _stages(run: Run, account: Account | None) -> Stages:
-    first, warm, last = account.edges_unix_s if account else (None, None, None)
-    process = account.process if account else next(iter(run.processes), None)
+def _stages(run: Run, stats: StepStats | None) -> Stages:
+    first, warm, last = stats.edges_unix_s if stats else (None, None, None)
+    process = stats.process if stats else next(iter(run.processes), None)
     started = run.started_unix_s or (process.started_unix_s if process else None)
     compiles_us = process.compiles_us if process else []
     return Stages(

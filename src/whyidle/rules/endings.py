@@ -4,40 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.account import Account
-from whyidle.analysis.attempts import Attempt
-from whyidle.analysis.standstill import Standstill, find_standstill
-from whyidle.analysis.team import clock_offsets_s
-from whyidle.model.report import Finding
+from whyidle.analysis.ranks.group import clock_offsets_s
+from whyidle.analysis.ranks.last_position import LastPosition, find_last_position
+from whyidle.analysis.ranks.restarts import Attempt
+from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.model.run import Process, Run
+from whyidle.model.summary import Finding
 from whyidle.rules.death import RESTARTED, TOGETHER_S, death, first_to_die
 from whyidle.rules.hang import hang
 
 
-def endings(run: Run, attempts: list[Attempt], accounts: list[Account]) -> Iterator[Finding]:
+def endings(run: Run, attempts: list[Attempt], rank_stats: list[StepStats]) -> Iterator[Finding]:
     """The latest comes first."""
     if run.status != "complete":
         if attempts:
-            yield from _of(run, attempts[-1].processes, attempts[-1].missing_ranks, accounts)
-        elif len(trainers := [a.process for a in accounts if a.trains]) == 1:
-            yield from _of(run, trainers, [], accounts)
+            yield from _of(run, attempts[-1].processes, attempts[-1].missing_ranks, rank_stats)
+        elif len(trainers := [a.process for a in rank_stats if a.trains]) == 1:
+            yield from _of(run, trainers, [], rank_stats)
     failed = [attempt for attempt in attempts[:-1] if attempt.failed]
     if failed:
-        yield from _of(run, failed[-1].processes, failed[-1].missing_ranks, accounts, True)
+        yield from _of(run, failed[-1].processes, failed[-1].missing_ranks, rank_stats, True)
 
 
 def _of(
     run: Run,
     processes: list[Process],
     missing: list[int],
-    accounts: list[Account],
+    rank_stats: list[StepStats],
     restarted: bool = False,
 ) -> Iterator[Finding]:
     members = {id(process) for process in processes}
-    offsets_s = clock_offsets_s([a for a in accounts if id(a.process) in members])
+    offsets_s = clock_offsets_s([a for a in rank_stats if id(a.process) in members])
     if len(offsets_s) < len({process.host for process in processes}):
         offsets_s = _by_last_signs(processes)
-    states = [s for p in processes if (s := find_standstill(p, offsets_s[p.host]))]
+    states = [s for p in processes if (s := find_last_position(p, offsets_s[p.host]))]
     is_live = run.status == "running" and not restarted
     now_unix_s = None
     if is_live and states:
@@ -65,7 +65,7 @@ def _by_last_signs(processes: list[Process]) -> dict[str, float]:
     return {host: at_s - earliest_s for host, at_s in offsets_s.items()}
 
 
-def _died_first(dead: Standstill, stuck: Finding, states: list[Standstill]) -> bool:
+def _died_first(dead: LastPosition, stuck: Finding, states: list[LastPosition]) -> bool:
     """A rank that hangs is killed in the end. One that dies can leave the rest to hang."""
     if dead.rank != stuck["rank"]:
         return False

@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from whyidle.analysis.account import Account
+from whyidle.analysis.arrays import Window
 from whyidle.analysis.causes import Causes
-from whyidle.analysis.cores import Cores
-from whyidle.analysis.hotspots import Hotspot
-from whyidle.analysis.links import Clocks, Link
-from whyidle.analysis.series import Window
-from whyidle.analysis.steady import Steady
-from whyidle.analysis.team import Team
-from whyidle.model.report import Finding, GpuReadings, Severity
+from whyidle.analysis.machine.cores import Cores
+from whyidle.analysis.machine.links import Clocks, Link
+from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.stacks.hotspots import Hotspot
+from whyidle.analysis.steps.steady_state import SteadyState
+from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.model.run import Run
+from whyidle.model.summary import Finding, GpuReadings, Severity
 from whyidle.units import milliseconds
 
 # Any loop spends this much on being a loop, and on being measured.
@@ -25,8 +25,8 @@ SMALLEST_LOSS_MS = 0.25
 @dataclass(frozen=True)
 class Evidence:
     run: Run  # As this rank's node saw it.
-    account: Account
-    steady: Steady
+    stats: StepStats
+    steady: SteadyState
     causes: Causes
     cores: Cores | None
     gpus: list[GpuReadings]
@@ -34,7 +34,7 @@ class Evidence:
     spare_gpus: list[int]  # Visible to the job, and used by no one.
     gpu_util_pct: float | None  # During the steady state, where it is known to be this job's.
     clocks: Clocks | None
-    team: Team | None
+    group: RankGroup | None
     link: Link | None
     of_row: Callable[[int], Evidence]  # About another of the team's ranks.
     # Rules run from root causes to symptoms. Each sees what the earlier ones found, and how much
@@ -44,7 +44,7 @@ class Evidence:
 
     @property
     def window(self) -> Window:
-        return self.account.edges_unix_s[1:]
+        return self.stats.edges_unix_s[1:]
 
     def share(self, time_ms: float) -> float:
         return time_ms / self.steady.mean_ms

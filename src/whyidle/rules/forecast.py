@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from whyidle.model.report import Finding
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import Evidence, finding
 
 CRITICAL_SHARE = 0.40
@@ -41,7 +41,7 @@ def loader_floor_ms(seen: Evidence) -> float:
 def cold_start_ms(seen: Evidence, pause_ms: float) -> float:
     """How much slower a model on the CPU runs after a pause, going by its quickest steps."""
     steady = seen.steady
-    if seen.account.process.device or pause_ms < SHORTEST_PAUSE_MS:
+    if seen.stats.process.device or pause_ms < SHORTEST_PAUSE_MS:
         return 0.0
     spread_ms = max(steady.model_ms - steady.quick_model_ms, 0)
     return min(spread_ms, COLD_START_SHARE * steady.model_ms, COLD_START_MS, pause_ms)

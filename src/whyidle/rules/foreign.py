@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from whyidle.model.log import Foreign
-from whyidle.model.report import Gap, Input, Report
+from whyidle.model.log import TraceMLSummary
+from whyidle.model.summary import Gap, Input, Report
 from whyidle.rules.blank import blank_report
 from whyidle.rules.finding import finding
 
@@ -11,7 +11,7 @@ BETWEEN_STEPS = "time between steps"
 CAVEAT = "TraceML's step time leaves out time between steps, such as logging and checkpoints."
 
 
-def pass_on(foreign: Foreign, name: str) -> Report:
+def pass_on(foreign: TraceMLSummary, name: str) -> Report:
     verdict = finding(
         foreign.kind,
         "info",

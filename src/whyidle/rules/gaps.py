@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.account import Account
-from whyidle.analysis.series import known_at_s
-from whyidle.analysis.survey import Survey
-from whyidle.model.report import Gap, GpuReadings
+from whyidle.analysis.arrays import known_at_s
+from whyidle.analysis.ranks.selection import RankSelection
+from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.model.run import Node, Run
+from whyidle.model.summary import Gap, GpuReadings
 from whyidle.rules.finding import Evidence
 from whyidle.rules.healthy import supply_is_unclear
 from whyidle.units import count, duration, ranks
@@ -17,7 +17,7 @@ NOTABLE_WORK_S, NOTABLE_SILENCE_S = 5, 3
 FEWEST_STACK_SAMPLES = 20
 
 
-def in_the_run(run: Run, found: Survey, gpus: list[GpuReadings]) -> Iterator[Gap]:
+def in_the_run(run: Run, found: RankSelection, gpus: list[GpuReadings]) -> Iterator[Gap]:
     has_cards = bool(run.gpus) or any(node.gpus for node in run.nodes.values())
     failed = {hook: why for p in run.processes for hook, why in p.failed_hooks.items()}
     for hook, why in failed.items():
@@ -35,7 +35,7 @@ def in_the_run(run: Run, found: Survey, gpus: list[GpuReadings]) -> Iterator[Gap
         yield Gap(what="GPU readings", why="CUDA_VISIBLE_DEVICES hides every GPU from the job.")
     if gpus and all(gpu["util_pct_mean"] is None for gpu in gpus):
         yield Gap(what="GPU utilization", why="The driver does not report it for this card.")
-    elif gpus and found.accounts and all(gpu["steady_util_pct_mean"] is None for gpu in gpus):
+    elif gpus and found.rank_stats and all(gpu["steady_util_pct_mean"] is None for gpu in gpus):
         yield Gap(what="steady GPU utilization", why="The steady state was too short to sample.")
     if silent_s := _silent_at_the_end_s(run, gpus):
         why = "The driver stopped answering. The GPU's figures are of the time before."
@@ -60,22 +60,22 @@ def _silent_at_the_end_s(run: Run, gpus: list[GpuReadings]) -> float | None:
     return max((time_s for time_s in silences_s if time_s > NOTABLE_SILENCE_S), default=None)
 
 
-def _between_ranks(run: Run, found: Survey) -> Iterator[Gap]:
-    team, what = found.team, "waits between ranks"
-    if team is None:
-        if len(found.accounts) > 1:
+def _between_ranks(run: Run, found: RankSelection) -> Iterator[Gap]:
+    group, what = found.group, "waits between ranks"
+    if group is None:
+        if len(found.rank_stats) > 1:
             why = "The processes were not seen to form one process group, so each is timed alone."
             yield Gap(what=what, why=why)
         return
-    missing = team.attempt.missing_ranks
+    missing = group.attempt.missing_ranks
     if missing:
         yield Gap(what=ranks(missing), why="No recording of them is in the folders that were read.")
-    if team.differs_by_design:
+    if group.differs_by_design:
         why = "The ranks do different work, as a pipeline's stages do, so they are not compared."
         yield Gap(what=f"{what}, which differ by design", why=why)
-    elif team.comparison is None and len(found.accounts) > 1:
+    elif group.comparison is None and len(found.rank_stats) > 1:
         yield Gap(what=what, why="They have too few steps in common that hold a collective.")
-    elif team.comparison and (short := set(team.unseen_ranks) - set(missing)):
+    elif group.comparison and (short := set(group.unseen_ranks) - set(missing)):
         yield Gap(what=ranks(short), why="They recorded too few steps to compare with the others.")
     if len(found.attempts) > 1:
         yield Gap(
@@ -89,8 +89,8 @@ def _between_ranks(run: Run, found: Survey) -> Iterator[Gap]:
         )
 
 
-def in_the_steps(account: Account, seen: Evidence | None) -> Iterator[Gap]:
-    steady, device = account.steady, account.process.device
+def in_the_steps(stats: StepStats, seen: Evidence | None) -> Iterator[Gap]:
+    steady, device = stats.steady, stats.process.device
     if steady is None:
         yield Gap(what="step time", why="No whole step followed the warm-up.")
         return
@@ -102,7 +102,7 @@ def in_the_steps(account: Account, seen: Evidence | None) -> Iterator[Gap]:
         )
     if device is None:
         yield Gap(what="copies", why="The model ran on the CPU.")
-    elif not account.on_device_clock:
+    elif not stats.on_device_clock:
         yield Gap(
             what="device time",
             why=f"No events were read from {device}. On the host's clock, time lands where the "
@@ -115,32 +115,32 @@ def in_the_steps(account: Account, seen: Evidence | None) -> Iterator[Gap]:
             what="idle time inside the model",
             why="The GPU's lag behind the host is ambiguous: it neither vanishes nor builds up.",
         )
-    if not account.saw_modules and "forward" in steady.phases_ms:
+    if not stats.saw_modules and "forward" in steady.phases_ms:
         yield Gap(
             what="forward on its own",
             why="No module was called, so the time that leads up to backward counts as forward.",
         )
-    if account.fed_by_a_thread and not steady.phases_ms["input"]:
+    if stats.fed_by_a_thread and not steady.phases_ms["input"]:
         yield Gap(
             what="some kinds of input wait",
             why="A thread drains the loader, and the trainer never blocked on it. A wait by "
             "polling, join() or SimpleQueue would be residual.",
         )
-    if account.late_compile_count:
+    if stats.late_compile_count:
         yield Gap(
             what="steps that compiled again",
-            why=f"The step times leave out {count(account.late_compile_count, 'such step')}.",
+            why=f"The step times leave out {count(stats.late_compile_count, 'such step')}.",
         )
-    if account.work_outside_steps_s > max(steady.step_ms.sum() / 1000, NOTABLE_WORK_S):
+    if stats.work_outside_steps_s > max(steady.step_ms.sum() / 1000, NOTABLE_WORK_S):
         yield Gap(
-            what=f"{duration(account.work_outside_steps_s)} of work outside the steps",
+            what=f"{duration(stats.work_outside_steps_s)} of work outside the steps",
             why="Loading and model calls before the first step, or after the last, took longer "
             "than the steps did. The verdict is about the steps alone.",
         )
-    if account.steps_on_other_threads:
+    if stats.steps_on_other_threads:
         yield Gap(
             what="steps on other threads",
-            why=f"They took {count(account.steps_on_other_threads, 'step')} more. Only the "
+            why=f"They took {count(stats.steps_on_other_threads, 'step')} more. Only the "
             "busiest thread is reported.",
         )
     if steady.samples_per_s is None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
-from whyidle import marks
-from whyidle.analysis import recognise
-from whyidle.analysis.standstill import Standstill
-from whyidle.model.report import Finding
+from whyidle.analysis.ranks.last_position import LastPosition
+from whyidle.analysis.stacks import classify
+from whyidle.journal import marks
 from whyidle.model.run import Collective, Run
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import at, finding, place
 from whyidle.units import duration, ranks
 
@@ -39,7 +39,7 @@ def named(collective: Collective) -> str:
 
 
 def hang(
-    run: Run, states: list[Standstill], missing: list[int], now_unix_s: float | None
+    run: Run, states: list[LastPosition], missing: list[int], now_unix_s: float | None
 ) -> Finding | None:
     """`now_unix_s` is known while the job runs."""
     is_alone = len(states) == 1 and not missing
@@ -97,8 +97,8 @@ def hang(
 
 
 def _sides(
-    states: list[Standstill], gone: list[Standstill]
-) -> tuple[list[Standstill], list[Standstill]]:
+    states: list[LastPosition], gone: list[LastPosition]
+) -> tuple[list[LastPosition], list[LastPosition]]:
     """The ranks to blame, and those that wait for them."""
     stuck = gone or [state for state in states if not state.waits_in]
     if stuck and not gone:
@@ -118,9 +118,9 @@ def _sides(
 
 def _patience_s(
     run: Run,
-    stuck: list[Standstill],
-    waiting: list[Standstill],
-    gone: list[Standstill],
+    stuck: list[LastPosition],
+    waiting: list[LastPosition],
+    gone: list[LastPosition],
     missing: list[int],
 ) -> float:
     failed_at = [state.until_unix_s for state in waiting if state.failed_while_waiting]
@@ -129,7 +129,7 @@ def _patience_s(
         if alive_until > min(failed_at) + OUTLIVED_S:
             return SHORTEST_TIME_OUT_S  # The job's own patience ran out.
     alive = [] if gone else [state for state in stuck if not state.waits_in]
-    if any(state.chore == recognise.PAUSED for state in alive):
+    if any(state.chore == classify.PAUSED for state in alive):
         return float("inf")
     factor = 1 if waiting else NOBODY_WAITS
     unclear = not stuck[0].steps or any(state.is_at_work for state in alive)
@@ -143,12 +143,12 @@ def _patience_s(
     return max(factor * run.hang_after_s, USUAL_PAUSES * usual_s)
 
 
-def _subject(states: list[Standstill], singular: str, plural: str) -> str:
+def _subject(states: list[LastPosition], singular: str, plural: str) -> str:
     names = ranks(state.rank for state in states).capitalize()
     return f"{names} {singular if len(states) == 1 else plural}"
 
 
-def _of_the_stuck(stuck: list[Standstill], is_gone: bool, is_alone: bool) -> str:
+def _of_the_stuck(stuck: list[LastPosition], is_gone: bool, is_alone: bool) -> str:
     first = stuck[0]
     who = "The job" if is_alone else f"Rank {first.rank} on {first.process.host}"
     spot = place(first.spot, "a line that was not sampled")
@@ -163,7 +163,7 @@ def _of_the_stuck(stuck: list[Standstill], is_gone: bool, is_alone: bool) -> str
     return text + (f" {_subject(stuck[1:], 'has', 'have')} stopped too." if stuck[1:] else "")
 
 
-def _of_the_waiting(waiting: list[Standstill]) -> str:
+def _of_the_waiting(waiting: list[LastPosition]) -> str:
     if not waiting:
         return ""
     collective = Counter(state.waits_in for state in waiting).most_common(1)[0][0]
@@ -172,7 +172,7 @@ def _of_the_waiting(waiting: list[Standstill]) -> str:
     return f" {subject} for it" + (f" in {named(collective)}." if collective else ".")
 
 
-def _fix(first: Standstill, is_gone: bool) -> str:
+def _fix(first: LastPosition, is_gone: bool) -> str:
     if is_gone and first.ended_unix_s:
         return "Give every rank the same number of batches, or use DDP's join()."
     if is_gone:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from whyidle.model.report import Finding, Hardware
+from whyidle.model.summary import Finding, Hardware
 from whyidle.rules.device import idle_between_kernels
 from whyidle.rules.finding import Evidence
 from whyidle.rules.forecast import loader_floor_ms
@@ -30,7 +30,7 @@ def hardware(seen: Evidence, findings: list[Finding]) -> Hardware:
     if speedup is not None:
         word = "Yes" if speedup >= HELPS else "A little" if speedup >= HELPS_A_LITTLE else "No"
         answer = f"{word}: one twice as fast gives {speedup:.1f}x."
-    elif seen.account.process.device is not None:
+    elif seen.stats.process.device is not None:
         answer = "Unknown: the device was not timed."
     elif seen.share(model_ms) >= MODEL_SHARE:
         answer = "Yes: the model runs on the CPU."
@@ -66,7 +66,7 @@ def _limit(seen: Evidence, findings: list[Finding]) -> str | None:
             return "gpu_memory"
         if any(found["kind"] in ("FULL_PRECISION", "GPU_UNUSED") for found in findings):
             return None
-        if seen.account.process.device:
+        if seen.stats.process.device:
             return None if supply_is_unclear(seen) else "gpu"
         cores = seen.cores
         return "cores" if cores and (cores.job_running or 0) >= 0.8 * cores.usable else None

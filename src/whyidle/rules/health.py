@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from whyidle.analysis.health import BUSY_PCT, IDLE_PCT, Health
-from whyidle.model.report import Finding
+from whyidle.analysis.machine.gpu_health import BUSY_PCT, IDLE_PCT, GpuHealth
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import finding
 from whyidle.rules.memory import FULL_SHARE
 from whyidle.units import size
@@ -19,12 +19,12 @@ LIGHT_POWER_SHARE, LIGHT_SM_PCT = 0.4, 50
 CRIPPLED_LINK_SHARE = 0.25
 
 
-def name_of(health: Health) -> str:
+def name_of(health: GpuHealth) -> str:
     gpu = health.gpu
     return f"GPU {gpu.index}" + (f" of {gpu.host}" if gpu.host else "")
 
 
-def throttled(health: Health) -> Iterator[Finding]:
+def throttled(health: GpuHealth) -> Iterator[Finding]:
     throttle = health.throttle
     if throttle is None or throttle.share < THROTTLED_SHARE:
         return
@@ -60,7 +60,7 @@ def throttled(health: Health) -> Iterator[Finding]:
     yield found
 
 
-def bursty(health: Health) -> Iterator[Finding]:
+def bursty(health: GpuHealth) -> Iterator[Finding]:
     if min(health.idle_share, health.busy_share) < SWINGING_SHARE or health.swings < FEWEST_SWINGS:
         return
     yield finding(
@@ -73,7 +73,7 @@ def bursty(health: Health) -> Iterator[Finding]:
     )
 
 
-def busy_but_light(health: Health) -> Iterator[Finding]:
+def busy_but_light(health: GpuHealth) -> Iterator[Finding]:
     util_pct, limit_w = health.util_pct or 0, health.highest("power_limit_w")
     if util_pct < FULL_UTIL_PCT or any(throttled(health)):
         return
@@ -95,7 +95,7 @@ def busy_but_light(health: Health) -> Iterator[Finding]:
     )
 
 
-def degraded_link(health: Health) -> Iterator[Finding]:
+def degraded_link(health: GpuHealth) -> Iterator[Finding]:
     """An idle card slows its link to save power, so only busy readings count."""
     (generation, lanes), shares, facts = health.link, [], []
     if generation and (full := health.highest("max_pcie_generation")) and generation < full:
@@ -116,7 +116,7 @@ def degraded_link(health: Health) -> Iterator[Finding]:
         )
 
 
-def memory_is_full(health: Health) -> Iterator[Finding]:
+def memory_is_full(health: GpuHealth) -> Iterator[Finding]:
     used, total = health.highest("memory_used_bytes"), health.highest("memory_total_bytes")
     if used and total and used >= FULL_SHARE * total:
         yield finding(
@@ -131,7 +131,7 @@ def memory_is_full(health: Health) -> Iterator[Finding]:
         )
 
 
-RULES: tuple[Callable[[Health], Iterator[Finding]], ...] = (
+RULES: tuple[Callable[[GpuHealth], Iterator[Finding]], ...] = (
     throttled,
     bursty,
     busy_but_light,
@@ -140,7 +140,7 @@ RULES: tuple[Callable[[Health], Iterator[Finding]], ...] = (
 )
 
 
-def health_findings(healths: list[Health]) -> list[Finding]:
+def health_findings(healths: list[GpuHealth]) -> list[Finding]:
     """One for each rule, about the GPU that has it worst."""
     found = []
     for rule in RULES:

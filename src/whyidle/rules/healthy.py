@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.model.report import Finding
+from whyidle.model.summary import Finding
 from whyidle.rules.device import BUSY_UTIL_PCT
 from whyidle.rules.finding import Evidence, finding
 from whyidle.units import milliseconds
@@ -27,7 +27,7 @@ def compute_bound(seen: Evidence) -> Finding | None:
     if share < MODEL_SHARE:
         return None
     evidence = f"The model takes {milliseconds(steady.model_ms)} of {milliseconds(steady.mean_ms)}."
-    process = seen.account.process
+    process = seen.stats.process
     levers = ["mixed precision", "fused kernels"] if process.device else ["a GPU", "more cores"]
     levers += [] if process.compiles_us else ["torch.compile"]
     fix = f"To go faster, speed up the model: {', '.join(levers[:-1])} or {levers[-1]}."

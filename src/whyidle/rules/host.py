@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.cores import Cores
-from whyidle.analysis.loading import Loading
-from whyidle.analysis.series import Window, during, max_of, mean_of
-from whyidle.model.report import Finding
+from whyidle.analysis.arrays import Window, during, max_of, mean_of
+from whyidle.analysis.loader.waits import LoaderWaits
+from whyidle.analysis.machine.cores import Cores
 from whyidle.model.run import Mask, Run, Series
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import Evidence, at, finding, place
 from whyidle.rules.forecast import Gain, bounded, loss
 from whyidle.units import count, size
@@ -43,7 +43,7 @@ def cpu_contention(seen: Evidence) -> Iterator[Finding]:
         yield from _too_many_threads(seen, cores, evidence)
     elif seen.causes.loading and seen.causes.loading.loader.workers:
         yield from _too_many_workers(seen, cores, seen.causes.loading, evidence)
-    elif cores.per_rank < 1 and seen.account.process.device is None:
+    elif cores.per_rank < 1 and seen.stats.process.device is None:
         return  # Ranks that share the cores would do the same work on them if they were fewer.
     elif seen.matters(lost_ms := _model_wait_ms(seen, cores.queue_share), CONTENTION_SHARE):
         yield loss(
@@ -121,7 +121,7 @@ def _too_many_threads(seen: Evidence, cores: Cores, evidence: str) -> Iterator[F
 
 
 def _too_many_workers(
-    seen: Evidence, cores: Cores, loading: Loading, evidence: str
+    seen: Evidence, cores: Cores, loading: LoaderWaits, evidence: str
 ) -> Iterator[Finding]:
     workers, lost_ms = loading.loader.workers, _model_wait_ms(seen, cores.queue_share)
     if not loading.cost.is_mostly_cpu and (cores.job_running or 0) < OWN_CORES_SHARE * cores.usable:

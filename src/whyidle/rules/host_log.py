@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from whyidle.analysis.series import Window, during, mean_of
-from whyidle.model.report import Finding
+from whyidle.analysis.arrays import Window, during, mean_of
 from whyidle.model.run import Series
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import finding
 from whyidle.rules.host import swapping, waiting_for_a_disk
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from whyidle.analysis.account import Account
-from whyidle.model.report import Finding
+from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.model.run import Run
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import finding
 from whyidle.units import count
 
@@ -12,12 +12,12 @@ FEWEST_TIMED_STEPS = 3
 OTHER_THREADS_SHARE = 0.25
 
 
-def too_few_steps(run: Run, account: Account | None) -> Finding:
-    if account is not None:
-        timed = len(account.steady.step_ms) if account.steady else 0
+def too_few_steps(run: Run, stats: StepStats | None) -> Finding:
+    if stats is not None:
+        timed = len(stats.steady.step_ms) if stats.steady else 0
         return incomplete(
             "too few steps to judge.",
-            f"The job took {count(account.count, 'step')}; {timed} could be timed after warm-up.",
+            f"The job took {count(stats.count, 'step')}; {timed} could be timed after warm-up.",
             "Let it run for 10 steps or more. If it did, mark each with whyidle.step().",
         )
     if run.status == "running":
@@ -54,8 +54,8 @@ def model_unseen() -> Finding:
     )
 
 
-def split_over_threads(account: Account) -> Finding | None:
-    if account.steps_on_other_threads < account.count * OTHER_THREADS_SHARE:
+def split_over_threads(stats: StepStats) -> Finding | None:
+    if stats.steps_on_other_threads < stats.count * OTHER_THREADS_SHARE:
         return None
     return incomplete(
         "several threads take steps.",

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from whyidle.analysis.causes import hand_made_batches
-from whyidle.analysis.loading import Loading
-from whyidle.analysis.residual import Part
-from whyidle.model.report import Finding
+from whyidle.analysis.loader.waits import LoaderWaits
+from whyidle.analysis.stacks.host_work import HostWork
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import Evidence, at, place
 from whyidle.rules.forecast import Gain, cold_start_ms, loss, most_gain_ms
 from whyidle.rules.workers import (
@@ -75,7 +75,7 @@ def diagnose_input(seen: Evidence, lost_ms: float) -> Diagnosis:
     return _unseen(seen, lost_ms)
 
 
-def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> Diagnosis:
+def _hand_made(seen: Evidence, part: HostWork, lost_ms: float) -> Diagnosis:
     blocked_ms = part.blocked_share * part.host_ms
     # On a crowded machine the sampler gets a core mostly when the trainer gives one up.
     if seen.cores and seen.cores.off_core_share is not None:
@@ -92,7 +92,7 @@ def _hand_made(seen: Evidence, part: Part, lost_ms: float) -> Diagnosis:
     )
 
 
-def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosis:
+def _in_the_loader(seen: Evidence, loading: LoaderWaits, lost_ms: float) -> Diagnosis:
     waits_ms, loader = loading.waits_ms, loading.loader
     wait = max(waits_ms, key=waits_ms.__getitem__)
     wait_ms, line = min(waits_ms[wait], lost_ms), loader.line
@@ -126,13 +126,13 @@ def _in_the_loader(seen: Evidence, loading: Loading, lost_ms: float) -> Diagnosi
     )
 
 
-def _until_the_workers_limit(seen: Evidence, loading: Loading, saved_ms: float) -> Gain:
+def _until_the_workers_limit(seen: Evidence, loading: LoaderWaits, saved_ms: float) -> Gain:
     """Time that the trainer no longer spends here is time that the workers no longer have."""
     room_ms = max(seen.steady.mean_ms - loading.step_ms, 0)
     return Gain(min(saved_ms + cold_start_ms(seen, saved_ms), room_ms))
 
 
-def _handoff(seen: Evidence, loading: Loading, wait_ms: float) -> Diagnosis:
+def _handoff(seen: Evidence, loading: LoaderWaits, wait_ms: float) -> Diagnosis:
     loader, batches = loading.loader, loading.batches_per_step
     batch_ms = loading.waits_ms["handoff"] / batches
     what = "Receiving and pinning" if loader.pins else "Receiving"
@@ -157,17 +157,17 @@ def _handoff(seen: Evidence, loading: Loading, wait_ms: float) -> Diagnosis:
     return Diagnosis("handoff", loader.line, evidence, fix, gain)
 
 
-def _freeing_ms(seen: Evidence, loading: Loading) -> float:
+def _freeing_ms(seen: Evidence, loading: LoaderWaits) -> float:
     """The loop's own line drops the last batch, which is as slow to unmap as it was to map."""
     on_the_line = (p for p in seen.causes.parts if p.spot and p.spot.where == loading.loader.where)
     return sum(part.ms for part in on_the_line if part.cause != "gc")
 
 
-def _making(seen: Evidence, loading: Loading, wait_ms: float) -> Diagnosis:
+def _making(seen: Evidence, loading: LoaderWaits, wait_ms: float) -> Diagnosis:
     step_ms, cost, loader = seen.steady.mean_ms, loading.cost, loading.loader
     cause = max(cost.stages_ms, key=cost.stages_ms.__getitem__)
     stage_ms, spot = cost.stages_ms[cause], cost.spots[cause]
-    makers = loader.workers or int(seen.account.fed_by_a_thread)
+    makers = loader.workers or int(seen.stats.fed_by_a_thread)
 
     fed_step_ms = fed_step(seen, loading) + loading.waits_ms["making"] - wait_ms
     left_ms = loading.batches_per_step * (cost.ms - stage_ms)
@@ -207,7 +207,7 @@ _NATURES = {
 }
 
 
-def _staffing(seen: Evidence, loading: Loading, cause: str) -> str:
+def _staffing(seen: Evidence, loading: LoaderWaits, cause: str) -> str:
     workers = loading.loader.workers
     if not workers:
         return "the DataLoader has no workers"
@@ -217,7 +217,7 @@ def _staffing(seen: Evidence, loading: Loading, cause: str) -> str:
     return f"{count(workers, 'worker')} share{'s' * (workers == 1)} {cores} with the trainer"
 
 
-def _fix(seen: Evidence, loading: Loading, cause: str, plan: Plan, line: str | None) -> str:
+def _fix(seen: Evidence, loading: LoaderWaits, cause: str, plan: Plan, line: str | None) -> str:
     loader, less_work = loading.loader, LESS_WORK[cause]
     if plan.workers:
         fix = f"DataLoader(num_workers={plan.workers}, persistent_workers=True){at(line)}"

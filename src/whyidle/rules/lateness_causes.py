@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from whyidle.analysis import phases
-from whyidle.analysis.lateness import Rotation
-from whyidle.analysis.residual import Part
-from whyidle.analysis.sorter import BATCHES
-from whyidle.model.report import PHASES
+from whyidle.analysis.ranks.waiting import Rotation
+from whyidle.analysis.stacks.classify import BATCHES
+from whyidle.analysis.stacks.host_work import HostWork
+from whyidle.analysis.steps import phases
 from whyidle.model.run import Floats
+from whyidle.model.summary import PHASES
 from whyidle.rules.device import of_the_copies
 from whyidle.rules.finding import Evidence, place
 from whyidle.rules.input import diagnose_input
@@ -78,13 +78,15 @@ def of_the_late_rank(
     return Reason(None, None, "", 'Wrap suspects in whyidle.span("name") to time them.')
 
 
-def _part_that_differs(late: Evidence, typical: Evidence, kind: str) -> tuple[Part | None, float]:
-    def time_ms(part: Part) -> float:
+def _part_that_differs(
+    late: Evidence, typical: Evidence, kind: str
+) -> tuple[HostWork | None, float]:
+    def time_ms(part: HostWork) -> float:
         # Batches that are made by hand, and collections, can lie in any phase.
         names = PHASES if part.cause in ("gc", BATCHES) else [PHASES[i] for i in KINDS[kind]]
         return sum(part.phases_ms.get(name, 0.0) for name in names)
 
-    def identity(part: Part) -> tuple[str, str | None]:
+    def identity(part: HostWork) -> tuple[str, str | None]:
         return part.cause, part.spot.where if part.spot and part.cause == "user_code" else None
 
     usual_ms = {identity(part): time_ms(part) for part in typical.causes.parts}
@@ -101,7 +103,7 @@ def _of_the_input(seen: Evidence, lost_ms: float) -> Reason:
     return Reason(found.cause, found.where, found.evidence, fix, "INPUT_STRAGGLER")
 
 
-def _of_a_part(seen: Evidence, part: Part) -> Reason:
+def _of_a_part(seen: Evidence, part: HostWork) -> Reason:
     if part.cause == BATCHES and seen.steady.loader is None:
         return _of_the_input(seen, part.ms)
     cause, _, evidence, fix = words_for(seen, part)
@@ -158,7 +160,7 @@ def of_a_rotation(seen: Evidence, kind: str, rotation: Rotation) -> Reason:
         fix = "Even out each step's batches: pack sequences, or bucket by length across ranks."
         return Reason("rotating", None, evidence, fix)
     reason = Reason(None, None, "", "Even out the ranks' work within each step.")
-    share_ms = EXPLAINS_SHARE * over_ms / (seen.account.process.world_size or 1)
+    share_ms = EXPLAINS_SHARE * over_ms / (seen.stats.process.world_size or 1)
     parts = [
         part
         for part in seen.causes.parts

@@ -8,14 +8,14 @@ from statistics import fmean
 
 import numpy as np
 
-from whyidle.analysis import machine
+from whyidle.analysis.arrays import FEWEST_SAMPLES, Window, during, mean_of
 from whyidle.analysis.charts import chart_readings
-from whyidle.analysis.health import Health, active_stretch, measure_health
-from whyidle.analysis.series import FEWEST_SAMPLES, Window, during, mean_of
+from whyidle.analysis.machine import readings
+from whyidle.analysis.machine.gpu_health import GpuHealth, active_stretch, measure_health
 from whyidle.model.charts import Charts
 from whyidle.model.log import Log
-from whyidle.model.report import Finding, Gap, Input, Report, Topology
 from whyidle.model.run import Gpu, Run, Series
+from whyidle.model.summary import Finding, Gap, Input, Report, Topology
 from whyidle.rules.blank import blank_report, plain
 from whyidle.rules.finding import finding
 from whyidle.rules.health import FULL_UTIL_PCT, health_findings, name_of
@@ -52,8 +52,8 @@ def diagnose_logs(logs: list[Log]) -> Report:
     window = _window(used)
     host = hosts[0] if hosts else None
     report = blank_report(_findings(healths, used, host, window, topology))
-    report["gpus"] = [machine.readings_of(gpu, None, None) for gpu in gpus]
-    report["host"] = machine.host_readings(host, window) if host else None
+    report["gpus"] = [readings.readings_of(gpu, None, None) for gpu in gpus]
+    report["host"] = readings.host_readings(host, window) if host else None
     report["topology"] = topology
     report["stages_s"]["total"] = max(filter(None, map(_duration_s, gpus)), default=None)
     gaps = report["not_measured"] = [gap for log in logs for gap in log.gaps]
@@ -116,7 +116,7 @@ def _duration_s(gpu: Gpu) -> float | None:
     return float(np.ptp(times_s) * len(times_s) / (len(times_s) - 1)) if len(times_s) > 1 else None
 
 
-def _is_unused(health: Health) -> bool:
+def _is_unused(health: GpuHealth) -> bool:
     if health.util_pct is None or health.busy_share:
         return False
     used, total = health.highest("memory_used_bytes"), health.highest("memory_total_bytes")
@@ -126,7 +126,7 @@ def _is_unused(health: Health) -> bool:
     return is_idle and not holds_a_job and health.idle_share == 1
 
 
-def _window(used: list[Health]) -> Window:
+def _window(used: list[GpuHealth]) -> Window:
     times_s = [each.gpu.series.unix_s[active_stretch(each.gpu.series)] for each in used]
     known_s = np.concatenate([[], *times_s])
     known_s = known_s[~np.isnan(known_s)]
@@ -134,8 +134,8 @@ def _window(used: list[Health]) -> Window:
 
 
 def _findings(
-    healths: list[Health],
-    used: list[Health],
+    healths: list[GpuHealth],
+    used: list[GpuHealth],
     host: Series | None,
     window: Window,
     topology: Topology | None,
@@ -163,7 +163,7 @@ def _findings(
     return [*ranked, *([] if starves or not measured else [_busy(measured)]), *notes]
 
 
-def _low_utilization(low: list[Health], gpu_count: int) -> Iterator[Finding]:
+def _low_utilization(low: list[GpuHealth], gpu_count: int) -> Iterator[Finding]:
     if low:
         worst = min(low, key=lambda health: health.util_pct or 0)
         util_pct = fmean(health.util_pct or 0 for health in low)
@@ -178,7 +178,7 @@ def _low_utilization(low: list[Health], gpu_count: int) -> Iterator[Finding]:
         yield symptom(util_pct, evidence, "", subject)
 
 
-def _spare(unused: list[Health], others_work: bool) -> Iterator[Finding]:
+def _spare(unused: list[GpuHealth], others_work: bool) -> Iterator[Finding]:
     if unused:
         names = ", ".join(map(name_of, unused[:4])) + (" and more" if len(unused) > 4 else "")
         yield finding(
@@ -197,7 +197,7 @@ def _spare(unused: list[Health], others_work: bool) -> Iterator[Finding]:
             yield symptom(fmean(utils), "Next to nothing ran.", LOG_LONGER)
 
 
-def _too_little(healths: list[Health], topology: Topology | None) -> Finding | None:
+def _too_little(healths: list[GpuHealth], topology: Topology | None) -> Finding | None:
     if not healths:
         evidence = "These files say nothing of how busy a GPU was."
         if topology:
@@ -219,7 +219,7 @@ def _too_little(healths: list[Health], topology: Topology | None) -> Finding | N
     return None
 
 
-def _busy(healths: list[Health]) -> Finding:
+def _busy(healths: list[GpuHealth]) -> Finding:
     util_pct = fmean(health.util_pct or 0 for health in healths)
     least = min(healths, key=lambda health: health.util_pct or 0)
     evidence = f"That is over {least.samples:,} of {len(least.gpu.series.unix_s):,} readings"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.series import growth_of, last_of, max_of
-from whyidle.analysis.trends import Creep, find_creep
-from whyidle.model.report import Finding, Severity
+from whyidle.analysis.arrays import growth_of, last_of, max_of
+from whyidle.analysis.steps.trends import Creep, find_creep
+from whyidle.model.summary import Finding, Severity
 from whyidle.rules.finding import Evidence, finding
 from whyidle.units import count, duration, size
 
@@ -37,21 +37,21 @@ _CREEP_WORDS = {
 
 
 def memory_creep(seen: Evidence) -> Iterator[Finding]:
-    process, loading = seen.account.process, seen.causes.loading
-    on_device = find_creep(process.vitals, "device_bytes", seen.window)
+    process, loading = seen.stats.process, seen.causes.loading
+    on_device = find_creep(process.usage, "device_bytes", seen.window)
     if on_device:
         total = process.device_total_bytes
-        peak = (process.vitals and last_of(process.vitals, "device_peak_bytes")) or 0
+        peak = (process.usage and last_of(process.usage, "device_peak_bytes")) or 0
         free = None if total is None else total - max(peak, on_device.last_bytes)
         yield from _creeping("device", on_device, free, 1)
     ranks = seen.cores.ranks if seen.cores else 1
-    if on_host := find_creep(process.vitals, "memory_bytes", seen.window):
+    if on_host := find_creep(process.usage, "memory_bytes", seen.window):
         yield from _creeping("host", on_host, _free_ram_bytes(seen), ranks)
     if loading:
         # Workers that are started afresh for each of many passes give their memory back.
         half_s = seen.steady.step_ms.sum() / 2000
         creeps = (
-            find_creep(worker.vitals, column, seen.window)
+            find_creep(worker.usage, column, seen.window)
             for worker in loading.workers
             for column in ("memory_bytes", "private_bytes")
         )
@@ -65,7 +65,7 @@ def _ram_bytes(seen: Evidence) -> list[tuple[float, float]]:
     """What is used, and the limit: of the machine, and of the job's cgroup."""
     pairs = (
         (seen.run.host, "ram_used_bytes", "ram_total_bytes"),
-        (seen.account.process.vitals, "group_bytes", "group_limit_bytes"),
+        (seen.stats.process.usage, "group_bytes", "group_limit_bytes"),
     )
     found = (
         (max_of(series, used), last_of(series, limit)) for series, used, limit in pairs if series
@@ -102,8 +102,8 @@ def _urgency(left_s: float | None) -> Severity:
 
 
 def memory_pressure(seen: Evidence) -> Iterator[Finding]:
-    process = seen.account.process
-    if vitals := process.vitals:
+    process = seen.stats.process
+    if vitals := process.usage:
         retries = int((growth_of(vitals, "allocator_retries", seen.window) or (0, 0))[0])
         peak, total = max_of(vitals, "device_peak_bytes"), process.device_total_bytes
         usage = f"Tensors peaked at {size(peak)} of {size(total)}." if peak and total else ""

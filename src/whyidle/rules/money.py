@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from statistics import fmean
 
-from whyidle.model.report import Bill, Report
-from whyidle.rules.compare.work import rank_count, rate_per_s
+from whyidle.compare.work import rank_count, rate_per_s
+from whyidle.model.summary import Report, RunCost
 
 WELL_FED_PCT = 90
 
@@ -29,7 +29,7 @@ def with_costs(report: Report, price_per_hour: float) -> Report:
         tokens = serving["generated_tokens"]
         per_million_tokens = total / tokens * 1e6 if total and tokens else None
     priced = report.copy()
-    priced["cost"] = Bill(
+    priced["cost"] = RunCost(
         price_per_hour=price_per_hour,
         gpu_count=gpu_count,
         hours=hours,

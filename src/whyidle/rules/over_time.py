@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.model.report import Finding
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import Evidence, finding, place
 from whyidle.rules.forecast import CRITICAL_SHARE, Gain, cold_start_ms, loss
 from whyidle.units import count, duration, milliseconds
@@ -99,7 +99,7 @@ def recompiling(seen: Evidence) -> Iterator[Finding]:
 
 
 def autotuning(seen: Evidence) -> Iterator[Finding]:
-    settings, shapes = seen.account.process.settings, seen.causes.shapes
+    settings, shapes = seen.stats.process.settings, seen.causes.shapes
     if not (settings.cudnn_benchmark and settings.convolutional):
         return
     if shapes.new_steps < FEWEST_NEW_SHAPES or seen.earlier("RECOMPILING"):

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from whyidle.analysis import machine
-from whyidle.analysis.account import Account
-from whyidle.analysis.survey import Survey
-from whyidle.model.report import Distributed, Rank, Steps
+from whyidle.analysis.machine import readings
+from whyidle.analysis.ranks.selection import RankSelection
+from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.model.run import Run
+from whyidle.model.summary import Distributed, Rank, Steps
 from whyidle.rules.evidence import link_of
 
 
-def summarize_ranks(run: Run, found: Survey, steps: list[Steps]) -> list[Rank]:
-    team, comparison = found.team, found.team and found.team.comparison
-    rows = {id(account): row for row, account in enumerate(team.accounts)} if team else {}
+def summarize_ranks(run: Run, found: RankSelection, steps: list[Steps]) -> list[Rank]:
+    group, comparison = found.group, found.group and found.group.comparison
+    rows = {id(stats): row for row, stats in enumerate(group.rank_stats)} if group else {}
 
-    def summarize(account: Account, its_steps: Steps) -> Rank:
-        process, row = account.process, rows.get(id(account))
-        cards = machine.gpus_of(run.nodes.get(process.host, run), process)
+    def summarize(stats: StepStats, its_steps: Steps) -> Rank:
+        process, row = stats.process, rows.get(id(stats))
+        cards = readings.gpus_of(run.nodes.get(process.host, run), process)
         rank = Rank(
             rank=process.rank or 0,
             host=process.host,
@@ -27,7 +27,7 @@ def summarize_ranks(run: Run, found: Survey, steps: list[Steps]) -> list[Rank]:
             input_elements=None,
             steps=its_steps,
         )
-        if team and comparison and row is not None:
+        if group and comparison and row is not None:
             rank["own_ms"] = float(comparison.own_ms[row].mean())
             rank["input_elements"] = float(comparison.input_elements[row].mean()) or None
             if not is_partial:
@@ -35,14 +35,14 @@ def summarize_ranks(run: Run, found: Survey, steps: list[Steps]) -> list[Rank]:
                 rank["communication_ms"] = comparison.communication_ms
         return rank
 
-    is_partial = bool(team and team.unseen_ranks)
-    return list(map(summarize, found.accounts, steps))
+    is_partial = bool(group and group.unseen_ranks)
+    return list(map(summarize, found.rank_stats, steps))
 
 
-def summarize_job(run: Run, found: Survey) -> Distributed | None:
-    if found.team is None:
+def summarize_job(run: Run, found: RankSelection) -> Distributed | None:
+    if found.group is None:
         return None
-    attempt, comparison, link = found.team.attempt, found.team.comparison, link_of(run, found)
+    attempt, comparison, link = found.group.attempt, found.group.comparison, link_of(run, found)
     return Distributed(
         world_size=attempt.world_size,
         hosts=len({process.host for process in attempt.processes}),

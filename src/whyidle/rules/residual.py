@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whyidle.analysis.causes import hand_made_batches
-from whyidle.analysis.residual import Part
-from whyidle.analysis.sorter import BATCHES
-from whyidle.model.report import Cost, Finding
+from whyidle.analysis.stacks.classify import BATCHES
+from whyidle.analysis.stacks.host_work import HostWork
+from whyidle.model.summary import Finding, HostWorkItem
 from whyidle.rules.finding import Evidence, place
 from whyidle.rules.forecast import Gain, cold_start_ms, loss, most_gain_ms
 from whyidle.units import milliseconds
@@ -56,9 +56,9 @@ _IN_FORWARD = (
 )
 
 
-def costs(seen: Evidence) -> list[Cost]:
+def costs(seen: Evidence) -> list[HostWorkItem]:
     return [
-        Cost(
+        HostWorkItem(
             cause=_cause(part),
             where=part.spot.where if part.spot else None,
             name=part.spot.name if part.spot else None,
@@ -87,16 +87,16 @@ def residual_heavy(seen: Evidence) -> Iterator[Finding]:
         yield _unnamed(seen, residual_ms - named_ms)
 
 
-def _parts(seen: Evidence) -> list[Part]:
+def _parts(seen: Evidence) -> list[HostWork]:
     batches = hand_made_batches(seen.steady, seen.causes)
     return [part for part in seen.causes.parts if part is not batches]
 
 
-def _cause(part: Part) -> str:
+def _cause(part: HostWork) -> str:
     return "user_code" if part.cause == BATCHES else part.cause
 
 
-def words_for(seen: Evidence, part: Part) -> tuple[str, str, str, str]:
+def words_for(seen: Evidence, part: HostWork) -> tuple[str, str, str, str]:
     """Its cause, what the time goes to, the evidence and the fix."""
     what, fix = WORDS[part.cause]
     if part.cause == "user_code" and part.in_a_module:
@@ -116,7 +116,7 @@ def words_for(seen: Evidence, part: Part) -> tuple[str, str, str, str]:
     return _cause(part), what, evidence, fix
 
 
-def _named(seen: Evidence, part: Part, lost_ms: float) -> Finding:
+def _named(seen: Evidence, part: HostWork, lost_ms: float) -> Finding:
     cause, what, evidence, fix = words_for(seen, part)
     spot, every = part.spot, part.every_steps
     cold_ms = cold_start_ms(seen, part.phases_ms.get("residual", 0.0) * every) / max(every, 1)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.series import max_of
-from whyidle.model.report import Finding
+from whyidle.analysis.arrays import max_of
+from whyidle.model.summary import Finding
 from whyidle.rules.finding import Evidence, at, finding
 from whyidle.rules.forecast import Gain, bounded, loss
 from whyidle.rules.healthy import MODEL_SHARE
@@ -22,7 +22,7 @@ FIXED_SHAPES = 3  # Training, its last batch, and validation.
 
 
 def debug_mode(seen: Evidence) -> Iterator[Finding]:
-    settings, overlap = seen.account.process.settings, seen.causes.overlap
+    settings, overlap = seen.stats.process.settings, seen.causes.overlap
     phases_ms = seen.steady.phases_ms
     if (recording_ms := seen.causes.anomaly_ms) is not None:
         # Samples miss what is done in C++. Left alone, forward is about half of backward.
@@ -62,7 +62,7 @@ def debug_mode(seen: Evidence) -> Iterator[Finding]:
 
 
 def gpu_unused(seen: Evidence) -> Iterator[Finding]:
-    process = seen.account.process
+    process = seen.stats.process
     if process.device is not None:
         yield from _spare_gpus(seen)
         return
@@ -107,7 +107,7 @@ def _kernels_set_the_pace(seen: Evidence) -> bool:
 
 
 def full_precision(seen: Evidence) -> Iterator[Finding]:
-    process = seen.account.process
+    process = seen.stats.process
     settings, capability = process.settings, process.compute_capability or 0
     if capability < TENSOR_CORES_SINCE or not _kernels_set_the_pace(seen):
         return
@@ -134,7 +134,7 @@ def precision_fix(compute_capability: int) -> str:
 
 
 def cudnn_benchmark_off(seen: Evidence) -> Iterator[Finding]:
-    process = seen.account.process
+    process = seen.stats.process
     if process.settings.cudnn_benchmark or not process.settings.convolutional:
         return
     is_fixed = 0 < seen.causes.shapes.count <= FIXED_SHAPES
@@ -152,8 +152,8 @@ def cudnn_benchmark_off(seen: Evidence) -> Iterator[Finding]:
 
 
 def small_batch(seen: Evidence) -> Iterator[Finding]:
-    process = seen.account.process
-    peak = process.vitals and max_of(process.vitals, "device_peak_bytes")
+    process = seen.stats.process
+    peak = process.usage and max_of(process.usage, "device_peak_bytes")
     total = process.device_total_bytes
     if not peak or not total or peak > SPARE_MEMORY_SHARE * total:
         return

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyidle.analysis import phases
-from whyidle.analysis.comparison import Comparison
-from whyidle.analysis.lateness import (
+from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.ranks.waiting import (
     Late,
+    RankComparison,
     Rotation,
     find_rotation,
     gain_if_shared_ms,
     gain_without_ms,
 )
-from whyidle.analysis.team import Team
-from whyidle.model.report import PHASES, Finding
+from whyidle.analysis.steps import phases
 from whyidle.model.run import Floats, Ints
+from whyidle.model.summary import PHASES, Finding
 from whyidle.rules.finding import Evidence
 from whyidle.rules.forecast import Gain, loader_floor_ms, loss
 from whyidle.rules.lateness_causes import KINDS, Reason, of_a_rotation, of_the_late_rank
@@ -31,21 +31,21 @@ SMALLEST_WAIT_MS = 2
 
 
 def stragglers(seen: Evidence) -> Iterator[Finding]:
-    team = seen.team
-    if team is None or team.comparison is None or team.late is None:
+    group = seen.group
+    if group is None or group.comparison is None or group.late is None:
         return
-    comparison, late = team.comparison, team.late
+    comparison, late = group.comparison, group.late
     joint_ms = gain_without_ms(comparison, late.rows)
     if _matters(seen, joint_ms, STRAGGLER_SHARE):
         kinds = np.array([_kind(excess_ms) for excess_ms in late.excess_ms])
         for kind in dict.fromkeys(kinds):
-            yield _late(seen, team, comparison, late, np.flatnonzero(kinds == kind), joint_ms)
+            yield _late(seen, group, comparison, late, np.flatnonzero(kinds == kind), joint_ms)
     else:
         late, joint_ms = Late(late.rows[:0], late.typical_row, late.excess_ms[:0]), 0
     rotation = find_rotation(comparison, late)
     share = UNEVEN_BATCHES_SHARE if rotation.sizes else ROTATING_SHARE
     if rotation.lost_ms > joint_ms and _matters(seen, rotation.lost_ms, share, by_chance=True):
-        yield _rotating(seen, team, rotation)
+        yield _rotating(seen, group, rotation)
 
 
 def crowding_ms(seen: Evidence) -> float:
@@ -64,7 +64,12 @@ def _kind(excess_ms: Floats) -> str:
 
 
 def _late(
-    seen: Evidence, team: Team, comparison: Comparison, late: Late, which: Ints, joint_ms: float
+    seen: Evidence,
+    group: RankGroup,
+    comparison: RankComparison,
+    late: Late,
+    which: Ints,
+    joint_ms: float,
 ) -> Finding:
     rows, excess_ms = late.rows[which], late.excess_ms[which[0]]
     culprit, typical = seen.of_row(int(rows[0])), seen.of_row(late.typical_row)
@@ -72,7 +77,7 @@ def _late(
     phase = max(KINDS[kind], key=excess_ms.__getitem__)
     elements = comparison.input_elements[[rows[0], late.typical_row]].mean(axis=1)
     reason = of_the_late_rank(culprit, typical, kind, excess_ms, elements)
-    if culprit.account is seen.account:
+    if culprit.stats is seen.stats:
         # Not `excess_ms`, which does not know batches that are made by hand for input.
         its, usual = (each.steady.phases_ms for each in (culprit, typical))
         _explain(seen, np.array([its.get(name, 0) - usual.get(name, 0) for name in PHASES]))
@@ -80,8 +85,8 @@ def _late(
     own_ms, usual_ms = comparison.phases_ms[[rows[0], late.typical_row], :, phase].mean(axis=1)
     evidence = (
         f"On host {_machine(culprit)}, {PHASES[phase]} takes {milliseconds(own_ms)} against "
-        f"{milliseconds(usual_ms)} on rank {team.rank_of(late.typical_row)}."
-        f"{_company(team, rows)} {reason.evidence}"
+        f"{milliseconds(usual_ms)} on rank {group.rank_of(late.typical_row)}."
+        f"{_company(group, rows)} {reason.evidence}"
     )
     # Ranks that wait give their loaders time to catch up, which they would then lose.
     most_ms = max(seen.steady.mean_ms - loader_floor_ms(typical), 0)
@@ -91,7 +96,7 @@ def _late(
     found = _finding(
         seen, kind, lost_ms, reason, evidence, Gain(gain_ms, None, min(joint_ms, most_ms))
     )
-    found["rank"], found["ranks"] = team.rank_of(rows[0]), sorted(map(team.rank_of, rows))
+    found["rank"], found["ranks"] = group.rank_of(rows[0]), sorted(map(group.rank_of, rows))
     whom, share = "it" if len(rows) == 1 else "them", min(seen.share(lost_ms), 1)
     found["headline"] = f"the others wait for {whom} {share:.0%} of the time."
     return found
@@ -125,27 +130,27 @@ def _explain(seen: Evidence, excess_ms: Floats) -> None:
 
 def _machine(culprit: Evidence) -> str:
     gpus = [gpu["index"] for gpu in culprit.own_gpus]
-    return culprit.account.process.host + (f", GPU {gpus[0]}" if gpus else "")
+    return culprit.stats.process.host + (f", GPU {gpus[0]}" if gpus else "")
 
 
-def _company(team: Team, rows: Ints) -> str:
+def _company(group: RankGroup, rows: Ints) -> str:
     if len(rows) == 1:
         return ""
-    hosts = {team.accounts[row].process.host for row in rows}
-    neighbours = sum(account.process.host in hosts for account in team.accounts)
-    names = ranks(map(team.rank_of, rows))
+    hosts = {group.rank_stats[row].process.host for row in rows}
+    neighbours = sum(stats.process.host in hosts for stats in group.rank_stats)
+    names = ranks(map(group.rank_of, rows))
     if neighbours > len(rows):
         return f" In all, {names} are late."
     nodes = "that whole node" if len(hosts) == 1 else f"{len(hosts):,} whole nodes"
     return f" That goes for {nodes}: {names}."
 
 
-def _rotating(seen: Evidence, team: Team, rotation: Rotation) -> Finding:
+def _rotating(seen: Evidence, group: RankGroup, rotation: Rotation) -> Finding:
     over_ms = rotation.over_median_ms
     kind = _kind(over_ms)
     reason = of_a_rotation(seen, kind, rotation)
     evidence = (
-        f"No one rank is to blame: rank {team.rank_of(rotation.most_often_row)} is last most "
+        f"No one rank is to blame: rank {group.rank_of(rotation.most_often_row)} is last most "
         f"often, in {rotation.most_often_share:.0%} of the steps. {reason.evidence}"
     )
     # Work can only be shared out evenly. A pause can go altogether.

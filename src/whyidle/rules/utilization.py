@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from statistics import fmean
 
-from whyidle.model.report import Finding, GpuReadings
+from whyidle.model.summary import Finding, GpuReadings
 from whyidle.rules.finding import finding
 
 LOW_PCT = 30

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.health import Health
-from whyidle.model.report import Finding
+from whyidle.analysis.machine.gpu_health import GpuHealth
+from whyidle.model.summary import Finding
 from whyidle.rules import device, healthy, host, incomplete, memory, over_time, settings
 from whyidle.rules.communication import communication_bound, unjudged
 from whyidle.rules.finding import Evidence
@@ -46,8 +46,8 @@ RULES = (
 )
 
 
-def ranked_findings(seen: Evidence, healths: list[Health]) -> list[Finding]:
-    if split := incomplete.split_over_threads(seen.account):
+def ranked_findings(seen: Evidence, healths: list[GpuHealth]) -> list[Finding]:
+    if split := incomplete.split_over_threads(seen.stats):
         return [split]
     for rule in RULES:
         seen.found.extend(list(rule(seen)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from whyidle.analysis.loading import Loading
+from whyidle.analysis.loader.waits import LoaderWaits
 from whyidle.rules.finding import Evidence
 from whyidle.rules.forecast import cold_start_ms
 
@@ -28,7 +28,7 @@ class Plan:
     keeps_up: bool
 
 
-def fed_step(seen: Evidence, loading: Loading) -> float:
+def fed_step(seen: Evidence, loading: LoaderWaits) -> float:
     """The step in milliseconds, were batches always ready and the trainer's core its own."""
     steady = seen.steady
     step_ms = steady.mean_ms - loading.waits_ms["making"] - loading.passing_handoff_ms
@@ -42,7 +42,7 @@ def fed_step(seen: Evidence, loading: Loading) -> float:
     return max(step_ms - slowed_ms, 0.01 * steady.mean_ms)
 
 
-def plan_workers(seen: Evidence, loading: Loading) -> Plan:
+def plan_workers(seen: Evidence, loading: LoaderWaits) -> Plan:
     fed_step_ms = fed_step(seen, loading)
     step_ms, cost, has = seen.steady.mean_ms, loading.cost, loading.loader.workers
     work_ms, cpu_ms = (loading.batches_per_step * ms for ms in (cost.ms, cost.cpu_ms))
@@ -51,7 +51,7 @@ def plan_workers(seen: Evidence, loading: Loading) -> Plan:
     pace_ms = fed_step_ms
     if seen.cores is not None:
         # On a device the trainer mostly waits, but it still needs a core to launch kernels from.
-        trainer_cores = 1 if seen.account.process.device else seen.cores.threads or 1
+        trainer_cores = 1 if seen.stats.process.device else seen.cores.threads or 1
         trainer_ms = fed_step_ms * min(trainer_cores, seen.cores.per_rank)
         pace_ms = max(pace_ms, (cpu_ms + trainer_ms) / seen.cores.per_rank)
     workers = min(math.ceil(HEADROOM * work_ms / pace_ms), MOST_WORKERS)
@@ -64,7 +64,7 @@ def plan_workers(seen: Evidence, loading: Loading) -> Plan:
     return Plan(workers, new_step_ms, keeps_up=new_step_ms <= HEADROOM * fed_step_ms)
 
 
-def keep_up_on_average(seen: Evidence, loading: Loading) -> bool:
+def keep_up_on_average(seen: Evidence, loading: LoaderWaits) -> bool:
     busy_ms = loading.step_ms * (1 + loading.cost.queue_ms / max(loading.cost.ms, 1e-6))
     return bool(loading.loader.workers) and seen.share(busy_ms) < BUSY_SHARE
 
@@ -83,10 +83,10 @@ def limiting_hardware(seen: Evidence) -> str | None:
     return "cores" if loading.cost.is_mostly_cpu else "storage"
 
 
-def threads_to_leave_room(seen: Evidence, loading: Loading, workers: int) -> int | None:
+def threads_to_leave_room(seen: Evidence, loading: LoaderWaits, workers: int) -> int | None:
     """A model on the CPU crawls when workers take cores from its pool."""
     cores = seen.cores
-    if cores is None or seen.account.process.device or not loading.cost.is_mostly_cpu:
+    if cores is None or seen.stats.process.device or not loading.cost.is_mostly_cpu:
         return None
     room = max(int(cores.per_rank) - workers, 1)
     return room if room < (cores.threads or 1) else None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from statistics import fmean
 
-from whyidle.analysis.uncertainty import Timing, speedup_of
+from whyidle.analysis.confidence import Timing, speedup_of
 from whyidle.changes import described
-from whyidle.launch.trial.running import FailedError
 from whyidle.model.tuning import Best
 from whyidle.tune import soundness
-from whyidle.tune.edits import edits_for
-from whyidle.tune.measure import Measured
-from whyidle.tune.series import Series
+from whyidle.tune.diff import edits_for
+from whyidle.tune.sandbox.scratch import FailedError
+from whyidle.tune.trial import Measured
+from whyidle.tune.trial_log import TrialLog
 
 # A change must gain this much to be kept, and surely gain the second.
 LEAST_SPEEDUP, SURE_SPEEDUP = 1.05, 1.02
@@ -19,7 +19,7 @@ FEWEST_PAIRS, USUAL_PAIRS, MOST_PAIRS = 2, 3, 6
 
 
 def confirm(
-    series: Series, winner: Measured, forecast: float | None
+    series: TrialLog, winner: Measured, forecast: float | None
 ) -> tuple[Best | None, Measured]:
     """The proven change, if any, and the trial that shows what is still wrong."""
     before: list[Measured] = []

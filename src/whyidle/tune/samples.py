@@ -8,9 +8,9 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from whyidle.launch.trial.running import Facts
 from whyidle.model.run import Floats
-from whyidle.tune.measure import Measured
+from whyidle.tune.sandbox.scratch import Facts
+from whyidle.tune.trial import Measured
 
 # Sums differ this much with the number of threads, and a worker has one. Whole numbers do not.
 ROUNDING = 1e-4

@@ -6,20 +6,20 @@ import contextlib
 from statistics import geometric_mean, median
 
 from whyidle.changes import REPLAY, WORKER_OPTIONS
-from whyidle.launch.trial.running import FailedError
-from whyidle.model.report import Finding
+from whyidle.model.summary import Finding
 from whyidle.model.tuning import Stage, Tuning
 from whyidle.tune import samples, soundness
-from whyidle.tune.ideas import LEAST_SHARE, Idea, ideas_for, unsharded
-from whyidle.tune.measure import Measured
+from whyidle.tune.candidates import LEAST_SHARE, Idea, ideas_for, unsharded
 from whyidle.tune.proof import FEWEST_PAIRS, LEAST_SPEEDUP, SURE_SPEEDUP, USUAL_PAIRS, confirm
-from whyidle.tune.series import Series
+from whyidle.tune.sandbox.scratch import FailedError
+from whyidle.tune.trial import Measured
+from whyidle.tune.trial_log import TrialLog
 
 CLOSE_RATIO, RUN_OFF_ROUNDS = 1.5, 2
 NOTABLE_FORECAST = 1.25
 
 
-def tune(series: Series, may_alter_numerics: bool) -> Tuning:
+def tune(series: TrialLog, may_alter_numerics: bool) -> Tuning:
     """Raises FailedError if the job as it is cannot be measured."""
     first = series.begin()
     search = _Search(series, may_alter_numerics)
@@ -46,7 +46,7 @@ class OutOfTimeError(Exception):
 
 
 class _Search:
-    def __init__(self, series: Series, may_alter_numerics: bool) -> None:
+    def __init__(self, series: TrialLog, may_alter_numerics: bool) -> None:
         self._series, self._may_alter_numerics = series, may_alter_numerics
         self.why_no_workers: str | None = None  # If more of them delivered other samples.
         self._sound: list[Measured] = []  # Candidates that passed every check.

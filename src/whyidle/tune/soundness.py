@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whyidle.changes import ALTER_NUMERICS, EMPTY_CACHE, GC_COLLECT, LOADER_OPTIONS, NON_BLOCKING
-from whyidle.model.report import Report
-from whyidle.rules.compare.correctness import faults, losses_agree
+from whyidle.compare.loss_curves import faults, losses_agree
+from whyidle.model.summary import Report
 from whyidle.tune import samples
-from whyidle.tune.measure import Measured
+from whyidle.tune.trial import Measured
 
 _CAVEATS = {
     "persistent_workers": "Persistent workers keep their copy of the data set, and do not see "

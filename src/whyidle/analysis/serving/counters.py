@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import cast
 
-from whyidle.model.report import Latency
 from whyidle.model.serving import GAUGES, Scrape
+from whyidle.model.summary import Latency
 
 Amounts = dict[str, float]
 _QUANTILES = {"median": 0.5, "p95": 0.95, "p99": 0.99}

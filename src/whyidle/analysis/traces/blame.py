@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from whyidle.analysis.traces import names
-from whyidle.analysis.traces.feed import Feed
-from whyidle.analysis.traces.spans import Spans
+from whyidle.analysis.traces.intervals import Intervals
+from whyidle.analysis.traces.launches import Launches
 from whyidle.model.run import Floats, Ints, Mask
 from whyidle.model.trace import Events
 
@@ -27,13 +27,13 @@ class Blame(NamedTuple):
     range: str | None = None
 
 
-def blame_for(feed: Feed, spans: Spans) -> Blame:
+def blame_for(feed: Launches, spans: Intervals) -> Blame:
     if not len(spans):
         return Blame()
     return blame_at(feed, spans.time_after(_evenly(spans.total_us)))
 
 
-def blame_by_weight(feed: Feed, times_us: Floats, weights: Floats) -> Blame:
+def blame_by_weight(feed: Launches, times_us: Floats, weights: Floats) -> Blame:
     if not weights.any():
         return Blame()
     return blame_at(feed, times_us[np.searchsorted(np.cumsum(weights), _evenly(weights.sum()))])
@@ -43,7 +43,7 @@ def _evenly(total: float) -> Floats:
     return (np.arange(LOOKS) + 0.5) * total / LOOKS
 
 
-def blame_at(feed: Feed, times_us: Floats) -> Blame:
+def blame_at(feed: Launches, times_us: Floats) -> Blame:
     """The times are in order."""
     texts = feed.names.texts
     frames, ranges = (_at(feed, its, times_us) for its in (feed.trace.frames, feed.trace.ranges))
@@ -66,7 +66,7 @@ def blame_at(feed: Feed, times_us: Floats) -> Blame:
     return Blame(where, function, inside and re.sub(r"\s+", " ", inside)[:60])
 
 
-def _at(feed: Feed, events: Events, times_us: Floats) -> Events:
+def _at(feed: Launches, events: Events, times_us: Floats) -> Events:
     first = np.searchsorted(times_us, events.start_us)
     covers = np.append(times_us, np.inf)[first] < events.end_us
     return events[covers & feed.is_the_trainers(events)]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from whyidle.analysis.traces.records import Device
+from whyidle.analysis.traces.totals import DeviceTotals
 from whyidle.model.charts import MOST_CAUSES, Readings
 
 
-def chart_device(device: Device) -> list[Readings]:
+def chart_device(device: DeviceTotals) -> list[Readings]:
     """The time that a trace was judged by, from its start. The smallest causes go together."""
     shares_pct = dict(device.shares_pct)
     if "busy" not in shares_pct:

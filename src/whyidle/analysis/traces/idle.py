@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.traces import names
-from whyidle.analysis.traces.feed import Feed
-from whyidle.analysis.traces.spans import NEVER, Spans
-from whyidle.analysis.traces.waits import Waits, aftermath_us
+from whyidle.analysis.traces.intervals import NEVER, Intervals
+from whyidle.analysis.traces.launches import Launches, Waits, aftermath_us
 from whyidle.model.run import Floats
 from whyidle.model.trace import COPY, Trace
 
@@ -31,21 +30,21 @@ NOT_THE_JOBS = ("unrecorded", "profiler", "lead_in", "one_off")
 
 
 @dataclass(frozen=True)
-class Idle:
-    causes: dict[str, Spans]
+class IdleCauses:
+    causes: dict[str, Intervals]
     # For each wait: the idle time that follows from it, whatever the host then does.
     after_waits_us: Floats
 
 
-def find_one_offs(feed: Feed, start_us: float, latest_us: float) -> Spans:
+def find_one_offs(feed: Launches, start_us: float, latest_us: float) -> Intervals:
     """Long gaps in which CUDA was set up, or a kernel was got ready for its first use."""
     calls, ranges = feed.trace.calls, feed.trace.ranges
-    gaps = Spans.between(start_us, feed.work.start_us.max()) - feed.busy
+    gaps = Intervals.between(start_us, feed.work.start_us.max()) - feed.busy
     gaps = (gaps - feed.loading).longer_than(ONE_OFF_US)
     recurring_us = gaps.duration_us[gaps.end_us > latest_us].max(initial=0)
     gaps = gaps.longer_than(2 * recurring_us)
 
-    def share(spans: Spans) -> Floats:
+    def share(spans: Intervals) -> Floats:
         return spans.within(gaps.start_us, gaps.end_us) / gaps.duration_us
 
     waiting = feed.during(calls, f"{names.SYNC}|{names.COPY}")
@@ -59,7 +58,7 @@ def find_one_offs(feed: Feed, start_us: float, latest_us: float) -> Spans:
     return gaps[sets_up | (is_before_one & (share(in_a_library - waiting) >= 0.5))]
 
 
-def end_of_start_up_us(feed: Feed, one_offs: Spans, start_us: float) -> float:
+def end_of_start_up_us(feed: Launches, one_offs: Intervals, start_us: float) -> float:
     starts_us, is_new = feed.first_uses
     repeats = np.diff(np.searchsorted(starts_us[~is_new], one_offs.start_us), prepend=0)
     is_early = np.maximum.accumulate(repeats) < SETTLED_KERNELS
@@ -67,13 +66,13 @@ def end_of_start_up_us(feed: Feed, one_offs: Spans, start_us: float) -> float:
 
 
 def charge_idle(
-    feed: Feed, window: Spans, waits: Waits, repeats: bool, one_offs: Spans = NEVER
-) -> Idle:
+    feed: Launches, window: Intervals, waits: Waits, repeats: bool, one_offs: Intervals = NEVER
+) -> IdleCauses:
     """Unless the trace `repeats`, what precedes the first work may be rare, or hidden by more."""
     trace, gaps = feed.trace, window - feed.busy
     ready_us = _next_work_was_ready_us(feed, gaps)
     starved = gaps[ready_us > gaps.start_us]
-    held_up = Spans.between(np.maximum(ready_us, gaps.start_us), gaps.end_us)
+    held_up = Intervals.between(np.maximum(ready_us, gaps.start_us), gaps.end_us)
     after_lost, lost_share = _after_lost_launches(feed, gaps)
     held_up |= gaps & feed.during(trace.calls, names.SYNC)
     held_up |= after_lost if lost_share >= LOST_SHARE else after_lost - feed.loading
@@ -90,14 +89,14 @@ def charge_idle(
         ("between_kernels", ~starved),
         ("profiler", _in(feed, names.PROFILER, names.PROFILER_FRAME)),
         ("input", feed.loading | (pauses & _loading_elsewhere(feed))),
-        ("lead_in", NEVER if repeats else Spans.between(-np.inf, feed.work.start_us[0])),
+        ("lead_in", NEVER if repeats else Intervals.between(-np.inf, feed.work.start_us[0])),
         ("compiling", _compiling(feed)),
         ("checkpoint", feed.during(trace.frames, names.CHECKPOINT_FRAME)),
         ("gc", feed.during(trace.frames, names.GC_FRAME)),
         ("logging", feed.during(trace.frames, names.LOGGING_FRAME) & pauses),
         (
             "collective",
-            Spans.of(trace.ranges, feed.names.match(trace.ranges, names.HOST_COLLECTIVE)),
+            Intervals.of(trace.ranges, feed.names.match(trace.ranges, names.HOST_COLLECTIVE)),
         ),
         ("allocator", feed.during(trace.calls, names.ALLOCATION)),
     ):
@@ -106,12 +105,12 @@ def charge_idle(
     after_waits_us = left.within(waits.start_us, over_us)
     causes["python"], left = left & pauses, left - pauses
     for cause, own in (("copy", waits.is_an_upload), ("sync", ~waits.is_an_upload)):
-        spans = Spans.between(waits.start_us[own], over_us[own])
+        spans = Intervals.between(waits.start_us[own], over_us[own])
         causes[cause], left = left & spans, left - spans
-    return Idle({**causes, "launching": left}, after_waits_us)
+    return IdleCauses({**causes, "launching": left}, after_waits_us)
 
 
-def _next_work_was_ready_us(feed: Feed, gaps: Spans) -> Floats:
+def _next_work_was_ready_us(feed: Launches, gaps: Intervals) -> Floats:
     """For each gap, when the host first finished launching anything that ran after it."""
     calls, work = feed.trace.calls, feed.work
     ready_us = feed.of_the_call(calls.end_us, work.start_us)
@@ -122,34 +121,36 @@ def _next_work_was_ready_us(feed: Feed, gaps: Spans) -> Floats:
     return earliest_us[np.searchsorted(work.start_us, gaps.end_us, "left")]
 
 
-def _after_lost_launches(feed: Feed, gaps: Spans) -> tuple[Spans, float]:
+def _after_lost_launches(feed: Launches, gaps: Intervals) -> tuple[Intervals, float]:
     """A launch with no kernel on record: the profiler's buffer was full, or the file is cut."""
     calls = feed.trace.calls
     launches = feed.named(calls, names.LAUNCH)
     has_work = np.isin(calls.key, feed.trace.work.key)
     is_lost = launches & ~has_work
     # A runtime call may hold the driver's call that has the kernel's number.
-    launching = Spans.of(calls, has_work)
+    launching = Intervals.of(calls, has_work)
     is_lost[is_lost] = launching.within(calls.start_us[is_lost], calls.end_us[is_lost]) == 0
     lost_us = np.append(calls.start_us[is_lost], np.inf)
-    after = Spans.between(lost_us[np.searchsorted(lost_us, gaps.start_us)], gaps.end_us)
+    after = Intervals.between(lost_us[np.searchsorted(lost_us, gaps.start_us)], gaps.end_us)
     return after, float(is_lost.sum() / max(launches.sum(), 1))
 
 
-def _other_devices_busy(trace: Trace, device: int | None) -> Spans:
-    return Spans.of(trace.work, trace.work.device != device)
+def _other_devices_busy(trace: Trace, device: int | None) -> Intervals:
+    return Intervals.of(trace.work, trace.work.device != device)
 
 
-def _in(feed: Feed, range_pattern: str, frame_pattern: str) -> Spans:
+def _in(feed: Launches, range_pattern: str, frame_pattern: str) -> Intervals:
     trace = feed.trace
     return feed.during(trace.ranges, range_pattern) | feed.during(trace.frames, frame_pattern)
 
 
-def _compiling(feed: Feed) -> Spans:
+def _compiling(feed: Launches) -> Intervals:
     return _in(feed, names.COMPILING, names.COMPILING_FRAME)
 
 
-def _loading_elsewhere(feed: Feed) -> Spans:
+def _loading_elsewhere(feed: Launches) -> Intervals:
     """A thread that prefetches is always loading. That counts only while the trainer pauses."""
     ranges = feed.trace.ranges
-    return NEVER if len(feed.loading) else Spans.of(ranges, feed.names.match(ranges, names.LOADER))
+    return (
+        NEVER if len(feed.loading) else Intervals.of(ranges, feed.names.match(ranges, names.LOADER))
+    )

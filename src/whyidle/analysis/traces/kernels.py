@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.traces import names
-from whyidle.analysis.traces.feed import Feed
-from whyidle.model.report import Copies, Kernel
+from whyidle.analysis.traces.launches import Launches
 from whyidle.model.run import Mask
+from whyidle.model.summary import Copies, Kernel
 from whyidle.model.trace import COPY, KERNEL
 
 # About what a launch costs the host.
@@ -18,7 +18,7 @@ TOP = 10
 
 
 @dataclass(frozen=True)
-class Work:
+class KernelStats:
     kernel_count: int
     median_kernel_us: float | None
     short_share: float | None  # Of the kernels.
@@ -28,7 +28,7 @@ class Work:
     copies: list[Copies]
 
 
-def measure_work(feed: Feed, counted: Mask) -> Work:
+def measure_work(feed: Launches, counted: Mask) -> KernelStats:
     work, duration_us = feed.work, feed.work.duration_us
     kernels = counted & (work.kind == KERNEL)
     computes = kernels & feed.computes
@@ -37,7 +37,7 @@ def measure_work(feed: Feed, counted: Mask) -> Work:
     compute_us = duration_us[computes].sum()
     times_us = np.bincount(work.name[kernels], duration_us[kernels])
     counts = np.bincount(work.name[kernels])
-    return Work(
+    return KernelStats(
         kernel_count=int(np.count_nonzero(kernels)),
         median_kernel_us=float(np.median(duration_us[kernels])) if kernels.any() else None,
         short_share=float(np.mean(duration_us[kernels] < SHORT_US)) if kernels.any() else None,
@@ -58,7 +58,7 @@ def measure_work(feed: Feed, counted: Mask) -> Work:
     )
 
 
-def _copies(feed: Feed, counted: Mask) -> list[Copies]:
+def _copies(feed: Launches, counted: Mask) -> list[Copies]:
     work, is_pageable = feed.work, feed.names.match(feed.work, names.PAGEABLE)
     directions = {
         "h2d": feed.uploads,

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.traces import names
-from whyidle.analysis.traces.feed import Feed
-from whyidle.analysis.traces.spans import Spans
-from whyidle.analysis.traces.waits import Waits
+from whyidle.analysis.traces.intervals import Intervals
+from whyidle.analysis.traces.launches import Launches, Waits
 from whyidle.model.run import Floats, Ints
 
 # Leaving the profiler just after profiler.step() records a stub of a step.
@@ -20,7 +19,7 @@ BETWEEN_OPERATORS_US = 1000
 
 
 @dataclass(frozen=True)
-class Turns:
+class TracedStepEdges:
     edges_us: Floats  # On the host's clock.
     numbers: Ints  # The same for the same step on every rank.
     found_by: str | None
@@ -29,17 +28,17 @@ class Turns:
         return len(self.numbers)
 
 
-NO_TURNS = Turns(np.zeros(0), np.zeros(0, dtype=int), None)
+NO_TURNS = TracedStepEdges(np.zeros(0), np.zeros(0, dtype=int), None)
 
 
-def find_turns(feed: Feed) -> Turns:
+def find_step_ends(feed: Launches) -> TracedStepEdges:
     ranges = feed.trace.ranges
     steps = ranges[feed.names.match(ranges, names.STEP)]
     if len(steps):
         steps = steps[np.sort(np.unique(steps.name, return_index=True)[1])]
         numbers = [int(feed.names.texts[name].partition("#")[2][:18]) for name in steps.name]
         edges_us = np.append(steps.start_us, steps.end_us[-1])
-        return _whole(feed, Turns(edges_us, np.array(numbers), "profiler steps"))
+        return _whole(feed, TracedStepEdges(edges_us, np.array(numbers), "profiler steps"))
     named = ranges[feed.named(ranges, names.NAMED_STEP)]
     # A loop may mark both "batch" and "step". The longer holds the turn.
     families = np.array([re.sub(r"\d", "", feed.names.texts[name]) for name in named.name])
@@ -52,7 +51,7 @@ def find_turns(feed: Feed) -> Turns:
         # Of several optimizers, one is called most often, or else last.
         called = ranges.name[updates][::-1]
         chosen = called[np.bincount(called)[called].argmax()]
-        ends_us = Spans.of(ranges, updates & (ranges.name == chosen)).end_us
+        ends_us = Intervals.of(ranges, updates & (ranges.name == chosen)).end_us
         if len(ends_us) > 1:
             return _counted(feed, ends_us, "optimizer")
     if len(feed.loading) > 2:
@@ -60,14 +59,14 @@ def find_turns(feed: Feed) -> Turns:
     return NO_TURNS
 
 
-def _counted(feed: Feed, edges_us: Floats, found_by: str) -> Turns:
+def _counted(feed: Launches, edges_us: Floats, found_by: str) -> TracedStepEdges:
     # Steps that are a small part of the trace would hide what the rest of it does.
     if feed.launched_us.max(initial=0) - edges_us[-1] > 1.5 * (edges_us[-1] - edges_us[0]):
         return NO_TURNS
-    return _whole(feed, Turns(edges_us, np.arange(len(edges_us) - 1), found_by))
+    return _whole(feed, TracedStepEdges(edges_us, np.arange(len(edges_us) - 1), found_by))
 
 
-def _whole(feed: Feed, turns: Turns) -> Turns:
+def _whole(feed: Launches, turns: TracedStepEdges) -> TracedStepEdges:
     count, lengths_us = len(turns), np.diff(turns.edges_us)
     if count > 1 and lengths_us[-1] < STUB_SHARE * np.median(lengths_us[:-1]):
         count -= 1
@@ -76,21 +75,23 @@ def _whole(feed: Feed, turns: Turns) -> Turns:
         count = min(count, int(np.count_nonzero(edges_us <= feed.launched_us.max())))
     if not count or turns.edges_us[count] <= turns.edges_us[0]:
         return NO_TURNS
-    return Turns(turns.edges_us[: count + 1], turns.numbers[:count], turns.found_by)
+    return TracedStepEdges(turns.edges_us[: count + 1], turns.numbers[:count], turns.found_by)
 
 
-def host_phases(feed: Feed, turns: Turns, waits: Waits) -> dict[str, Spans]:
+def host_phases(feed: Launches, turns: TracedStepEdges, waits: Waits) -> dict[str, Intervals]:
     """When the host was in each phase. What is in none is residual."""
     calls, ranges = feed.trace.calls, feed.trace.ranges
     backward = _backward(feed)
     optimizer = feed.during(ranges, names.OPTIMIZER) - backward
     loading = feed.loading - backward - optimizer
     known = backward | optimizer | loading
-    uploads = Spans.of(calls, feed.calls_of(feed.uploads) & feed.is_the_trainers(calls))
-    uploads |= Spans.between(waits.start_us[waits.is_an_upload], waits.end_us[waits.is_an_upload])
+    uploads = Intervals.of(calls, feed.calls_of(feed.uploads) & feed.is_the_trainers(calls))
+    uploads |= Intervals.between(
+        waits.start_us[waits.is_an_upload], waits.end_us[waits.is_an_upload]
+    )
 
-    rest = Spans(turns.edges_us[:-1], turns.edges_us[1:]) - known
-    launches = Spans.of(calls, feed.calls_of(feed.computes) & feed.is_the_trainers(calls))
+    rest = Intervals(turns.edges_us[:-1], turns.edges_us[1:]) - known
+    launches = Intervals.of(calls, feed.calls_of(feed.computes) & feed.is_the_trainers(calls))
     if not len(feed.work):
         launches = feed.during(ranges, names.OPERATOR)
     rest = rest[launches.within(rest.start_us, rest.end_us) > 0]
@@ -98,7 +99,7 @@ def host_phases(feed: Feed, turns: Turns, waits: Waits) -> dict[str, Spans]:
     last_us = launches.end_us[np.searchsorted(launches.start_us, rest.end_us, "left") - 1]
     if len(backward):
         last_us = np.where(np.isin(rest.end_us, backward.start_us), rest.end_us, first_us)
-    forward = Spans.between(first_us, last_us) & rest
+    forward = Intervals.between(first_us, last_us) & rest
     return {
         "input": loading,
         "h2d": uploads - known,
@@ -108,15 +109,17 @@ def host_phases(feed: Feed, turns: Turns, waits: Waits) -> dict[str, Spans]:
     }
 
 
-def _backward(feed: Feed) -> Spans:
+def _backward(feed: Launches) -> Intervals:
     calls, ranges = feed.trace.calls, feed.trace.ranges
     is_backward = feed.names.match(ranges, names.BACKWARD)
     loop = ranges.lane[feed.names.match(ranges, f"{names.STEP}|{names.OPTIMIZER}")]
     engine = np.setdiff1d(ranges.lane[is_backward], loop) if len(loop) else loop
     # The engine's threads also run DDP's last copies, after the last operator.
-    backward = Spans.of(ranges, is_backward) | Spans.of(calls, np.isin(calls.lane, engine))
-    pauses = Spans(backward.end_us[:-1], backward.start_us[1:])
-    others = Spans.of(calls, feed.calls_of(feed.computes)) | feed.during(ranges, names.OPTIMIZER)
+    backward = Intervals.of(ranges, is_backward) | Intervals.of(calls, np.isin(calls.lane, engine))
+    pauses = Intervals(backward.end_us[:-1], backward.start_us[1:])
+    others = Intervals.of(calls, feed.calls_of(feed.computes)) | feed.during(
+        ranges, names.OPTIMIZER
+    )
     is_empty = (others | feed.loading).within(pauses.start_us, pauses.end_us) == 0
     if not len(feed.work):
         is_empty &= pauses.duration_us < BETWEEN_OPERATORS_US

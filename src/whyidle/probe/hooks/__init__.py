@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from whyidle.probe import exits
+from whyidle.probe import exit_handlers
 from whyidle.probe.guard import Guard
 
 _MEASURES = {
@@ -18,15 +18,15 @@ _MEASURES = {
     "anomaly": "anomaly detection",
     "graphs": "CUDA graphs",
     "generation": "generate()",
-    "group": "waits between ranks",
+    "process_group": "waits between ranks",
     "supervisors": "which rank failed",
     "profilers": "the profile",
 }
 
 
 def install() -> None:
-    exits.install()
-    if Guard("this version of PyTorch").run(_install, "timing"):
+    exit_handlers.install()
+    if Guard("this version of PyTorch").run(_install, "wrap"):
         for module, measures in _MEASURES.items():
             Guard(measures).run(_install, module)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from whyidle.probe import frames
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks.timing import follow
+from whyidle.probe.hooks.wrap import follow
 from whyidle.probe.recorder import recorder
+from whyidle.probe.stacks import frames
 
 _guard = Guard("anomaly detection")
 

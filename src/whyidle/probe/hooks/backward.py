@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from whyidle import marks
+from whyidle.journal import marks
 from whyidle.probe import pickling
-from whyidle.probe.device import captures, device_clock
-from whyidle.probe.hooks import collectives, gradients
+from whyidle.probe.device_clock import captures, device_clock
+from whyidle.probe.hooks import collectives, ddp_wait
 from whyidle.probe.hooks.forward import graph_nodes, opening_flags
-from whyidle.probe.hooks.timing import Args, Hook, Kwargs, timed
-from whyidle.probe.losses import losses
+from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, timed
+from whyidle.probe.metadata.loss_values import losses
 from whyidle.probe.recorder import Lane
-from whyidle.probe.training import RAN_BACKWARD, training
+from whyidle.probe.trainer import RAN_BACKWARD, training
 
 
 class Backward(Hook):
@@ -37,8 +37,8 @@ class Backward(Hook):
             losses.passes += 1
             if losses.passes >= losses.due:
                 losses.guard.run(losses.look, plain)
-        if gradients.armed:
-            collectives.guard.run(gradients.watch, lane, root)
+        if ddp_wait.armed:
+            collectives.guard.run(ddp_wait.watch, lane, root)
         return flags | marks.GRAD, 0, 0
 
     def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
@@ -46,8 +46,8 @@ class Backward(Hook):
         lane.graph_nodes = graph_nodes()
         if lane.now_us >= training.due_us:
             training.finished(lane, RAN_BACKWARD, key)
-        if gradients.hooks:
-            gradients.unwatch()
+        if ddp_wait.hooks:
+            ddp_wait.unwatch()
 
 
 def install() -> None:

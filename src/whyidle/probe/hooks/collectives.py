@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from whyidle import marks
-from whyidle.probe import frames
-from whyidle.probe.device import captures, device_clock
+from whyidle.journal import marks
+from whyidle.probe.device_clock import captures, device_clock
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks.timing import Args, is_tracing, never_compile
-from whyidle.probe.imports import when_imported
+from whyidle.probe.hooks.wrap import Args, is_tracing, never_compile
+from whyidle.probe.import_hook import when_imported
 from whyidle.probe.pickling import PicklesAsOriginal
 from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.stacks import frames
 
 # Methods of ProcessGroup, each with the name of the function that calls it. Versions differ.
 _METHODS = {

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from whyidle import marks
+from whyidle.journal import marks
 from whyidle.probe import pickling
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks import methods
+from whyidle.probe.hooks import tensor_methods
 from whyidle.probe.hooks.forward import ModelCall
-from whyidle.probe.hooks.timing import follow, never_compile
-from whyidle.probe.imports import when_imported
+from whyidle.probe.hooks.wrap import follow, never_compile
+from whyidle.probe.import_hook import when_imported
+from whyidle.probe.objects import first_tensor
 from whyidle.probe.recorder import Lane, recorder
-from whyidle.probe.tensors import first_tensor
 
 
 class CompiledCall(ModelCall):
@@ -73,12 +73,12 @@ def _hide_methods_from_dynamo() -> None:
 
     @functools.wraps(trace)
     def run(self: Any) -> Any:
-        were_installed = _hiding.run(methods.uninstall)
+        were_installed = _hiding.run(tensor_methods.uninstall)
         try:
             return trace(self)
         finally:
             if were_installed:
-                _hiding.run(methods.install)
+                _hiding.run(tensor_methods.install)
 
     pickling.put(tracer, "run", run)
 

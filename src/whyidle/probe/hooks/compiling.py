@@ -6,12 +6,12 @@ import re
 import sys
 from typing import Any
 
-from whyidle.probe import frames
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks.timing import follow
-from whyidle.probe.imports import when_imported
+from whyidle.probe.hooks.wrap import follow
+from whyidle.probe.import_hook import when_imported
+from whyidle.probe.objects import Tags
 from whyidle.probe.recorder import recorder
-from whyidle.probe.tags import Tags
+from whyidle.probe.stacks import frames
 
 LONGEST_REASON = 160
 

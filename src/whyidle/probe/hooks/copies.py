@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from whyidle import marks
-from whyidle.probe.device import device_clock
+from whyidle.journal import marks
+from whyidle.probe.device_clock import device_clock
 from whyidle.probe.hooks import syncs
-from whyidle.probe.hooks.timing import Args, Hook, Kwargs
+from whyidle.probe.hooks.wrap import Args, Hook, Kwargs
 from whyidle.probe.recorder import Lane
 
 # Models copy constants all the time, and timing those would cost more than they do.

@@ -11,10 +11,11 @@ from typing import Any
 
 from torch.utils.data import _utils, get_worker_info
 
-from whyidle.probe import guard, procfs, vitals
-from whyidle.probe.hooks.timing import is_tracing, never_compile
+from whyidle.probe import guard
+from whyidle.probe.hooks.wrap import is_tracing, never_compile
+from whyidle.probe.metadata import procfs, usage
 from whyidle.probe.recorder import Lane, recorder
-from whyidle.probe.sampler import sampler
+from whyidle.probe.stacks.sampler import sampler
 
 # Each watched worker leaves a file, and workers are alike, so a few stand for all.
 WATCHED_WORKERS = 4
@@ -97,7 +98,7 @@ class _Fetch:
         )
         lane, is_quick = self._lane, ended[0] - began[0] < QUICK_US
         if recorder.is_worker:
-            vitals.read_those_due(vitals.WORKER)
+            usage.read_those_due(usage.WORKER)
         elif lane.careful_fetches:
             lane.careful_fetches -= 1
         elif is_quick and lane is sampler.trainer and self._index >= WATCHED_FIRST_BATCHES:

@@ -9,18 +9,17 @@ from typing import Any
 
 import torch
 
-from whyidle import marks
-from whyidle.marks import WEIGHTS
-from whyidle.probe import pickling, ticks
-from whyidle.probe.device import captures, device_clock
-from whyidle.probe.hooks.timing import Args, Hook, Kwargs, is_tracing, never_compile, timed
+from whyidle.journal import marks
+from whyidle.journal.marks import WEIGHTS
+from whyidle.probe import forward_events, pickling
+from whyidle.probe.device_clock import captures, device_clock
+from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, is_tracing, never_compile, timed
+from whyidle.probe.metadata.settings import guard as settings_guard
+from whyidle.probe.metadata.settings import settings
+from whyidle.probe.objects import Tags, first_tensor
 from whyidle.probe.recorder import Lane, recorder
-from whyidle.probe.settings import guard as settings_guard
-from whyidle.probe.settings import settings
 from whyidle.probe.step_count import listeners
-from whyidle.probe.tags import Tags
-from whyidle.probe.tensors import first_tensor
-from whyidle.probe.training import CALLED_MODULE, RAN_MODEL, training
+from whyidle.probe.trainer import CALLED_MODULE, RAN_MODEL, training
 
 _CALLER_DEPTH = 3  # From describe: the timed wrapper, whyidle_call, its caller.
 _LARGEST_COUNT = 2**31 - 1
@@ -62,7 +61,7 @@ class ModelCall(Hook):
         is_due = device_clock.device is not None or recorder.clock_ns() >= settings.due_ns[learning]
         if is_due and flags & WEIGHTS and lane is device_clock.lane:
             settings_guard.run(settings.look, tensor, learning)
-            ticks.arm(lane)
+            forward_events.arm(lane)
         rows = 0
         if tensor is not None:
             try:
@@ -138,7 +137,7 @@ def install() -> None:
         if lane is None or lane.activity in hook.within:
             return outermost(self, *args, **kwargs)
         if lane.tick_due_ns and lane.tick_due_ns < recorder.clock_ns():
-            hook.guard.run(ticks.tick, lane)
+            hook.guard.run(forward_events.tick, lane)
         # A model may have thousands of parts. In the original's place, this adds no call to each.
         if can_stand_in and self._compiled_call_impl is None:
             return self._call_impl(*args, **kwargs)

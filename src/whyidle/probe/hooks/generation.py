@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from whyidle import marks
+from whyidle.journal import marks
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.syncs import line_key
-from whyidle.probe.hooks.timing import RAISED, Args, Kwargs, is_tracing, never_compile
-from whyidle.probe.imports import when_imported
+from whyidle.probe.hooks.wrap import RAISED, Args, Kwargs, is_tracing, never_compile
+from whyidle.probe.import_hook import when_imported
 from whyidle.probe.recorder import recorder
 
 _guard = Guard("generate()")

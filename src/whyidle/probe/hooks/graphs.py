@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from whyidle import marks
-from whyidle.probe.device import captures
+from whyidle.journal import marks
+from whyidle.probe.device_clock import captures
 from whyidle.probe.hooks.forward import ModelCall
 from whyidle.probe.hooks.optimizer import captured_updates
-from whyidle.probe.hooks.timing import RAISED, Args, Kwargs, never_compile, timed
+from whyidle.probe.hooks.wrap import RAISED, Args, Kwargs, never_compile, timed
 from whyidle.probe.recorder import Lane, recorder
 
 

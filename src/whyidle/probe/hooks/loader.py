@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import dataloader
 
-from whyidle import marks
-from whyidle.probe import conditions, frames
-from whyidle.probe.device import device_clock
+from whyidle.journal import marks
+from whyidle.probe.device_clock import device_clock
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks import fetch, waits
-from whyidle.probe.hooks.timing import RAISED, Args, Hook, Kwargs, follow, timed
+from whyidle.probe.hooks import fetch, prefetch_thread
+from whyidle.probe.hooks.wrap import RAISED, Args, Hook, Kwargs, follow, timed
+from whyidle.probe.metadata import conditions
+from whyidle.probe.objects import Tags, first_tensor
 from whyidle.probe.recorder import Lane, recorder
-from whyidle.probe.tags import Tags
-from whyidle.probe.tensors import first_tensor
+from whyidle.probe.stacks import frames
 
 MOST_DATASETS = 64
 # Lightning wraps a DataLoader's __init__, as the probe does.
@@ -96,7 +96,7 @@ class Opening(_Input):
 class Fetch(_Input):
     def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int]:
         if lane is not device_clock.lane:
-            waits.saw_fetch_off_the_trainer(lane)
+            prefetch_thread.saw_fetch_off_the_trainer(lane)
         # It may have been opened before the hooks were in, or by a subclass.
         its_pass = _passes.get(args[0]) or _passes.put(args[0], _Pass(recorder.new_key(), None))
         return 0, its_pass.key, 0

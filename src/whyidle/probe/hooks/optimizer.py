@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from whyidle import marks
-from whyidle.probe.device import captures, device_clock
-from whyidle.probe.hooks.timing import Args, Hook, Kwargs, follow, is_tracing, never_compile, timed
-from whyidle.probe.losses import losses
+from whyidle.journal import marks
+from whyidle.probe.device_clock import captures, device_clock
+from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, follow, is_tracing, never_compile, timed
+from whyidle.probe.metadata.loss_values import losses
+from whyidle.probe.objects import Tags
 from whyidle.probe.pickling import PicklesAsOriginal
 from whyidle.probe.recorder import Lane, recorder
-from whyidle.probe.tags import Tags
-from whyidle.probe.training import UPDATED_WEIGHTS, training
+from whyidle.probe.trainer import UPDATED_WEIGHTS, training
 
 _keys: Tags[int] = Tags()
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from whyidle.probe.hooks.timing import follow
-from whyidle.probe.profiling import guard, profiling
+from whyidle.probe.hooks.wrap import follow
+from whyidle.probe.profiler import guard, profiling
 from whyidle.probe.step_count import expect_training, listeners
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from _thread import get_ident
 
-from whyidle import marks
-from whyidle.probe import frames, ticks
-from whyidle.probe.device import captures, device_clock
+from whyidle.journal import marks
+from whyidle.probe import forward_events
+from whyidle.probe.device_clock import captures, device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.recorder import recorder
+from whyidle.probe.stacks import frames
 
 guard = Guard("syncs")
 
@@ -23,4 +24,4 @@ def mark(method: int) -> None:
         return
     if recorder.lanes.get(get_ident()) is lane:
         lane.mark(marks.SYNC, 0, line_key(), method)
-        ticks.arm(lane)
+        forward_events.arm(lane)

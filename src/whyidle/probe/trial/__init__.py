@@ -5,14 +5,14 @@ from __future__ import annotations
 import importlib
 import os
 
-from whyidle.probe.imports import when_imported
-from whyidle.probe.output import warn
+from whyidle.probe.import_hook import when_imported
+from whyidle.probe.writer import warn
 
 
 def begin() -> None:
     """Unlike the rest of the probe, a trial ends the job if it fails: nothing may run unguarded."""
-    _install("files", "trackers", "sockets")
-    when_imported("torch", lambda _: _install("pace", "loaders", "samples", "calls"))
+    _install("file_calls", "trackers", "sockets")
+    when_imported("torch", lambda _: _install("lifetime", "loaders", "samples", "calls"))
 
 
 def _install(*modules: str) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from whyidle.changes import ANOMALY, EMPTY_CACHE, GC_COLLECT, NON_BLOCKING
-from whyidle.probe import frames
-from whyidle.probe.device import backend, device_clock
-from whyidle.probe.hooks import methods
+from whyidle.probe.device_clock import backend, device_clock
+from whyidle.probe.hooks import tensor_methods
 from whyidle.probe.hooks.copies import Copy, CopyInto
-from whyidle.probe.hooks.timing import is_tracing, never_compile
-from whyidle.probe.trial.pace import pace
+from whyidle.probe.hooks.wrap import is_tracing, never_compile
+from whyidle.probe.stacks import frames
+from whyidle.probe.trial.lifetime import pace
 from whyidle.probe.trial.plan import callers_line, changes, shadow, tell
 
 
@@ -71,4 +71,4 @@ def install() -> None:
     if ANOMALY in changes:
         vars(torch)["set_anomaly_enabled"] = _without_anomaly_detection(torch.set_anomaly_enabled)
     if NON_BLOCKING in changes:
-        methods.around_copies = _without_blocking
+        tensor_methods.around_copies = _without_blocking

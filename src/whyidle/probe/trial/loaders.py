@@ -15,8 +15,8 @@ from torch.utils.data import _utils, dataloader
 from whyidle.changes import LOADER_OPTIONS, REPLAY, WORKER_OPTIONS
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.loader import built_at
-from whyidle.probe.hooks.timing import follow
-from whyidle.probe.tags import Tags
+from whyidle.probe.hooks.wrap import follow
+from whyidle.probe.objects import Tags
 from whyidle.probe.trial.plan import changes, plan, shadow, tell
 
 REPLAYED_BATCHES = 8

@@ -9,14 +9,14 @@ from typing import Any
 
 from whyidle import probe
 from whyidle.changes import Changes
-from whyidle.probe import frames
-from whyidle.probe.trial.shadow import Shadow
+from whyidle.probe.stacks import frames
+from whyidle.probe.trial.overlay import Overlay
 
 with open(os.environ[probe.TRIAL_VARIABLE], encoding="ascii") as _file:
     plan: dict[str, Any] = json.load(_file)
 changes: Changes = plan["changes"]
-shadow = Shadow(**plan["shadow"])
-cache_view = Shadow(plan["cache_view"], {}, [], keeps_links_inside=True)
+shadow = Overlay(**plan["shadow"])
+cache_view = Overlay(plan["cache_view"], {}, [], keeps_links_inside=True)
 
 _told: set[str] = set()
 

@@ -21,13 +21,13 @@ from torch.utils import data
 from torch.utils.data import _utils, dataloader
 
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks.timing import is_tracing, never_compile
-from whyidle.probe.tags import Tags
-from whyidle.probe.trial import generators, shared_files
+from whyidle.probe.hooks.wrap import is_tracing, never_compile
+from whyidle.probe.objects import Tags
+from whyidle.probe.trial import random_state, shared_files
+from whyidle.probe.trial.batch_fingerprint import rows_in, sketch
+from whyidle.probe.trial.lifetime import pace
 from whyidle.probe.trial.loaders import kind_of, line_of
-from whyidle.probe.trial.pace import pace
 from whyidle.probe.trial.plan import plan, tell
-from whyidle.probe.trial.sketch import rows_in, sketch
 
 CHECKED_PASSES, CHECKED_BATCHES = 2, 32  # Of each loader.
 MOST_INDICES = 1 << 16  # Of a pass. Its first batch is checked however large it is.
@@ -51,7 +51,7 @@ _pass_counts: Counter[str] = Counter()
 _latest: Tags[_Pass] = Tags()  # Of each loader.
 _passes: Tags[_Pass | None] = Tags()  # Of each iterator.
 _fetch_counts: Tags[int] = Tags()  # Of each fetcher.
-_own_generators: Tags[list[generators.Generator]] = Tags()  # Of each fetcher's data set.
+_own_generators: Tags[list[random_state.Generator]] = Tags()  # Of each fetcher's data set.
 
 
 def _begin_a_pass(loader: Any) -> None:
@@ -126,11 +126,11 @@ def _seeded_from(indices: Any, fetcher: Any) -> Iterator[None]:
     seed = zlib.crc32(repr(list(map(int, values)) if _are_plain(indices) else values).encode())
     own = _own_generators.get(fetcher)
     if own is None:
-        found = _guard.run(generators.own_generators, fetcher.dataset)
+        found = _guard.run(random_state.own_generators, fetcher.dataset)
         own = _own_generators.put(fetcher, found or [])
     watched = own if _utils.worker._worker_info is not None else []
     first_states = [generator.checksum() for generator in watched]
-    with generators.seeded([*generators.global_generators(), *own], seed):
+    with random_state.seeded([*random_state.global_generators(), *own], seed):
         seeded_states = [generator.checksum() for generator in watched]
         yield
         for generator, first, seeded in zip(watched, first_states, seeded_states, strict=True):

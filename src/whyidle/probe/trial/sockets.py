@@ -11,8 +11,8 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from whyidle.probe.trial.overlay import Access
 from whyidle.probe.trial.plan import plan, shadow, tell
-from whyidle.probe.trial.shadow import Access
 
 _METHODS = {"connect": 0, "connect_ex": 0, "sendto": -1}  # With the place of the address.
 

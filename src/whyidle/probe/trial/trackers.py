@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import Any
 
-from whyidle.probe.imports import when_imported
+from whyidle.probe.import_hook import when_imported
 from whyidle.probe.trial.plan import plan
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from whyidle.model.log import Layout, Log
 from whyidle.model.run import UnreadableError
-from whyidle.readers.logs import exporter, monitors, query_csv, snapshots, topology, vmstat
-from whyidle.readers.source import Source
+from whyidle.readers.logs import dcgm_exporter, dmon, smi_csv, smi_tables, vmstat
+from whyidle.readers.stream import Source
 
 LARGEST_BYTES = 512 << 20
 LONGEST_LINE = 1 << 15
@@ -21,13 +21,13 @@ Reader = Callable[[list[str], Layout], Log]
 _ESCAPE = re.compile(r"\x1b[\[(][0-9;?]*[A-Za-z]|[\ufeff\u200b\0]")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _SIGNS: tuple[tuple[re.Pattern[str], Reader], ...] = (
-    (snapshots.XML_ROOT, snapshots.read_xml),
-    (exporter.METRIC, exporter.read_exporter),
+    (smi_tables.XML_ROOT, smi_tables.read_xml),
+    (dcgm_exporter.METRIC, dcgm_exporter.read_exporter),
     (vmstat.HEADER, vmstat.read_vmstat),
-    (monitors.DMON_HEADER, monitors.read_dmon),
-    (snapshots.TABLE_TITLE, snapshots.read_table),
-    (topology.HEADER, topology.read_topology),
-    (monitors.DCGMI_HEADER, monitors.read_dcgmi),
+    (dmon.DMON_HEADER, dmon.read_dmon),
+    (smi_tables.TABLE_TITLE, smi_tables.read_table),
+    (smi_tables.HEADER, smi_tables.read_topology),
+    (dmon.DCGMI_HEADER, dmon.read_dcgmi),
 )
 
 
@@ -55,14 +55,14 @@ def lines_of(data: bytes) -> list[str]:
 
 
 def _reader_for(lines: list[str], layout: Layout) -> Reader | None:
-    if query_csv.find_header(lines):  # First, since people put a table or the topology above it.
-        return query_csv.read_query_csv
+    if smi_csv.find_header(lines):  # First, since people put a table or the topology above it.
+        return smi_csv.read_query_csv
     for sign, reader in _SIGNS:
         if any(map(sign.search, lines)):
             return reader
     if layout.columns:
         is_dmon = {"sm", "pwr"} & set(layout.columns)
-        return monitors.read_dmon if is_dmon else query_csv.read_query_csv
-    if refusal := query_csv.lacks_a_header(lines):
+        return dmon.read_dmon if is_dmon else smi_csv.read_query_csv
+    if refusal := smi_csv.lacks_a_header(lines):
         raise refusal
     return None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from whyidle.model.report import Gap
 from whyidle.model.run import Floats, Ints, Series
+from whyidle.model.summary import Gap
 from whyidle.readers.logs.fields import COUNT
 from whyidle.units import count
 

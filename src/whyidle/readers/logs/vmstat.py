@@ -9,8 +9,8 @@ import numpy as np
 from whyidle.model.log import Layout, Log
 from whyidle.model.run import Series, UnreadableError
 from whyidle.readers.logs.cells import time_s
-from whyidle.readers.logs.monitors import words_of
-from whyidle.readers.logs.readings import past_midnight, skipped
+from whyidle.readers.logs.dmon import words_of
+from whyidle.readers.logs.rows import past_midnight, skipped
 
 HEADER = re.compile(r"^\W*r\W+b\W+swpd\b.*\bus\W+sy\W+id\b")
 

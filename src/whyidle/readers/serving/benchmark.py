@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from whyidle.model.report import Latency, Serving
-from whyidle.model.serving import Served, blank_serving
-from whyidle.readers.source import Source
+from whyidle.model.serving import ServerFile, blank_serving
+from whyidle.model.summary import Latency, Serving
+from whyidle.readers.stream import Source
 
 SIGN = re.compile(rb'"(?:output_throughput|total_output_tokens)"\s*:')
 LARGEST_BYTES = 512 << 20
 REACHED_SHARE = 0.7  # A run's first and last requests have less company.
 
 
-def read_benchmarks(source: Source) -> Served:
+def read_benchmarks(source: Source) -> ServerFile:
     text = b"".join(source.chunks("a benchmark", LARGEST_BYTES)).decode(errors="replace")
-    served = Served("a serving benchmark")
+    served = ServerFile("a serving benchmark")
     try:
         for fields in _objects(text):
             if isinstance(fields, dict) and _number(fields, "output_throughput") is not None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from whyidle.model.report import Gap
+from whyidle.model.summary import Gap
 from whyidle.model.trace import COPY, KERNEL, MEMSET, Card, DeviceEvents, Events, Trace
-from whyidle.readers.source import Source
+from whyidle.readers.stream import Source
 from whyidle.readers.traces.columns import Numbering, Table, origin_of
-from whyidle.readers.traces.json_events import Event, EventStream
+from whyidle.readers.traces.json_stream import Event, EventStream
 from whyidle.units import count
 
 # Categories, in every generation's spelling.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from whyidle.model.trace import COPY, GRAPH, KERNEL, MEMSET, Card, DeviceEvents, Events, Trace
-from whyidle.readers.source import Source
+from whyidle.readers.stream import Source
 from whyidle.readers.traces.columns import Numbering, Table, origin_of
 
 ROWS_AT_ONCE = 50_000

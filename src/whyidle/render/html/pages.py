@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from whyidle.masking import shareable
-from whyidle.model.charts import Block, Charts, Course, Readings
+from whyidle.model.charts import Block, Charts, Readings, StepChart
 from whyidle.model.comparison import Comparison
 from whyidle.model.live import View
-from whyidle.model.report import PHASES, Report
+from whyidle.model.summary import PHASES, Report
 from whyidle.render import comparison, context, live, text
 from whyidle.render.files import CAUSES
 from whyidle.render.html import parts
@@ -19,7 +19,7 @@ _DRAWN_OF_A_COURSE = ("first_steps", "unix_s", "phases_ms", "slowest_ms", "event
 
 def render_html(report: Report, charts: Charts) -> str:
     title = text.title_line(report)
-    has_charts = charts.course or charts.readings or charts.heat
+    has_charts = charts.step_chart or charts.readings or charts.heat
     body = [tag("p.note", title), *_cards(report, charts)]
     return page(title, body, _drawn(charts) if has_charts else None)
 
@@ -33,17 +33,17 @@ def render_live_html(view: View) -> str:
 
 
 def _cards(report: Report, charts: Charts) -> list[Html | None]:
-    course, others = charts.course, report["findings"][1:]
-    has_a_timeline = course or charts.readings
+    steps, others = charts.step_chart, report["findings"][1:]
+    has_a_timeline = steps or charts.readings
     note = _HOW_TO_ZOOM
-    if course and course.first_steps[-1] - course.first_steps[0] >= len(course.first_steps):
+    if steps and steps.first_steps[-1] - steps.first_steps[0] >= len(steps.first_steps):
         note += " Each point is the mean of a stretch of steps; the line is its slowest."
     return [
         parts.finding(report["verdict"], charts.source, "h1"),
         card("Over the run", tag("div", id="timeline") if has_a_timeline else None, note=note),
         *parts.serving(report["serving"]),
         None if report["serving"] else _steps(report),
-        parts.lanes(_lanes(report, course)) if course and not report["serving"] else None,
+        parts.lanes(_lanes(report, steps)) if steps and not report["serving"] else None,
         card(
             "Each rank's own work, step by step",
             tag("div", id="heat") if charts.heat else None,
@@ -63,9 +63,9 @@ def _cards(report: Report, charts: Charts) -> list[Html | None]:
 
 
 def _drawn(charts: Charts) -> dict[str, object]:
-    course = charts.course
+    steps = charts.step_chart
     return {
-        "course": course and {name: getattr(course, name) for name in _DRAWN_OF_A_COURSE},
+        "course": steps and {name: getattr(steps, name) for name in _DRAWN_OF_A_COURSE},
         "readings": list(map(_labelled, charts.readings)),
         "heat": charts.heat and vars(charts.heat),
     }
@@ -79,11 +79,11 @@ def _labelled(chart: Readings) -> dict[str, object]:
     return {"title": chart.title, "unix_s": chart.unix_s, "layers": layers}
 
 
-def _lanes(report: Report, course: Course) -> dict[str, list[Block]]:
+def _lanes(report: Report, steps: StepChart) -> dict[str, list[Block]]:
     """The rules decide whether the device was short of work within the model."""
     is_starved = any(its["kind"] in ("LAUNCH_BOUND", "SYNC_BOUND") for its in report["findings"])
-    starved = {"device": course.starved_lane} if is_starved and course.starved_lane else {}
-    return course.lanes | starved
+    starved = {"device": steps.starved_lane} if is_starved and steps.starved_lane else {}
+    return steps.lanes | starved
 
 
 def _steps(report: Report) -> Html | None:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 
 from whyidle.model.charts import MOST_CAUSES, Block
-from whyidle.model.report import PHASES, Finding, LoaderCosts, Serving, TraceSummary
+from whyidle.model.summary import PHASES, Finding, LoaderCosts, Serving, TraceSummary
 from whyidle.render import files
 from whyidle.render.findings import blamed_ranks, facts_of
 from whyidle.render.html.markup import Html, card, table, tag

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from whyidle.analysis.serving.scrapes import FULL_CACHE_SHARE, Load
-from whyidle.marks import HANG_AFTER_S
-from whyidle.model.report import Finding, Serving
+from whyidle.analysis.serving.metrics import FULL_CACHE_SHARE, Load
+from whyidle.journal.marks import HANG_AFTER_S
+from whyidle.model.summary import Finding, Serving
 from whyidle.rules.finding import at, finding
 from whyidle.rules.incomplete import incomplete
 from whyidle.units import count, duration, milliseconds, number

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyidle.analysis.account import Account
-from whyidle.analysis.serving.requests import measure_generation
-from whyidle.analysis.serving.scrapes import Scraped, knee_of, level, measure_scrapes
-from whyidle.model.report import Finding, Gap, Report, Serving
+from whyidle.analysis.serving.generate import measure_generation
+from whyidle.analysis.serving.metrics import Scraped, knee_of, level, measure_scrapes
+from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.model.run import UnreadableError
-from whyidle.model.serving import Scrape, Served
+from whyidle.model.serving import Scrape, ServerFile
+from whyidle.model.summary import Finding, Gap, Report, Serving
 from whyidle.rules.blank import blank_report, plain, progress_of
 from whyidle.rules.incomplete import model_unseen
 from whyidle.rules.serving.findings import Seen, serving_findings
@@ -36,10 +36,10 @@ def _fill(report: Report, seen: Seen, token_ms: list[float], others: list[Findin
     report["conditions"] |= {name: value for name, value in known.items() if value}
 
 
-def add_generation(report: Report, account: Account) -> None:
+def add_generation(report: Report, stats: StepStats) -> None:
     """Of a job that calls generate() and does not train."""
-    process = account.process.unpacked()
-    generation = measure_generation(process, _idle_share(account))
+    process = stats.process.unpacked()
+    generation = measure_generation(process, _idle_share(stats))
     if generation is None:
         return
     serving = generation.serving
@@ -66,9 +66,9 @@ def _is_outside_the_requests(found: Finding, seen: Seen) -> bool:
     return not is_theirs and seen.share("other") >= 0.1
 
 
-def _idle_share(account: Account) -> float | None:
-    causes = account.causes
-    if causes is None or account.steps_on_other_threads:
+def _idle_share(stats: StepStats) -> float | None:
+    causes = stats.causes
+    if causes is None or stats.steps_on_other_threads:
         return None
     return causes.idle_share
 
@@ -100,7 +100,7 @@ def _gaps_of(scraped: Scraped, scrape_count: int) -> Iterator[Gap]:
         yield Gap(what="the KV cache", why="The server does not export how full it is.")
 
 
-def diagnose_served(files: list[Served]) -> Report:
+def diagnose_served(files: list[ServerFile]) -> Report:
     scrapes = _in_order(files)
     benchmarks = [serving for file in files for serving in file.benchmarks]
     report = blank_report([model_unseen()])  # Until it is filled.
@@ -118,7 +118,7 @@ def diagnose_served(files: list[Served]) -> Report:
     return plain(report)
 
 
-def _in_order(files: list[Served]) -> list[Scrape]:
+def _in_order(files: list[ServerFile]) -> list[Scrape]:
     scrapes = [scrape for file in files for scrape in file.scrapes]
     for names in ({its.server for its in scrapes}, {its.model for its in scrapes if its.model}):
         if len(names) > 1:

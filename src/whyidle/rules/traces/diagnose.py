@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from whyidle.analysis.traces import records as traced
-from whyidle.analysis.traces.records import Device, TraceAccount
-from whyidle.analysis.traces.spans import Spans
-from whyidle.model.report import (
+from whyidle.analysis.traces import totals as traced
+from whyidle.analysis.traces.intervals import Intervals
+from whyidle.analysis.traces.totals import DeviceTotals, TraceTotals
+from whyidle.model.summary import (
     PHASES,
     Distributed,
     Gap,
@@ -26,17 +26,17 @@ from whyidle.rules.traces.verdict import findings_on, findings_without_a_device,
 from whyidle.units import count, ranks
 
 
-def diagnose_traces(everything: list[TraceAccount]) -> tuple[Report, Device | None]:
+def diagnose_traces(everything: list[TraceTotals]) -> tuple[Report, DeviceTotals | None]:
     """And the device that it is about."""
-    accounts = _latest_of_each_rank(everything)
-    devices = [device for account in accounts for device in working_devices(account)]
+    rank_stats = _latest_of_each_rank(everything)
+    devices = [device for stats in rank_stats for device in working_devices(stats)]
     compared = compare(devices)
-    world_size = max(account.world_size or 1 for account in accounts)
-    missing = sorted(set(range(world_size)) - {account.rank for account in accounts})
+    world_size = max(stats.world_size or 1 for stats in rank_stats)
+    missing = sorted(set(range(world_size)) - {stats.rank for stats in rank_stats})
     missing = missing if world_size > 1 else []
     focus = pace_setter(devices, compared) if devices else None
     if focus:
-        owner = next(its for its in accounts if any(each is focus for each in its.devices))
+        owner = next(its for its in rank_stats if any(each is focus for each in its.devices))
         report = blank_report(findings_on(focus, owner, compared, bool(compared) and not missing))
         report["steps"] = _steps(focus.steps, "device")
         report["conditions"] = {"gpu": focus.card.name} if focus.card.name else {}
@@ -47,10 +47,10 @@ def diagnose_traces(everything: list[TraceAccount]) -> tuple[Report, Device | No
         report["stages_s"]["total"] = (focus.startup_us + focus.window_us) / 1e6
         report["not_measured"] += gaps_of(focus, owner)
     else:
-        report = blank_report(findings_without_a_device(accounts[0]))
-        report["steps"] = _steps_of(accounts[0])
-    report["trace"] = _summary(accounts, focus)
-    report["ranks"] = [_rank(number, its, compared) for number, its in enumerate(accounts)]
+        report = blank_report(findings_without_a_device(rank_stats[0]))
+        report["steps"] = _steps_of(rank_stats[0])
+    report["trace"] = _summary(rank_stats, focus)
+    report["ranks"] = [_rank(number, its, compared) for number, its in enumerate(rank_stats)]
     if world_size > 1:
         report["distributed"] = Distributed(
             world_size=world_size,
@@ -63,15 +63,15 @@ def diagnose_traces(everything: list[TraceAccount]) -> tuple[Report, Device | No
             link=None,
             link_bytes_per_s=None,
         )
-    report["not_measured"][:0] = (gap for account in accounts for gap in account.gaps)
-    report["not_measured"] += _between_ranks(accounts, len(everything), missing, compared)
+    report["not_measured"][:0] = (gap for stats in rank_stats for gap in stats.gaps)
+    report["not_measured"] += _between_ranks(rank_stats, len(everything), missing, compared)
     return plain(report), focus
 
 
-def _latest_of_each_rank(accounts: list[TraceAccount]) -> list[TraceAccount]:
+def _latest_of_each_rank(rank_stats: list[TraceTotals]) -> list[TraceTotals]:
     """A schedule that repeats writes a file for each cycle."""
-    latest: dict[object, TraceAccount] = {}
-    for position, its in enumerate(sorted(accounts, key=lambda its: its.origin_us)):
+    latest: dict[object, TraceTotals] = {}
+    for position, its in enumerate(sorted(rank_stats, key=lambda its: its.origin_us)):
         key: object = tuple(each.index for each in its.devices) if its.rank is None else its.rank
         # With no rank, traces of one device that overlap in time are of different nodes.
         if its.rank is None and key in latest and its.origin_us < latest[key].end_us:
@@ -82,25 +82,25 @@ def _latest_of_each_rank(accounts: list[TraceAccount]) -> list[TraceAccount]:
 
 
 def _between_ranks(
-    accounts: list[TraceAccount], read: int, missing: list[int], compared: Compared | None
+    rank_stats: list[TraceTotals], read: int, missing: list[int], compared: Compared | None
 ) -> Iterator[Gap]:
-    if read > len(accounts):
+    if read > len(rank_stats):
         why = "Of several traces of one rank, the latest is judged. Name another by itself."
-        yield Gap(what=count(read - len(accounts), "earlier trace"), why=why)
+        yield Gap(what=count(read - len(rank_stats), "earlier trace"), why=why)
     if missing:
         yield Gap(what=ranks(missing), why="No trace of them was given.")
-    if len(accounts) > 1 and (compared is None or compared.own_us.shape[1] < FEWEST_STEPS):
+    if len(rank_stats) > 1 and (compared is None or compared.own_us.shape[1] < FEWEST_STEPS):
         why = f"That takes traces with ranks, collectives and {FEWEST_STEPS} steps in common."
         yield Gap(what="which rank is waited for", why=why)
 
 
-def _steps_of(account: TraceAccount) -> Steps:
-    if account.host_alone:
-        return _steps(account.host_alone.steps, "host")
-    return _steps(pace_setter(working_devices(account), None).steps, "device")
+def _steps_of(stats: TraceTotals) -> Steps:
+    if stats.host_alone:
+        return _steps(stats.host_alone.steps, "host")
+    return _steps(pace_setter(working_devices(stats), None).steps, "device")
 
 
-def _steps(steps: traced.Steps, clock: Literal["device", "host"]) -> Steps:
+def _steps(steps: traced.TracedSteps, clock: Literal["device", "host"]) -> Steps:
     timed_count = len(steps.step_us)
     if not timed_count:
         return no_steps()
@@ -117,13 +117,13 @@ def _steps(steps: traced.Steps, clock: Literal["device", "host"]) -> Steps:
     }
 
 
-def _rank(position: int, account: TraceAccount, compared: Compared | None) -> Rank:
-    device = pace_setter(working_devices(account), None) if account.devices else None
+def _rank(position: int, stats: TraceTotals, compared: Compared | None) -> Rank:
+    device = pace_setter(working_devices(stats), None) if stats.devices else None
     rank = Rank(
-        rank=position if account.rank is None else account.rank,
+        rank=position if stats.rank is None else stats.rank,
         host="unknown",  # A trace's header may have it, but reports get shared.
         gpu=device.index if device else None,
-        steps=_steps_of(account),
+        steps=_steps_of(stats),
     )
     for row, each in enumerate(compared.devices if compared else ()):
         if compared and each is device:
@@ -135,10 +135,10 @@ def _rank(position: int, account: TraceAccount, compared: Compared | None) -> Ra
     return rank
 
 
-def _summary(accounts: list[TraceAccount], focus: Device | None) -> TraceSummary:
-    origin_us = min(account.origin_us for account in accounts)
-    placed = [(each, its.origin_us - origin_us) for its in accounts for each in its.devices]
-    busy = Spans.between(
+def _summary(rank_stats: list[TraceTotals], focus: DeviceTotals | None) -> TraceSummary:
+    origin_us = min(stats.origin_us for stats in rank_stats)
+    placed = [(each, its.origin_us - origin_us) for its in rank_stats for each in its.devices]
+    busy = Intervals.between(
         np.concatenate([[], *(each.busy.start_us + shift_us for each, shift_us in placed)]),
         np.concatenate([[], *(each.busy.end_us + shift_us for each, shift_us in placed)]),
     )
@@ -153,7 +153,7 @@ def _summary(accounts: list[TraceAccount], focus: Device | None) -> TraceSummary
     )
 
 
-def _device(device: Device) -> TracedDevice:
+def _device(device: DeviceTotals) -> TracedDevice:
     by_size = sorted(device.idle_us.items(), key=lambda item: -item[1])
     return TracedDevice(
         rank=device.rank,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from whyidle.analysis.traces.blame import Blame
-from whyidle.analysis.traces.records import Device, Loader, Stalls
-from whyidle.model.report import Finding
+from whyidle.analysis.traces.totals import DeviceTotals, TracedLoader, TracedSyncs
+from whyidle.model.summary import Finding
 from whyidle.rules.communication import COMMUNICATION_SHARE
 from whyidle.rules.device import H2D_SHARE, HIDES_THE_CODE, STARVED_SHARE, SYNC_SHARE
 from whyidle.rules.finding import at, finding
@@ -29,7 +29,7 @@ def priced(found: Finding, lost_us: float, whole_us: float, step_count: int) -> 
 
 
 def loss(
-    device: Device,
+    device: DeviceTotals,
     kind: str,
     lost_us: float,
     what: str,
@@ -44,7 +44,7 @@ def loss(
     return priced(found, lost_us, device.judged_us, len(device.steps.step_us))
 
 
-def each_step(device: Device, time_us: float) -> str:
+def each_step(device: DeviceTotals, time_us: float) -> str:
     step_count = len(device.steps.step_us)
     if not step_count:
         return f"{microseconds(time_us)} of {microseconds(device.judged_us)}"
@@ -52,7 +52,7 @@ def each_step(device: Device, time_us: float) -> str:
     return f"{microseconds(time_us / step_count)} of a {step} step"
 
 
-def _how_many(device: Device, total: int, noun: str) -> str:
+def _how_many(device: DeviceTotals, total: int, noun: str) -> str:
     step_count = len(device.steps.step_us)
     return (
         f"{count(round(total / step_count) or 1, noun)} a step"
@@ -66,14 +66,14 @@ def mostly_in(blame: Blame) -> str:
     return f", mostly in {inside}" if inside else ""
 
 
-def loader_fix(loader: Loader) -> str:
+def loader_fix(loader: TracedLoader) -> str:
     less_work = LESS_WORK[loader.cause or "preprocessing"]
     if loader.has_workers:
         return f"If cores are free, raise num_workers. If not, {less_work}."
     return f"Load in workers: DataLoader(num_workers=4, persistent_workers=True). Or {less_work}."
 
 
-def input_bound(device: Device) -> Iterator[Finding]:
+def input_bound(device: DeviceTotals) -> Iterator[Finding]:
     lost_us, loader = device.idle_us["input"], device.loader
     if lost_us < INPUT_SHARE * device.judged_us:
         return
@@ -90,7 +90,7 @@ def input_bound(device: Device) -> Iterator[Finding]:
     )
 
 
-def _drains(device: Device, stalls: Stalls, noun: str) -> str:
+def _drains(device: DeviceTotals, stalls: TracedSyncs, noun: str) -> str:
     place = (f" in {stalls.blame.range}" if stalls.blame.range else "") + at(stalls.blame.where)
     return (
         f"The host empties the GPU's queue with {_how_many(device, stalls.count, noun)}"
@@ -99,7 +99,7 @@ def _drains(device: Device, stalls: Stalls, noun: str) -> str:
     )
 
 
-def sync_bound(device: Device) -> Iterator[Finding]:
+def sync_bound(device: DeviceTotals) -> Iterator[Finding]:
     syncs, copy_us = device.syncs, device.awaited_download_us
     if syncs.idle_us + copy_us >= SYNC_SHARE * device.judged_us:
         copying = f" Copying back takes {each_step(device, copy_us)}."
@@ -119,7 +119,7 @@ def sync_bound(device: Device) -> Iterator[Finding]:
         yield found
 
 
-def h2d_bound(device: Device) -> Iterator[Finding]:
+def h2d_bound(device: DeviceTotals) -> Iterator[Finding]:
     blocking, copy_us = device.blocking_copies, device.exposed_upload_us
     uploads = [copies for copies in device.work.copies if copies["direction"] == "h2d"]
     if not uploads or copy_us + blocking.idle_us < H2D_SHARE * device.judged_us:
@@ -149,7 +149,7 @@ def h2d_bound(device: Device) -> Iterator[Finding]:
     yield loss(device, "H2D_BOUND", copy_us + blocking.idle_us, what, evidence, fix, cause, where)
 
 
-def launch_bound(device: Device) -> Iterator[Finding]:
+def launch_bound(device: DeviceTotals) -> Iterator[Finding]:
     lost_us, work = device.idle_us["launching"], device.work
     if lost_us < STARVED_SHARE * device.judged_us or work.median_kernel_us is None:
         return
@@ -171,7 +171,7 @@ def launch_bound(device: Device) -> Iterator[Finding]:
     yield found
 
 
-def host_work(device: Device) -> Iterator[Finding]:
+def host_work(device: DeviceTotals) -> Iterator[Finding]:
     idle_us = device.idle_us
     if sum(idle_us[part] for part in HOST_WORK) < RESIDUAL_SHARE * device.judged_us:
         return
@@ -196,7 +196,7 @@ def host_work(device: Device) -> Iterator[Finding]:
         yield loss(device, "RESIDUAL_HEAVY", idle_us[part], what, evidence, fix, cause, blame.where)
 
 
-def recompiling(device: Device) -> Iterator[Finding]:
+def recompiling(device: DeviceTotals) -> Iterator[Finding]:
     lost_us = device.idle_us["compiling"]
     if lost_us >= PART_SHARE * device.judged_us:
         yield loss(
@@ -211,7 +211,7 @@ def recompiling(device: Device) -> Iterator[Finding]:
         )
 
 
-def taking_turns(device: Device) -> Iterator[Finding]:
+def taking_turns(device: DeviceTotals) -> Iterator[Finding]:
     lost_us = device.idle_us["other_gpu"]
     if lost_us >= STARVED_SHARE * device.judged_us:
         yield loss(
@@ -226,7 +226,7 @@ def taking_turns(device: Device) -> Iterator[Finding]:
         )
 
 
-def communication_bound(device: Device, sees_all: bool) -> Iterator[Finding]:
+def communication_bound(device: DeviceTotals, sees_all: bool) -> Iterator[Finding]:
     lost_us = device.exposed_communication_us + device.idle_us["collective"]
     if lost_us < COMMUNICATION_SHARE * device.judged_us:
         return
@@ -240,7 +240,7 @@ def communication_bound(device: Device, sees_all: bool) -> Iterator[Finding]:
     yield loss(device, "COMMUNICATION_BOUND", lost_us, "goes to communication", evidence, fix)
 
 
-def losses(device: Device, sees_all_ranks: bool) -> list[Finding]:
+def losses(device: DeviceTotals, sees_all_ranks: bool) -> list[Finding]:
     """Costliest first."""
     rules = input_bound, sync_bound, h2d_bound, launch_bound, host_work, recompiling, taking_turns
     found = [each for rule in rules for each in rule(device)]

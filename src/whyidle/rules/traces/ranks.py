@@ -9,9 +9,9 @@ from functools import reduce
 import numpy as np
 
 from whyidle.analysis.traces.blame import Blame
-from whyidle.analysis.traces.records import Device, TraceAccount
-from whyidle.model.report import Finding
+from whyidle.analysis.traces.totals import DeviceTotals, TraceTotals
 from whyidle.model.run import Floats
+from whyidle.model.summary import Finding
 from whyidle.rules.traces.losses import HOST_WORK, each_step, loader_fix, loss, mostly_in
 from whyidle.units import microseconds
 
@@ -25,16 +25,16 @@ STRAY_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Compared:
-    devices: list[Device]
+    devices: list[DeviceTotals]
     own_us: Floats  # A row for each device, and a column for each step that all of them hold.
 
 
-def working_devices(account: TraceAccount) -> list[Device]:
-    most_us = max((device.busy.total_us for device in account.devices), default=0)
-    return [each for each in account.devices if each.busy.total_us >= STRAY_SHARE * most_us]
+def working_devices(stats: TraceTotals) -> list[DeviceTotals]:
+    most_us = max((device.busy.total_us for device in stats.devices), default=0)
+    return [each for each in stats.devices if each.busy.total_us >= STRAY_SHARE * most_us]
 
 
-def compare(devices: list[Device]) -> Compared | None:
+def compare(devices: list[DeviceTotals]) -> Compared | None:
     """Ranks that never communicate do not wait for each other."""
     talking = [each for each in devices if "collective" in each.steps.phases_us]
     talking = [each for each in talking if each.rank is not None]
@@ -47,7 +47,7 @@ def compare(devices: list[Device]) -> Compared | None:
     return Compared(talking, np.array(own_us))
 
 
-def pace_setter(devices: list[Device], compared: Compared | None) -> Device:
+def pace_setter(devices: list[DeviceTotals], compared: Compared | None) -> DeviceTotals:
     """The others spend their wait for it in collectives. With none, it is the least busy."""
     if compared and compared.own_us.shape[1] >= FEWEST_STEPS:
         return compared.devices[int(compared.own_us.sum(axis=1).argmax())]
@@ -56,7 +56,7 @@ def pace_setter(devices: list[Device], compared: Compared | None) -> Device:
     return min(devices, key=lambda each: each.busy_us / max(each.judged_us, 1))
 
 
-def straggler(late: Device, compared: Compared | None) -> Iterator[Finding]:
+def straggler(late: DeviceTotals, compared: Compared | None) -> Iterator[Finding]:
     if compared is None or compared.own_us.shape[1] < FEWEST_STEPS:
         return
     order = np.argsort(compared.own_us.sum(axis=1), kind="stable")
@@ -87,7 +87,7 @@ def straggler(late: Device, compared: Compared | None) -> Iterator[Finding]:
     yield found
 
 
-def _parts_us(device: Device) -> dict[str, float]:
+def _parts_us(device: DeviceTotals) -> dict[str, float]:
     idle_us = device.idle_us
     totals_us = {
         "INPUT_STRAGGLER": idle_us["input"],
@@ -98,7 +98,7 @@ def _parts_us(device: Device) -> dict[str, float]:
     return {kind: time_us / len(device.steps.step_us) for kind, time_us in totals_us.items()}
 
 
-def _words(kind: str, late: Device) -> tuple[str, str, Blame, str | None]:
+def _words(kind: str, late: DeviceTotals) -> tuple[str, str, Blame, str | None]:
     if kind == "INPUT_STRAGGLER":
         blame = late.blames.get("input", Blame())._replace(range=None)
         return "waits for data", loader_fix(late.loader), blame, late.loader.cause

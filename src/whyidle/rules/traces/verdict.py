@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.traces.records import Device, TraceAccount
-from whyidle.model.report import Finding, Gap
+from whyidle.analysis.traces.totals import DeviceTotals, TraceTotals
+from whyidle.model.summary import Finding, Gap
 from whyidle.rules.finding import finding
 from whyidle.rules.healthy import MODEL_SHARE
 from whyidle.rules.incomplete import incomplete
@@ -34,10 +34,10 @@ _UNRECORDED = (
 
 
 def findings_on(
-    device: Device, account: TraceAccount, compared: Compared | None, sees_all_ranks: bool
+    device: DeviceTotals, stats: TraceTotals, compared: Compared | None, sees_all_ranks: bool
 ) -> list[Finding]:
-    traced_us = account.end_us - account.origin_us
-    if account.is_cut_short and not device.steps.count and device.span_us < traced_us / 2:
+    traced_us = stats.end_us - stats.origin_us
+    if stats.is_cut_short and not device.steps.count and device.span_us < traced_us / 2:
         evidence = (
             f"It holds the GPU's work for {microseconds(device.span_us)} of "
             f"{microseconds(traced_us)}, and no whole step."
@@ -79,7 +79,7 @@ def _explains(late: Finding, found: Finding) -> bool:
     return is_the_same and (late["lost_ms_per_step"] or 0) > (found["lost_ms_per_step"] or 0) / 2
 
 
-def _healthy(device: Device) -> Finding:
+def _healthy(device: DeviceTotals) -> Finding:
     share = (device.compute_us + device.idle_us["between_kernels"]) / device.judged_us
     evidence = f"Compute kernels run for {each_step(device, device.compute_us)}."
     if (between_us := device.idle_us["between_kernels"]) >= 0.02 * device.judged_us:
@@ -108,7 +108,7 @@ def _healthy(device: Device) -> Finding:
     )
 
 
-def _lead_in(device: Device) -> Iterator[Finding]:
+def _lead_in(device: DeviceTotals) -> Iterator[Finding]:
     lead_us = device.idle_us["lead_in"]
     if lead_us >= RESIDUAL_SHARE * device.window_us:
         blame = device.blames["lead_in"]
@@ -126,7 +126,7 @@ def _lead_in(device: Device) -> Iterator[Finding]:
         yield found
 
 
-def _full_precision(device: Device) -> Iterator[Finding]:
+def _full_precision(device: DeviceTotals) -> Iterator[Finding]:
     capability, products_us = device.card.compute_capability or 0, device.work.other_products_us
     is_nvidia = "AMD" not in (device.card.name or "")
     has_tensor_cores = is_nvidia and capability >= TENSOR_CORES_SINCE
@@ -140,20 +140,20 @@ def _full_precision(device: Device) -> Iterator[Finding]:
         )
 
 
-def findings_without_a_device(account: TraceAccount) -> list[Finding]:
-    host, is_cut_short = account.host_alone, account.is_cut_short
+def findings_without_a_device(stats: TraceTotals) -> list[Finding]:
+    host, is_cut_short = stats.host_alone, stats.is_cut_short
     assert host
-    if account.counts_only or host.launch_count:
+    if stats.counts_only or host.launch_count:
         evidence = f"It holds {host.launch_count:,} launches and none of their kernels. "
         fix = "Record again, with no other profiler attached and with access to CUPTI."
-        if account.counts_only:
+        if stats.counts_only:
             evidence += "The profiler was reading hardware counters, which replaces kernel timing."
             fix = "Record again without profiler_metrics in the experimental config."
         elif is_cut_short:
             evidence, fix = f"{evidence}The file is cut short.", "Copy or record the whole trace."
         return [incomplete("the GPU's work was not recorded.", evidence.strip(), fix)]
     found = []
-    if host.traced_cuda and account.cards and not is_cut_short:
+    if host.traced_cuda and stats.cards and not is_cut_short:
         found.append(
             finding(
                 "GPU_UNUSED",
@@ -191,7 +191,7 @@ def findings_without_a_device(account: TraceAccount) -> list[Finding]:
     return [incomplete("the trace holds no GPU activity.", evidence, fix)]
 
 
-def gaps_of(device: Device, account: TraceAccount) -> Iterator[Gap]:
+def gaps_of(device: DeviceTotals, stats: TraceTotals) -> Iterator[Gap]:
     unrecorded_us = device.idle_us["unrecorded"]
     if unrecorded_us >= NOTABLE_SHARE * device.window_us > 0:
         what = f"{microseconds(unrecorded_us)} that is more likely missing data than idle time"
@@ -201,8 +201,8 @@ def gaps_of(device: Device, account: TraceAccount) -> Iterator[Gap]:
         yield Gap(what=f"{microseconds(device.tail_us)} after the steps", why=why)
     if not device.steps.count:
         yield Gap(what="steps", why="The trace marks none. Call profiler.step() in each turn.")
-    if not account.has_operators:
+    if not stats.has_operators:
         why = "The trace holds no operators or NVTX ranges, so loading counts as other host work."
         yield Gap(what="input wait", why=why)
-    if not account.has_stacks:
+    if not stats.has_stacks:
         yield Gap(what="lines to blame", why="The trace has no stacks. Pass with_stack=True.")

@@ -1,0 +1,1 @@
+"""Measures a DataLoader: what a batch costs, and what the trainer waits for."""

@@ -1,0 +1,110 @@
+"""What it costs to make one batch, in whichever thread or worker makes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from whyidle.analysis.stacks.hotspots import (
+    Hotspot,
+    Weights,
+    hottest,
+    label_of,
+    totals,
+    weights_by_stack,
+)
+from whyidle.journal import marks
+from whyidle.model.run import Fetches, Ints, Mask, Samples
+from whyidle.model.stack import Stack
+
+STAGES = ("storage", "preprocessing", "collate")
+MOST_PARTS = 8
+MOST_BATCHES_A_ROW = 32  # Past that, the row before was another loader's.
+
+
+class BatchProducer(NamedTuple):
+    fetches: Fetches
+    counted: Mask
+    samples: Samples | None
+    sampled: Mask | None = None  # The samples that count, if not just those in counted fetches.
+
+    @property
+    def batches(self) -> Ints:
+        """How many each row stands for. Of the trainer's quick fetches, only some have one."""
+        since = np.diff(self.fetches.index, prepend=self.fetches.index[:1])
+        return np.where(self.counted, since.clip(1, MOST_BATCHES_A_ROW), 0)
+
+
+@dataclass(frozen=True)
+class BatchCost:
+    stages_ms: dict[str, float]
+    cpu_ms: float
+    queue_ms: float  # Waiting for a core, which is in none of the stages.
+    spots: dict[str, Hotspot | None]  # By stage.
+    parts_ms: dict[str, float]  # By line or transform, largest first.
+
+    @property
+    def ms(self) -> float:
+        return sum(self.stages_ms.values())
+
+    @property
+    def is_mostly_cpu(self) -> bool:
+        return self.cpu_ms > self.ms / 2
+
+
+def measure_batch_cost(makers: list[BatchProducer]) -> BatchCost | None:
+    count = sum(maker.batches.sum() for maker in makers)
+    if not count:
+        return None
+
+    def mean_ms(column: str) -> float:
+        total_us = sum((getattr(m.fetches, column) * m.batches).sum() for m in makers)
+        return float(total_us / count / 1000)
+
+    # CPU time is capped, since a kernel that counts it in ticks can overshoot.
+    read_ms = max(mean_ms("read_wall_us") - mean_ms("read_queue_us"), 0)
+    collate_ms = max(mean_ms("collate_wall_us") - mean_ms("collate_queue_us"), 0)
+    read_cpu_ms = min(mean_ms("read_cpu_us"), read_ms)
+    stages_ms = dict(zip(STAGES, (read_ms - read_cpu_ms, read_cpu_ms, collate_ms), strict=True))
+    weights = {stage: [w for m in makers for w in _weights(m, stage)] for stage in STAGES}
+    parts_ms: dict[str, float] = {}
+    for stage, time_ms in stages_ms.items():
+        by_name = totals(weights[stage], label_of)
+        for name, time_us in by_name.items():
+            if name:
+                parts_ms[name] = parts_ms.get(name, 0) + time_ms * time_us / by_name.total()
+    return BatchCost(
+        stages_ms=stages_ms,
+        cpu_ms=read_cpu_ms + min(mean_ms("collate_cpu_us"), collate_ms),
+        queue_ms=mean_ms("read_queue_us") + mean_ms("collate_queue_us"),
+        spots={stage: hottest(weights[stage]) for stage in STAGES},
+        parts_ms=dict(sorted(parts_ms.items(), key=lambda item: -item[1])[:MOST_PARTS]),
+    )
+
+
+def ready_us(fetches: Fetches) -> Ints:
+    return fetches.start_us + fetches.read_wall_us + fetches.collate_wall_us
+
+
+def _weights(maker: BatchProducer, stage: str) -> Weights:
+    fetches, counted, samples, sampled = maker
+    if samples is None:
+        return []
+    row = np.searchsorted(fetches.start_us, samples.host_us, "right") - 1
+    chosen = (row >= 0) & counted[row] & (samples.host_us <= ready_us(fetches)[row])
+    chosen = chosen if sampled is None else sampled.copy()
+    if stage != "collate":
+        chosen &= (samples.state == marks.BLOCKED) == (stage == "storage")
+    weights = weights_by_stack(samples.stacks, samples.stack[chosen], samples.elapsed_us[chosen])
+    inside = [pair for pair in weights if sampled is None or is_in_a_fetch(pair[0])]
+    return [pair for pair in inside if _collates(pair[0]) == (stage == "collate")]
+
+
+def is_in_a_fetch(stack: Stack) -> bool:
+    return bool(stack) and stack[0].function == marks.FETCH_BOUNDARY
+
+
+def _collates(stack: Stack) -> bool:
+    return any(frame.function == marks.COLLATE_BOUNDARY for frame in stack)

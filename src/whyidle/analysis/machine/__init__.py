@@ -1,0 +1,1 @@
+"""Sums up the readings of GPUs and hosts."""

@@ -1,0 +1,53 @@
+"""What joins a job's GPUs, and how fast each one's clock runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle.analysis.arrays import Window, during, mean_of
+from whyidle.analysis.machine.gpu_health import REASONS
+from whyidle.model.run import Gpu
+
+# In one direction. NVLink's is that of Volta to Hopper; Blackwell's is twice as much.
+NVLINK_BYTES_PER_S = 25e9
+PCIE_3_LANE_BYTES_PER_S = 0.985e9
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    bytes_per_s: float | None
+
+
+@dataclass(frozen=True)
+class Clocks:
+    mean_mhz: float
+    held_down_share: dict[str, float]  # Of the readings, by reason.
+
+
+def slowest_link(host_count: int, gpus: list[Gpu]) -> Link | None:
+    if host_count > 1:
+        return Link("the network", None)
+    if not gpus:
+        return None
+    are_joined = not any(other.index in gpu.no_nvlink_to for gpu in gpus for other in gpus)
+    if are_joined and (links := min(gpu.nvlinks or 0 for gpu in gpus)):
+        return Link("NVLink", links * NVLINK_BYTES_PER_S)
+    slots = [(gpu.pcie_generation or 0, gpu.pcie_lanes or 0) for gpu in gpus]
+    generation, lanes = min(slots, key=lambda slot: 2 ** slot[0] * slot[1])
+    if not generation or not lanes:
+        return None
+    rate = lanes * PCIE_3_LANE_BYTES_PER_S * 2.0 ** (generation - 3)
+    return Link(f"PCIe {generation}.0 x{lanes}", rate)
+
+
+def measure_clocks(gpu: Gpu, window: Window) -> Clocks | None:
+    steadily = during(gpu.series, window)
+    mean_mhz = None if steadily is None else mean_of(gpu.series, "sm_clock_mhz", steadily)
+    if mean_mhz is None:
+        return None
+    bits = np.nan_to_num(gpu.series.column("clock_reasons")[steadily]).astype(np.int64)
+    shares = {why: float(np.mean(bits & mask > 0)) for why, mask in REASONS.items()}
+    return Clocks(mean_mhz, shares)

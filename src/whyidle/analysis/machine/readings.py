@@ -1,0 +1,116 @@
+"""Sums up the GPU and host readings."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from whyidle.analysis.arrays import Window, during, max_of, mean_of
+from whyidle.analysis.machine.gpu_health import active_stretch
+from whyidle.model.run import Gpu, Node, Process, Run, Series
+from whyidle.model.summary import GpuReadings, HostReadings
+
+IDLE_UTIL_PCT = 0
+
+
+def gpu_readings(run: Run, steady: Window) -> list[GpuReadings]:
+    """The GPUs that the job named by UUID; failing that, all that it could see."""
+    named = {_bare(uuid) for process in run.processes for uuid in process.gpu_uuids}
+    used = [gpu for gpu in run.gpus if gpu.uuid and _bare(gpu.uuid) in named]
+    if used:
+        return [readings_of(gpu, True, steady) for gpu in used]
+    visible = [p.visible_gpus for p in run.processes if p.has_marks] or [run.visible_gpus]
+    on_cpu = any(p.has_marks for p in run.processes) and not any(p.device for p in run.processes)
+    return [
+        readings_of(gpu, False if on_cpu else None, steady)
+        for gpu in run.gpus
+        if any(_is_visible(gpu, setting) for setting in visible)
+    ]
+
+
+def all_gpu_readings(run: Run, steady: dict[str, Window]) -> list[GpuReadings]:
+    """`steady` has each host's steady state, on its own clock."""
+    if not run.nodes:
+        return gpu_readings(run, next(iter(steady.values()), None))
+    return [
+        {**readings, "host": host}
+        for host in run.nodes
+        for readings in gpu_readings(run.on(host), steady.get(host))
+    ]
+
+
+def gpus_of(node: Node | Run, process: Process) -> list[Gpu]:
+    cards = {_bare(gpu.uuid): gpu for gpu in node.gpus if gpu.uuid}
+    return [cards[uuid] for uuid in map(_bare, process.gpu_uuids) if uuid in cards]
+
+
+def spare_gpus(run: Run, used: list[GpuReadings]) -> list[int]:
+    """The cards that the job could see, did not use, and found idle throughout."""
+    if not used or not used[0]["used_by_job"]:
+        return []
+    return [
+        gpu.index
+        for gpu in run.gpus
+        if gpu.index not in {readings["index"] for readings in used}
+        and any(_is_visible(gpu, p.visible_gpus) for p in run.processes if p.has_marks)
+        and max_of(gpu.series, "util_pct") == IDLE_UTIL_PCT
+    ]
+
+
+def _bare(uuid: str) -> str:
+    return uuid.lower().removeprefix("gpu-")
+
+
+def _is_visible(gpu: Gpu, setting: str | None) -> bool:
+    if setting is None or "MIG-" in setting:  # An instance's id does not tell its card.
+        return True
+    entries = [entry.strip() for entry in setting.split(",")]
+    return str(gpu.index) in entries or any(
+        entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry) for entry in entries
+    )
+
+
+def readings_of(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
+    series = gpu.series
+    active, in_steady = active_stretch(series), during(series, steady)
+    energy_j = series.column("energy_j")
+    # The counter starts again when the driver does.
+    used_j = np.maximum(np.diff(energy_j[~np.isnan(energy_j)]), 0)
+    readings = GpuReadings(
+        index=gpu.index,
+        uuid=gpu.uuid,
+        name=gpu.name,
+        used_by_job=used,
+        samples=len(series.unix_s),
+        util_pct_mean=mean_of(series, "util_pct"),
+        active_util_pct_mean=mean_of(series, "util_pct", active),
+        steady_util_pct_mean=None if in_steady is None else mean_of(series, "util_pct", in_steady),
+        memory_used_bytes_max=max_of(series, "memory_used_bytes"),
+        memory_total_bytes=max_of(series, "memory_total_bytes"),
+        power_w_mean=mean_of(series, "power_w"),
+        active_power_w_mean=mean_of(series, "power_w", active),
+        power_limit_w=max_of(series, "power_limit_w"),
+        temperature_c_max=max_of(series, "temperature_c"),
+        sm_clock_mhz_mean=mean_of(series, "sm_clock_mhz", active),
+        memory_clock_mhz_mean=mean_of(series, "memory_clock_mhz", active),
+        energy_j=float(used_j.sum()) if len(used_j) else None,
+        engine_active_pct_mean=mean_of(series, "engine_active_pct", active),
+        sm_active_pct_mean=mean_of(series, "sm_active_pct", active),
+        tensor_active_pct_mean=mean_of(series, "tensor_active_pct", active),
+        dram_active_pct_mean=mean_of(series, "dram_active_pct", active),
+    )
+    return {**readings, "host": gpu.host} if gpu.host else readings
+
+
+def host_readings(series: Series, steady: Window) -> HostReadings:
+    steadily = during(series, steady)
+    return HostReadings(
+        samples=len(series.unix_s),
+        usable_cores=max_of(series, "usable_cores"),
+        job_cores_mean=mean_of(series, "job_cores", steadily),
+        cpu_pct_mean=mean_of(series, "cpu_pct", steadily),
+        io_wait_pct_mean=mean_of(series, "io_wait_pct", steadily),
+        ram_used_bytes_max=max_of(series, "ram_used_bytes"),
+        ram_total_bytes=max_of(series, "ram_total_bytes"),
+        disk_read_bytes_per_s=mean_of(series, "disk_read_bytes_per_s", steadily),
+        disk_write_bytes_per_s=mean_of(series, "disk_write_bytes_per_s", steadily),
+    )

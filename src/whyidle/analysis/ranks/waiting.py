@@ -1,0 +1,217 @@
+"""Finds the ranks that keep the others waiting, or that the late one changes from step to step."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyidle.analysis.ranks.aligned_steps import AlignedSteps
+from whyidle.analysis.steps import phases
+from whyidle.journal import marks
+from whyidle.model.run import Collective, Floats, Ints, Mask
+
+FEWEST_ROUNDS = 3
+# Ranks leave a collective together. Rounds that differ by this share are not the same rounds.
+MISALIGNED_SHARE, JITTER_MS = 0.25, 10
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """One line's collectives of one kind, per step."""
+
+    collective: Collective
+    calls: float
+    size_bytes: float
+    communication_ms: float
+
+
+@dataclass(frozen=True)
+class RankComparison:
+    """Arrays have a row for each rank. Times are per step."""
+
+    step_count: int
+    phases_ms: NDArray[np.float32]  # By rank, round and phase.
+    input_elements: Floats  # By rank and round.
+    traffic: list[Traffic]
+    updates: float
+
+    @functools.cached_property
+    def own_ms(self) -> Floats:
+        own_ms: Floats = self.phases_ms.sum(axis=2, dtype=float)
+        return own_ms - self.phases_ms[:, :, phases.COLLECTIVE]
+
+    @functools.cached_property
+    def step_ms(self) -> float:
+        return float(self.phases_ms.sum(axis=2).mean())
+
+    @functools.cached_property
+    def communication_ms(self) -> float:
+        return sum(each.communication_ms for each in self.traffic)
+
+    @property
+    def size_bytes(self) -> float:
+        return sum(each.size_bytes for each in self.traffic)
+
+    @property
+    def calls(self) -> float:
+        """Those that start an exchange, and do not only wait for one."""
+        operations = {each.collective.operation for each in self.traffic}
+        waits = (marks.WAIT_FOR_WORK, marks.DDP_GRADIENTS if marks.DDP_HOOK in operations else None)
+        return sum(each.calls for each in self.traffic if each.collective.operation not in waits)
+
+    @functools.cached_property
+    def waiting_ms(self) -> Floats:
+        inside_ms: Floats = self.phases_ms[:, :, phases.COLLECTIVE].mean(axis=1, dtype=float)
+        return (inside_ms - self.communication_ms).clip(min=0)
+
+
+def compare(ranks: list[AlignedSteps]) -> RankComparison | None:
+    """None if the ranks have too few rounds in common, or those do not line up."""
+    count = min(len(rounds.timed) for rounds in ranks)
+    shared = np.all([rounds.timed[:count] for rounds in ranks], axis=0)
+    if np.count_nonzero(shared) < FEWEST_ROUNDS:
+        return None
+    step_count = int(ranks[0].steps[:count][shared].sum())
+    per_step = np.count_nonzero(shared) / step_count
+    phases_ms = np.stack([rounds.phases_us[:count][shared] for rounds in ranks])
+    phases_ms *= per_step / 1000
+    lengths_ms = phases_ms.sum(axis=2)
+    apart_ms = np.median(np.abs(lengths_ms - lengths_ms[0]), axis=1)
+    if not lengths_ms.any() or apart_ms.max() > MISALIGNED_SHARE * lengths_ms.mean() + JITTER_MS:
+        return None
+    return RankComparison(
+        step_count=step_count,
+        phases_ms=phases_ms,
+        input_elements=np.stack([r.input_elements[:count][shared] for r in ranks]) * per_step,
+        traffic=_traffic(ranks, shared, step_count),
+        updates=float(ranks[0].updates[:count][shared].sum() / step_count),
+    )
+
+
+def _traffic(ranks: list[AlignedSteps], shared: Mask, step_count: int) -> list[Traffic]:
+    def calls_of(rounds: AlignedSteps, chosen: Mask) -> Mask:
+        return np.repeat(np.pad(chosen, (0, len(rounds.calls) - len(chosen))), rounds.calls)
+
+    count = len(shared)
+    totals_us = np.stack([rounds.phases_us[:count, phases.COLLECTIVE] for rounds in ranks])
+    quickest = int(totals_us[:, shared].sum(axis=1).argmin())
+    least = ranks[quickest]
+    # Where ranks made different calls in a round, only their totals can be compared.
+    left = totals_us.min(axis=0) / np.maximum(totals_us[quickest], 1)
+    time_us = least.call_us * np.repeat(np.pad(left, (0, len(least.calls) - count)), least.calls)
+    alike = shared & np.all([r.calls[:count] == least.calls[:count] for r in ranks], axis=0)
+    each_us = (rounds.call_us[calls_of(rounds, alike)] for rounds in ranks)
+    time_us[calls_of(least, alike)] = functools.reduce(np.minimum, each_us)
+
+    counted = calls_of(least, shared)
+    calls, kib, us = (
+        np.bincount(least.call_kind[counted], values[counted], len(least.kinds)) / step_count
+        for values in (np.ones(len(counted)), least.call_kib, time_us)
+    )
+    return [
+        Traffic(kind, float(calls[i]), float(kib[i]) * 1024, float(us[i]) / 1000)
+        for i, kind in enumerate(least.kinds)
+        if calls[i]
+    ]
+
+
+LATE_SHARE = 0.05
+# A rank is late if that is this many standard errors from chance,
+CERTAIN = 4
+# or, for pauses too rare to tell so, if it is behind this many times as much as it is ahead
+ONE_SIDED = 5
+# and such ranks cause this share of all the waiting.
+MOST_OF_THE_LOSS = 0.5
+# Below this correlation, the size of a rank's batch does not explain its time.
+SIZES_EXPLAIN = 0.5
+
+
+@dataclass(frozen=True)
+class Late:
+    """Ranks go by their row in the comparison. Times are per step."""
+
+    rows: Ints  # The latest first.
+    typical_row: int
+    excess_ms: Floats  # For each late rank and phase: over the typical rank's.
+
+
+@dataclass(frozen=True)
+class Rotation:
+    lost_ms: float  # The slowest rank's own work in a step, over the mean.
+    over_median_ms: Floats  # By phase: the slowest rank's time, over the step's median.
+    most_often_share: float  # Of the steps, for the rank that is last most often.
+    most_often_row: int
+    sizes: tuple[float, float] | None  # A step's least and most elements, if they explain it.
+
+
+def find_late(comparison: RankComparison) -> Late:
+    own_ms = comparison.own_ms
+    # Not the median: a slow node can be half the ranks, or more.
+    typical = int(np.argsort(own_ms.mean(axis=1))[(len(own_ms) - 1) // 4])
+    behind_ms = own_ms - own_ms[typical]
+    net_ms, ahead_ms = behind_ms.mean(axis=1), np.maximum(-behind_ms, 0).mean(axis=1)
+    error_ms = behind_ms.std(axis=1) / np.sqrt(own_ms.shape[1])
+    matters = net_ms >= LATE_SHARE * comparison.step_ms
+    late = matters & (net_ms >= CERTAIN * error_ms)
+    rare = matters & ~late & (net_ms + ahead_ms >= ONE_SIDED * ahead_ms)
+    rest_ms = own_ms[~late]
+    all_lost_ms = (rest_ms.max(axis=0) - _lower_median(rest_ms)).mean()
+    # Where most ranks have such pauses, the others have only been lucky so far.
+    if np.count_nonzero(rare) <= max(len(own_ms) / 4, 1):
+        rare_ms = (rest_ms.max(axis=0) - own_ms[~late & ~rare].max(axis=0)).mean()
+        late |= rare & (rare_ms >= MOST_OF_THE_LOSS * all_lost_ms)
+    rows = np.flatnonzero(late)[np.argsort(-net_ms[late], kind="stable")]
+    means_ms = comparison.phases_ms.mean(axis=1, dtype=float)
+    means_ms[:, phases.COLLECTIVE] = 0
+    return Late(rows, typical, means_ms[rows] - means_ms[typical])
+
+
+def gain_without_ms(comparison: RankComparison, rows: Ints) -> float:
+    """If these ranks kept up, each step would wait for the slowest of the rest."""
+    own_ms = comparison.own_ms
+    return float((own_ms.max(axis=0) - np.delete(own_ms, rows, axis=0).max(axis=0)).mean())
+
+
+def gain_if_shared_ms(own_ms: Floats) -> float:
+    """If each step's work were spread evenly over these ranks."""
+    return float((own_ms.max(axis=0) - own_ms.mean(axis=0)).mean())
+
+
+def find_rotation(comparison: RankComparison, late: Late) -> Rotation:
+    """Among the ranks that are not late throughout."""
+    rows = np.delete(np.arange(len(comparison.own_ms)), late.rows)
+    own_ms, phases_ms = comparison.own_ms[rows], comparison.phases_ms[rows]
+    slowest = own_ms.argmax(axis=0)
+    over_ms = phases_ms[slowest, np.arange(len(slowest))] - _lower_median(phases_ms)
+    over_ms[:, phases.COLLECTIVE] = 0
+    sizes = _sizes(
+        comparison.input_elements[rows], phases_ms[:, :, phases.IN_THE_MODEL].sum(axis=2)
+    )
+    lost_ms = gain_if_shared_ms(own_ms)
+    if sizes and not len(late.rows):  # Ranks that meet in every micro-batch wait in each.
+        lost_ms = max(lost_ms, float(comparison.waiting_ms.mean()))
+    times_last = np.bincount(slowest)
+    return Rotation(
+        lost_ms=lost_ms,
+        over_median_ms=over_ms.mean(axis=0, dtype=float),
+        most_often_share=float(times_last.max() / len(slowest)),
+        most_often_row=int(rows[times_last.argmax()]),
+        sizes=sizes,
+    )
+
+
+def _lower_median(by_rank: NDArray[Any]) -> NDArray[Any]:
+    middle = (len(by_rank) - 1) // 2
+    return np.asarray(np.partition(by_rank, middle, axis=0)[middle])
+
+
+def _sizes(elements: Floats, model_ms: Floats) -> tuple[float, float] | None:
+    larger, slower = (values - values.mean(axis=0) for values in (elements, model_ms))
+    spread = np.sqrt((larger**2).sum() * (slower**2).sum())
+    if not spread or (larger * slower).sum() < SIZES_EXPLAIN * spread:
+        return None
+    return float(elements.min(axis=0).mean()), float(elements.max(axis=0).mean())

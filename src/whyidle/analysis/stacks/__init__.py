@@ -1,0 +1,1 @@
+"""Finds lines and causes in stack samples."""

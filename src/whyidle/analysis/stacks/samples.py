@@ -1,0 +1,67 @@
+"""The training thread's stack samples in the steady state, weighted by the time they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from whyidle.analysis.stacks import classify
+from whyidle.analysis.stacks.hotspots import Weights, weights_by_stack
+from whyidle.analysis.steps import phases
+from whyidle.analysis.steps.device_idle import DeviceIdle
+from whyidle.analysis.steps.step_table import StepTable
+from whyidle.journal import marks
+from whyidle.model.run import Floats, Mask, Samples
+from whyidle.model.stack import Stack
+
+# A line that was still running this long after the device had caught up was not waiting for it.
+CAUGHT_UP_MARGIN_US = 1000
+MOST_LATE_SHARE = 0.25
+
+_NO_SAMPLES = Samples(*np.zeros((6, 0), dtype=int), stacks={})  # type: ignore[misc]
+
+
+class StackSamples:
+    def __init__(self, table: StepTable, idle: DeviceIdle) -> None:
+        samples = table.timeline.samples or _NO_SAMPLES
+        kept = (samples.mark >= 0) & table.in_steady[samples.mark]
+        self.stacks, self.stack = samples.stacks, samples.stack[kept]
+        self._keys, self._which = np.unique(self.stack, return_inverse=True)
+        self.segment, self.state = samples.mark[kept], samples.state[kept]
+        self.phase = table.phase[self.segment]
+        self.validating = table.validation[self.segment]
+        self.gc_us = np.minimum(samples.gc_us, samples.elapsed_us)[kept].astype(float)
+        self.own_us = samples.elapsed_us[kept] - self.gc_us
+
+        ahead_us = table.clock_us[self.segment].astype(float) - samples.host_us[kept]
+        in_a_sync = idle.drains[self.segment] & (ahead_us > 0)
+        self.in_a_hidden_sync = np.zeros(len(self.segment), dtype=bool)
+        if table.device is not None:
+            self.in_a_hidden_sync = ~in_a_sync & self._hidden_syncs(idle, ahead_us)
+        self.working = ~in_a_sync & ~self.in_a_hidden_sync
+
+    def _hidden_syncs(self, idle: DeviceIdle, ahead_us: Floats) -> Mask:
+        """Functions and indexing cannot be hooked without harm, so their waits are sampled."""
+        candidate = self.where(classify.may_wait_for_the_device) & ~self.validating
+        candidate &= np.isin(self.state, (marks.HELD_UP, marks.BLOCKED)) & (self.phase > phases.H2D)
+        late = candidate & ~idle.in_model[self.segment] & (ahead_us < -CAUGHT_UP_MARGIN_US)
+        for key in np.unique(self.stack[late]):
+            own = candidate & (self.stack == key)
+            if np.count_nonzero(own & late) > MOST_LATE_SHARE * np.count_nonzero(own):
+                candidate &= ~own
+        return candidate & ~late
+
+    def each(self, describe: Callable[[Stack], Any], kind: type = object) -> Any:
+        """An array of what `describe` says of each sample's stack."""
+        described = [describe(self.stacks.get(key, ())) for key in self._keys]
+        return np.array(described, dtype=kind)[self._which]
+
+    def where(self, test: Callable[[Stack], bool]) -> Mask:
+        found: Mask = self.each(test, bool)
+        return found
+
+    def weights(self, chosen: Mask, time_us: Floats | None = None) -> Weights:
+        time_us = self.own_us if time_us is None else time_us
+        return weights_by_stack(self.stacks, self.stack[chosen], time_us[chosen])

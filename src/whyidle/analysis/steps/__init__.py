@@ -1,0 +1,1 @@
+"""Cuts one process's timeline into steps and phases, and measures them."""

@@ -1,0 +1,92 @@
+"""Gives every segment of a timeline to exactly one phase."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whyidle.analysis.arrays import in_pieces, latest, upcoming
+from whyidle.analysis.steps.step_ends import MODEL, StepEnds
+from whyidle.journal import marks
+from whyidle.model.run import Floats, Ints, Mask, Timeline
+from whyidle.model.summary import PHASES
+
+INPUT, H2D, FORWARD, BACKWARD, OPTIMIZER, COLLECTIVE, RESIDUAL = range(len(PHASES))
+IN_THE_MODEL = [FORWARD, BACKWARD, OPTIMIZER]
+
+_PHASE_OF_ACTIVITY = np.full(marks.ACTIVITY_MASK + 1, RESIDUAL, dtype=np.uint8)
+_PHASE_OF_ACTIVITY[[marks.INPUT, marks.H2D, marks.BACKWARD]] = INPUT, H2D, BACKWARD
+_PHASE_OF_ACTIVITY[list(MODEL)] = FORWARD
+_PHASE_OF_ACTIVITY[[marks.OPTIMIZER, marks.CLIP]] = OPTIMIZER
+
+
+def assign_phases(timeline: Timeline, turns: StepEnds, validation: Mask) -> NDArray[np.uint8]:
+    activity = timeline.activity
+    phase = _PHASE_OF_ACTIVITY[activity]
+
+    backward = timeline.about(marks.BACKWARD)
+    milestone = backward | timeline.ends(marks.OPTIMIZER)
+    backward_is_next = upcoming(milestone, backward)
+    # optimizer.step(closure) runs the user's whole step before it does anything itself.
+    phase[(activity == marks.OPTIMIZER) & backward_is_next & ~backward] = RESIDUAL
+    # Compiled code between the last backward and the update is the optimizer's.
+    updating = latest(milestone, backward) & upcoming(milestone, ~backward)
+    phase[(activity == marks.COMPILED) & updating] = OPTIMIZER
+
+    turn_ends = timeline.about(marks.STEP)
+    turn_ends[turns.done] = True
+    in_the_model = backward_is_next & _builds_the_graph(timeline)
+    in_the_model |= _between_parts_of_a_model(timeline, turn_ends)
+    phase[(phase == RESIDUAL) & in_the_model & ~_in_a_named_span(timeline)] = FORWARD
+    phase[(activity == marks.FORWARD) & _transforms_the_batch(timeline, turn_ends)] = RESIDUAL
+    for_a_batch = timeline.ends(marks.WAIT) & timeline.has(marks.FOR_A_BATCH)
+    phase[timeline.begins(marks.WAIT) & np.roll(for_a_batch, -1)] = INPUT
+    phase[timeline.begins(marks.COLLECTIVE)] = COLLECTIVE
+    phase[validation] = RESIDUAL
+    return phase
+
+
+def phase_totals_us(phase: NDArray[np.uint8], duration_us: Floats, edges: Ints) -> Floats:
+    """A row for each stretch between two edges, and a column for each phase."""
+    totals_us = np.empty((len(edges) - 1, len(PHASES)))
+    for rows in in_pieces(len(totals_us)):
+        its, cells = edges[rows.start : rows.stop + 1], totals_us[rows].size
+        inside = slice(its[0], its[-1])
+        cell = np.arange(0, cells, len(PHASES)).repeat(np.diff(its)) + phase[inside]
+        totals_us[rows] = np.bincount(cell, duration_us[inside], cells).reshape(-1, len(PHASES))
+    return totals_us
+
+
+def _changes_activity(timeline: Timeline) -> Mask:
+    return ~timeline.about(
+        marks.SPAN, marks.STEP, marks.SYNC, marks.WAIT, marks.TICK, marks.COLLECTIVE
+    )
+
+
+def _in_a_named_span(timeline: Timeline) -> Mask:
+    others = ~timeline.about(marks.SYNC, marks.COLLECTIVE)
+    return latest(others, timeline.begins(marks.SPAN)) & upcoming(others, timeline.ends(marks.SPAN))
+
+
+def _builds_the_graph(timeline: Timeline) -> Mask:
+    """A functional loss, or code between two modules, is forward work that no module shows."""
+    changes, grew = _changes_activity(timeline), timeline.has(marks.GRAPH_GREW)
+    follows_a_call = latest(changes, timeline.ends(*MODEL) & timeline.has(marks.GRAD))
+    return upcoming(changes, grew & timeline.begins(marks.BACKWARD)) | (
+        follows_a_call & upcoming(changes, grew & timeline.begins(*MODEL))
+    )
+
+
+def _between_parts_of_a_model(timeline: Timeline, turn_ends: Mask) -> Mask:
+    """Where the job calls model.forward() itself, only the model's children are seen."""
+    changes = _changes_activity(timeline) | turn_ends
+    parts = timeline.about(marks.FORWARD) & timeline.has(marks.IN_FORWARD)
+    return latest(changes, parts & ~turn_ends) & upcoming(changes, parts)
+
+
+def _transforms_the_batch(timeline: Timeline, turn_ends: Mask) -> Mask:
+    """Augmentations are often modules too: they have no weights, and come before the model."""
+    model = timeline.about(*MODEL) & timeline.has(marks.WEIGHTS | marks.IN_FORWARD)
+    events = model | turn_ends | timeline.about(marks.INPUT, marks.BACKWARD, marks.OPTIMIZER)
+    outside = ~latest(events, model & ~turn_ends)
+    return outside & upcoming(events, model & ~timeline.has(marks.END))

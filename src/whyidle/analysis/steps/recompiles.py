@@ -1,0 +1,62 @@
+"""Steps that met something new: a reason to compile again, or an input shape."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle.analysis.steps import phases
+from whyidle.analysis.steps.step_table import StepTable
+from whyidle.model.run import Ints, Process, Recompile
+
+# The second step often compiles again, once the optimizer has state and the model has gradients.
+SETTLING_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Recompiles:
+    steps: int
+    total_ms: float
+    all_steps_ms: float  # Every step after the settling ones, whether or not it was timed.
+    all_steps: int
+    example: Recompile | None
+
+
+@dataclass(frozen=True)
+class Shapes:
+    count: int
+    new_steps: int  # Steady steps that met a new shape.
+    extra_ms: float | None  # How much longer the model takes in those, per steady step.
+
+
+def _steps_at(table: StepTable, times_us: list[int]) -> Ints:
+    edges_us = table.timeline.host_us[table.steps.edges]
+    return np.searchsorted(edges_us, times_us, "right") - 1
+
+
+def find_recompiles(table: StepTable, process: Process) -> Recompiles | None:
+    compile_us = table.compile_us[SETTLING_STEPS:]
+    if not compile_us.any():
+        return None
+    steps = _steps_at(table, [recompile.at_us for recompile in process.recompiles])
+    late = [r for r, step in zip(process.recompiles, steps, strict=True) if step >= SETTLING_STEPS]
+    functions = Counter(recompile.function for recompile in late)
+    return Recompiles(
+        steps=int(np.count_nonzero(compile_us)),
+        total_ms=float(compile_us.sum() / 1000),
+        all_steps_ms=float(table.phases_us[SETTLING_STEPS:].sum() / 1000),
+        all_steps=len(compile_us),
+        example=max(reversed(late), key=lambda r: functions[r.function], default=None),
+    )
+
+
+def find_shapes(table: StepTable, process: Process) -> Shapes:
+    is_new = np.isin(np.arange(len(table.timed)), _steps_at(table, process.new_shapes_us))
+    model_us = table.phases_us[:, phases.FORWARD] + table.phases_us[:, phases.BACKWARD]
+    new_us, known_us = model_us[table.timed & is_new], model_us[table.timed & ~is_new]
+    extra_ms = None
+    if len(known_us) >= 3:
+        extra_ms = table.per_step_ms(max((new_us - known_us.mean()).sum(), 0))
+    return Shapes(len(process.new_shapes_us), len(new_us), extra_ms)

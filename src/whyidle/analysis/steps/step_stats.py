@@ -1,0 +1,123 @@
+"""The account of one process: its steps, and where their time went."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from whyidle.analysis.causes import Causes, find_causes, with_hand_made_batches
+from whyidle.analysis.ranks.aligned_steps import AlignedSteps, align_steps
+from whyidle.analysis.steps.boundaries import BY_HAND, find_steps
+from whyidle.analysis.steps.steady_state import SteadyState, measure_steady
+from whyidle.analysis.steps.step_ends import MODEL, StepEnds, find_step_ends
+from whyidle.analysis.steps.step_table import StepTable
+from whyidle.analysis.steps.validation import find_validation
+from whyidle.journal import marks
+from whyidle.model.run import Process, Timeline
+
+
+@dataclass(frozen=True)
+class StepStats:
+    process: Process
+    count: int
+    warmup_count: int
+    late_compile_count: int
+    found_by: str
+    trains: bool
+    on_device_clock: bool
+    edges_unix_s: tuple[float, float, float]  # First step, end of warm-up, end of the last step.
+    saw_modules: bool
+    fed_by_a_thread: bool
+    steps_on_other_threads: int
+    work_outside_steps_s: float  # Loading and model calls before the first step or after the last.
+    steady: SteadyState | None
+    rounds: AlignedSteps | None
+    causes: Causes | None  # Known whenever `steady` is, unless the process is packed.
+
+
+def with_causes(stats: StepStats) -> StepStats:
+    packed = stats.process
+    return (measure_steps(packed.unpacked()) or stats) if packed.unpack else stats
+
+
+def trainer_of(process: Process) -> tuple[Timeline, StepEnds]:
+    return _threads(process)[0]
+
+
+def _threads(process: Process) -> list[tuple[Timeline, StepEnds]]:
+    """The one that trains comes first."""
+    found = [(timeline, find_step_ends(timeline)) for timeline in process.timelines]
+    if len(found) > 1:
+        found.sort(key=lambda pair: _claim_to_be_the_trainer(*pair), reverse=True)
+    return found
+
+
+def step_table_of(packed: Process) -> StepTable | None:
+    process = packed.unpacked(with_causes=False)
+    return _step_table(process, *trainer_of(process)) if process.timelines else None
+
+
+def _step_table(process: Process, timeline: Timeline, turns: StepEnds) -> StepTable | None:
+    validation = find_validation(timeline, turns, process.span_names)
+    steps = find_steps(timeline, turns, validation)
+    return StepTable(process, timeline, turns, steps, validation) if len(steps) else None
+
+
+def measure_steps(given: Process) -> StepStats | None:
+    """None if the process took no step."""
+    if isinstance(given.digest, StepStats):
+        return given.digest
+    process = given.unpacked(with_causes=False)
+    if not process.timelines:
+        return None
+    (timeline, turns), *others = _threads(process)
+    table = _step_table(process, timeline, turns)
+    if table is None:
+        return None
+    steps = table.steps
+    edges = steps.edges[[0, table.warmup_count, -1]]
+    first, warm, last = (process.unix_s(float(us)) for us in table.clock_us[edges])
+    fed_by_a_thread = any(other.about(marks.INPUT).any() for other, _ in others)
+    outside = timeline.activity != marks.OTHER
+    outside[edges[0] : edges[-1]] = False
+    steady = causes = None
+    if table.steady_us:
+        steady = measure_steady(table, process, fed_by_a_thread)
+    if steady and not given.unpack:
+        causes = find_causes(table, process, steady)
+        steady = with_hand_made_batches(steady, causes)
+    return StepStats(
+        process=given,
+        count=len(steps) + timeline.trimmed.steps,
+        warmup_count=timeline.trimmed.warmup_steps or table.warmup_count,
+        late_compile_count=table.late_compile_count,
+        found_by=steps.found_by,
+        trains=turns.train or steps.found_by == BY_HAND,
+        on_device_clock=table.device is not None,
+        edges_unix_s=(first, warm, last),
+        saw_modules=bool(timeline.about(*MODEL).any()),
+        fed_by_a_thread=fed_by_a_thread,
+        steps_on_other_threads=sum(
+            len(its.done)
+            for other, its in others
+            if its.found_by == steps.found_by and _runs_a_model(other) == _runs_a_model(timeline)
+        ),
+        work_outside_steps_s=float(table.duration_us[outside].sum() / 1e6),
+        steady=steady,
+        rounds=align_steps(table, process) if process.world_size else None,
+        causes=causes,
+    )
+
+
+def _runs_a_model(timeline: Timeline) -> bool:
+    return bool((timeline.about(*MODEL) & timeline.has(marks.WEIGHTS)).any())
+
+
+def _claim_to_be_the_trainer(timeline: Timeline, turns: StepEnds) -> tuple[int, ...]:
+    return (
+        bool(timeline.about(marks.STEP).any()),
+        turns.train,
+        _runs_a_model(timeline),
+        turns.found_by != "fetches",
+        len(turns.done),
+        bool(timeline.about(marks.COLLECTIVE).any()),
+    )

@@ -1,0 +1,103 @@
+"""What grows as the run goes on: the time of a phase, or memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle.analysis.arrays import Window
+from whyidle.analysis.stacks.hotspots import Hotspot, hottest
+from whyidle.analysis.stacks.samples import StackSamples
+from whyidle.analysis.steps.step_table import StepTable
+from whyidle.model.run import Floats, Series
+from whyidle.model.summary import PHASES
+
+PIECES = 5
+FEWEST_STEPS = 20
+FEWEST_READINGS = 5
+LEVEL_SHARE = 0.05  # Of the whole rise.
+DIP_SHARE = 0.3  # A machine that speeds up for a while must not hide a trend.
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """The phase that grew most. Times are medians over the first and last fifth of the run."""
+
+    phase: str
+    early_ms: float
+    late_ms: float
+    others_early_ms: float
+    others_late_ms: float
+    lost_ms: float  # Per step, over the whole run.
+    spot: Hotspot | None
+
+
+@dataclass(frozen=True)
+class Creep:
+    grown_bytes: float
+    bytes_per_s: float
+    last_bytes: float
+    span_s: float
+
+
+def _keeps_rising(levels: Floats) -> bool:
+    """Not a jump, and not a rise that has levelled off."""
+    rises, whole = np.diff(levels), levels[-1] - levels[0]
+    rising = rises > LEVEL_SHARE * whole
+    return bool(
+        whole > 0 and rising[-2:].any() and rising.sum() >= 3 and min(rises) > -DIP_SHARE * whole
+    )
+
+
+def find_slowdown(table: StepTable, profile: StackSamples) -> Slowdown | None:
+    if table.timed_count < FEWEST_STEPS:
+        return None
+    pieces = np.array_split(table.timed_phases_us, PIECES)
+    medians_ms = np.array([np.median(piece, axis=0) for piece in pieces]) / 1000
+    phase = int((medians_ms[-1] - medians_ms[0]).argmax())
+    own_ms = medians_ms[:, phase]
+    others_ms = medians_ms.sum(axis=1) - own_ms
+    # A machine that slows for a while slows the other phases too, which cancels in the ratio.
+    if not _keeps_rising(own_ms) and not _keeps_rising(own_ms / np.maximum(others_ms, 1e-6)):
+        return None
+    at_first_ms = max(own_ms[0] - max(own_ms[1] - own_ms[0], 0) / 2, 0)
+
+    middle = np.flatnonzero(table.timed)[table.timed_count // 2]
+    sign = np.where(table.step_of(profile.segment) >= middle, 1, -1)
+    in_phase = (profile.phase == phase) & profile.working
+    growth = profile.weights(in_phase, sign * (profile.own_us + profile.gc_us))
+    return Slowdown(
+        phase=PHASES[phase],
+        early_ms=float(own_ms[0]),
+        late_ms=float(own_ms[-1]),
+        others_early_ms=float(others_ms[0]),
+        others_late_ms=float(others_ms[-1]),
+        lost_ms=float(own_ms.mean() - at_first_ms),
+        spot=hottest([pair for pair in growth if pair[1] > 0]),
+    )
+
+
+def find_creep(series: Series | None, column: str, window: Window) -> Creep | None:
+    if series is None or window is None:
+        return None
+    values = series.column(column)
+    kept = ~np.isnan(values) & (series.unix_s >= window[0]) & (series.unix_s <= window[1])
+    if np.count_nonzero(kept) < FEWEST_READINGS:
+        return None
+    values, times_s = values[kept], series.unix_s[kept]
+    # Minima, since memory that is given back every epoch is no leak.
+    piece = np.minimum((times_s - times_s[0]) / np.ptp(times_s) * PIECES, PIECES - 1).astype(int)
+    lowest = [np.flatnonzero(piece == i)[values[piece == i].argmin()] for i in np.unique(piece)]
+    if len(lowest) < PIECES - 1 or not _keeps_rising(values[lowest]):
+        return None
+    lately = values[min(lowest[-1], len(values) - 2) :]
+    if np.ptp(lately) < LEVEL_SHARE * np.ptp(values[lowest]):
+        return None  # A buffer or a cache that has filled.
+    recent, last = lowest[-3], lowest[-1]
+    return Creep(
+        grown_bytes=float(values[last] - values[lowest[0]]),
+        bytes_per_s=float((values[last] - values[recent]) / (times_s[last] - times_s[recent])),
+        last_bytes=float(values[-1]),
+        span_s=float(np.ptp(times_s)),
+    )

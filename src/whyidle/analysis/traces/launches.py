@@ -1,0 +1,157 @@
+"""The calls in which the host waits for the device, and the idle time that follows from each."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from whyidle.analysis.traces import names
+from whyidle.analysis.traces.intervals import Intervals
+from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.trace import COPY, GRAPH, KERNEL, Events, Trace
+
+# A thread that launches fewer of the kernels only prefetches or communicates.
+TRAINER_SHARE = 0.05
+
+
+class Launches:
+    """With no device, it is the host's side alone."""
+
+    def __init__(self, trace: Trace, device: int | None) -> None:
+        self.trace, self.device, self.names = trace, device, names.Names(trace.names)
+        is_own = trace.work.device == device
+        self.work = work = trace.work if is_own.all() else trace.work[is_own]
+        self.computes: Mask = (work.kind == KERNEL) | (work.kind == GRAPH)
+        self.communicates = self.computes & self.names.match(work, names.COMMUNICATION)
+        self.computes &= ~self.communicates
+        self.uploads = (work.kind == COPY) & self.names.match(work, names.TO_THE_DEVICE)
+        self.downloads = (work.kind == COPY) & self.names.match(work, names.TO_THE_HOST)
+        self.busy = Intervals.of(work)
+        self.call = _rows_of(work.key, trace.calls.key)  # -1 where it was not recorded.
+        self.has_a_call: Mask = self.call >= 0
+
+    def of_the_call(self, column: Floats, otherwise: Floats) -> Floats:
+        """For each piece of work."""
+        values = otherwise.copy()
+        values[self.has_a_call] = column[self.call[self.has_a_call]]
+        return values
+
+    def calls_of(self, work: Mask) -> Mask:
+        chosen = np.zeros(len(self.trace.calls), dtype=bool)
+        chosen[self.call[work & self.has_a_call]] = True
+        return chosen
+
+    @cached_property
+    def launched_us(self) -> Floats:
+        """Work that leads the trace, with no call on record, was launched before it began."""
+        start_us = self.work.start_us
+        launched_us = np.minimum(self.of_the_call(self.trace.calls.start_us, start_us), start_us)
+        launched_us[: self.has_a_call.argmax() if len(self.work) else 0] = -np.inf
+        return launched_us
+
+    @cached_property
+    def trainer_threads(self) -> Ints:
+        """Those that run the loop and the model. Backward has its own."""
+        ranges = self.trace.ranges
+        in_the_loop = self.names.match(ranges, f"{names.STEP}|{names.OPTIMIZER}|{names.BACKWARD}")
+        work = self.computes if self.computes.any() else np.ones(len(self.work), dtype=bool)
+        lanes = self.trace.calls.lane[self.calls_of(work)] if len(self.work) else ranges.lane
+        threads, counts = np.unique(lanes, return_counts=True)
+        return np.union1d(threads[counts >= TRAINER_SHARE * len(lanes)], ranges.lane[in_the_loop])
+
+    def is_the_trainers(self, events: Events) -> Mask:
+        return np.isin(events.lane, self.trainer_threads)
+
+    def named(self, events: Events, pattern: str) -> Mask:
+        return self.names.match(events, pattern) & self.is_the_trainers(events)
+
+    def during(self, events: Events, pattern: str) -> Intervals:
+        return Intervals.of(events, self.named(events, pattern))
+
+    @cached_property
+    def loading(self) -> Intervals:
+        trace = self.trace
+        return self.during(trace.ranges, names.LOADER) | self.during(
+            trace.frames, names.LOADER_FRAME
+        )
+
+    @cached_property
+    def first_uses(self) -> tuple[Floats, Mask]:
+        """When each kernel started, and whether it is the first of its name."""
+        kernels = self.computes | self.communicates
+        is_new = np.zeros(np.count_nonzero(kernels), dtype=bool)
+        is_new[np.unique(self.work.name[kernels], return_index=True)[1]] = True
+        return self.work.start_us[kernels], is_new
+
+    @cached_property
+    def main_stream(self) -> Mask:
+        if not self.computes.any():
+            return np.ones(len(self.work), dtype=bool)
+        streams, stream = np.unique(self.work.lane[self.computes], return_inverse=True)
+        busiest = streams[np.bincount(stream, self.work.duration_us[self.computes]).argmax()]
+        return self.work.lane == busiest  # type: ignore[no-any-return]
+
+    @cached_property
+    def _progress_us(self) -> tuple[Floats, Floats]:
+        rows = np.flatnonzero(self.main_stream)
+        rows = rows[np.argsort(self.launched_us[rows], kind="stable")]
+        done_us = np.maximum.accumulate(np.append(-np.inf, self.work.end_us[rows]))
+        return self.launched_us[rows], done_us
+
+    def reached_us(self, host_us: Floats) -> Floats:
+        """What events recorded at these times on the model's stream would have read."""
+        launched_us, done_us = self._progress_us
+        return np.maximum(host_us, done_us[np.searchsorted(launched_us, host_us, "left")])
+
+
+def _rows_of(keys: Ints, among: Ints) -> Ints:
+    if not len(among):
+        return np.full(len(keys), -1)
+    order = np.argsort(among, kind="stable")
+    rows = order[np.minimum(np.searchsorted(among[order], keys), len(among) - 1)]
+    return np.where((among[rows] == keys) & (keys != 0), rows, -1)
+
+
+# torch makes a copy block by a sync that follows it at once.
+AT_ONCE_US = 100
+# However short a wait was, the host takes up to this long to launch anything after it.
+RESTART_US = 200
+
+
+class Waits(NamedTuple):
+    start_us: Floats
+    end_us: Floats
+    is_an_upload: Mask
+    lead_us: Floats  # How far ahead of the device the host had been.
+
+
+def find_waits(feed: Launches) -> Waits:
+    calls, work = feed.trace.calls, feed.work
+    is_a_sync = feed.named(calls, names.SYNC)
+    is_a_copy = feed.calls_of(feed.uploads | feed.downloads) & feed.is_the_trainers(calls)
+    blocks = feed.calls_of(feed.names.match(work, names.PAGEABLE))
+    blocks |= feed.names.match(calls, names.BLOCKING_COPY)
+    rows = np.flatnonzero(is_a_sync | is_a_copy)
+    start_us, end_us = calls.start_us[rows], calls.end_us[rows]
+    is_awaited = np.zeros(len(rows), dtype=bool)
+    is_awaited[:-1] = is_a_sync[rows[1:]] & (start_us[1:] - end_us[:-1] < AT_ONCE_US)
+    is_awaited &= is_a_copy[rows]
+    end_us = np.where(is_awaited, np.roll(end_us, -1), end_us)
+    kept = (is_a_sync[rows] | blocks[rows] | is_awaited) & ~np.roll(is_awaited, 1)
+    start_us, end_us = start_us[kept], end_us[kept]
+    lead_us = Intervals.of(work, feed.computes | feed.communicates).within(start_us, end_us)
+    return Waits(start_us, end_us, feed.calls_of(feed.uploads)[rows[kept]], lead_us)
+
+
+def aftermath_us(waits: Waits, idle: Intervals) -> Floats:
+    """When each wait stops being to blame: its lead would have run out, or the next one begins."""
+    if not len(idle) or not len(waits.end_us):
+        return waits.end_us
+    next_gap = np.minimum(np.searchsorted(idle.end_us, waits.end_us, "right"), len(idle) - 1)
+    is_idle = idle.start_us[next_gap] <= waits.end_us
+    restart_us = np.clip(idle.end_us[next_gap] - waits.end_us, 0, RESTART_US) * is_idle
+    spent_us = idle.time_after(idle.before(waits.end_us) + np.maximum(waits.lead_us, restart_us))
+    over_us: Floats = np.minimum(spent_us, np.append(waits.start_us[1:], np.inf))
+    return over_us.clip(min=waits.end_us)

@@ -1,0 +1,101 @@
+"""What is kept of a trace. It is small, so that many ranks' traces need not be held at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from whyidle.analysis.traces.blame import Blame
+from whyidle.analysis.traces.idle import NOT_THE_JOBS
+from whyidle.analysis.traces.intervals import Intervals
+from whyidle.analysis.traces.kernels import KernelStats
+from whyidle.model.run import Floats, Ints
+from whyidle.model.summary import Gap
+from whyidle.model.trace import Card
+
+
+@dataclass(frozen=True)
+class TracedSteps:
+    count: int
+    found_by: str | None
+    numbers: Ints  # Of those after start-up, as are the rest.
+    step_us: Floats
+    own_us: Floats  # Less exposed communication.
+    phases_us: dict[str, float]
+
+
+@dataclass(frozen=True)
+class TracedSyncs:
+    count: int
+    idle_us: float
+    in_calls_us: float
+    blame: Blame
+
+
+@dataclass(frozen=True)
+class TracedLoader:
+    has_workers: bool | None
+    cause: str | None
+
+
+@dataclass(frozen=True)
+class DeviceTotals:
+    rank: int | None
+    index: int
+    card: Card
+    kernel_count: int
+    first_us: float
+    span_us: float
+    busy: Intervals  # From the trace's origin.
+    startup_us: float
+    tail_us: float  # From the last step to the last work.
+    # The rest is of the time after start-up.
+    window_us: float
+    idle_us: dict[str, float]
+    blames: dict[str, Blame]
+    syncs: TracedSyncs
+    blocking_copies: TracedSyncs
+    compute_us: float
+    communication_us: float
+    exposed_communication_us: float
+    exposed_upload_us: float
+    awaited_download_us: float
+    free_us: float  # The part of the allocator's idle time that gives memory back.
+    work: KernelStats
+    steps: TracedSteps
+    loader: TracedLoader
+    shares_pct: dict[str, Floats]  # Of being busy, and of each cause of idling, over even slices.
+
+    @property
+    def judged_us(self) -> float:
+        return self.window_us - sum(self.idle_us[cause] for cause in NOT_THE_JOBS)
+
+    @property
+    def busy_us(self) -> float:
+        return self.window_us - sum(self.idle_us.values())
+
+
+@dataclass(frozen=True)
+class HostTotals:
+    """Of a trace with no device's work in it."""
+
+    steps: TracedSteps
+    loader: TracedLoader
+    loader_blame: Blame
+    launch_count: int
+    traced_cuda: bool
+
+
+@dataclass(frozen=True)
+class TraceTotals:
+    origin_us: float
+    end_us: float  # On the same clock.
+    rank: int | None
+    world_size: int | None
+    cards: dict[int, Card]
+    counts_only: bool
+    is_cut_short: bool
+    has_stacks: bool
+    has_operators: bool
+    gaps: list[Gap]
+    devices: list[DeviceTotals]
+    host_alone: HostTotals | None

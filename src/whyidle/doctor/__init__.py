@@ -1,0 +1,1 @@
+"""`whyidle doctor`: whether a machine is fit to start a job on."""

@@ -1,0 +1,1 @@
+"""`whyidle export`: a run in other tools' formats."""

@@ -1,0 +1,65 @@
+"""Takes the names of files, users and hosts out of a report that is to leave the team."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+from whyidle.model.run import Run
+from whyidle.model.summary import Report
+
+_PRIVATE_CONDITIONS = ("command", "revision", "container", "model")
+_PRIVATE_FIELDS = ("uuid", "model")
+_KEYED_BY_THE_JOB = ("spans_ms", "parts_ms")
+# Words of the product's own, which a host or a folder may happen to share.
+_FIXED_FIELDS = ("kind", "cause", "severity", "status", "clock", "found_by", "source", "limit")
+# Whatever else looks like a path, such as one within an error's text.
+_PATH = re.compile(
+    r"""(?<!\w)(['"])[^'"]*/[^'"]*\1|(?<![\w/])(?!/dev/shm\b)~?/[^\s'"]+/[^\s'"]*|[^\s'"(]+\.py\b"""
+)
+_ALIAS = re.compile(r"file-\d+\.py")
+
+
+def _files(run: Run) -> Iterator[str | None]:
+    yield run.name if "." in (run.name or "") else None  # A module's name may be any word.
+    for packed in run.processes[:8]:  # Ranks run the same files.
+        process = packed.unpacked()
+        workers = (worker for its in process.workers.values() for worker in its if worker)
+        sampled = [its.samples for its in process.timelines] + [its.samples for its in workers]
+        for samples in filter(None, sampled):
+            yield from (frame.file for stack in samples.stacks.values() for frame in stack)
+        wheres = [process.error_where, *process.lines.values()]
+        wheres += [where for its in process.loaders.values() for where in (its.where, its.built_at)]
+        yield from (where.rpartition(":")[0] for where in wheres if where)
+
+
+def redacted(report: Report, run: Run) -> Report:
+    """Each file and host keeps one alias throughout, and lines keep their numbers."""
+    hosts = dict.fromkeys([*run.nodes, *(process.host for process in run.processes)])
+    aliases = {host: f"host-{number}" for number, host in enumerate(hosts, 1)}
+    files = dict.fromkeys(filter(None, _files(run)))
+    aliases |= {file: f"file-{number}.py" for number, file in enumerate(files, 1)}
+    longest_first = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True))) or "(?!)"
+    known = re.compile(rf"(?<![\w-])(?:{longest_first})(?![\w-])")
+
+    def clean(text: str) -> str:
+        text = known.sub(lambda found: aliases[found[0]], text)
+        return _PATH.sub(lambda found: found[0] if _ALIAS.fullmatch(found[0]) else "(a path)", text)
+
+    conditions = (report.get("conditions") or {}).items()
+    kept = {name: text for name, text in conditions if name not in _PRIVATE_CONDITIONS}
+    job = {**report["job"], "name": aliases.get(run.name or "", "the job")}
+    return cast(Report, _cleaned({**report, "job": job, "conditions": kept, "inputs": []}, clean))
+
+
+def _cleaned(value: Any, clean: Callable[[str], str], name: str = "") -> Any:
+    if name in _PRIVATE_FIELDS:
+        return None
+    if name in _KEYED_BY_THE_JOB:
+        return {clean(key): time_ms for key, time_ms in value.items()}
+    if isinstance(value, dict):
+        return {key: _cleaned(inner, clean, key) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_cleaned(inner, clean) for inner in value]
+    return clean(value) if isinstance(value, str) and name not in _FIXED_FIELDS else value

@@ -1,0 +1,166 @@
+"""The one gateway to NVML. Every card is sampled: which ones the job uses is known only later."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+import pynvml
+
+from whyidle.journal import Notes
+from whyidle.launch.samplers.gpu_activity import Activity
+
+_P2P_OVER_NVLINK = 2
+_PERMANENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
+def or_none(read: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return read(*arguments)
+    except (pynvml.NVMLError, UnicodeDecodeError):
+        return None
+
+
+def _memory(handle: Any) -> Any:
+    try:  # The first version counts what the driver reserves as used.
+        return pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+
+
+def _temperature_c(handle: Any) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)
+    except pynvml.NVMLError:
+        if not hasattr(pynvml, "nvmlDeviceGetTemperatureV"):
+            raise
+        return pynvml.nvmlDeviceGetTemperatureV(handle, pynvml.NVML_TEMPERATURE_GPU)
+
+
+def _clock_reasons(handle: Any) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
+    except (AttributeError, pynvml.NVMLError):  # Drivers before 535 have only the older name.
+        return pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+
+
+def _nvlinks(handle: Any) -> int:
+    active = 0
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        with contextlib.suppress(pynvml.NVMLError):
+            active += pynvml.nvmlDeviceGetNvLinkState(handle, link)
+    return active
+
+
+_READINGS: dict[str, Callable[[Any], float]] = {
+    "util_pct": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
+    "memory_used_bytes": lambda handle: _memory(handle).used,
+    "memory_total_bytes": lambda handle: _memory(handle).total,
+    "power_w": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+    "power_limit_w": lambda handle: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle) / 1000,
+    "temperature_c": _temperature_c,
+    "sm_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM),
+    "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
+    "clock_reasons": _clock_reasons,
+    "energy_j": lambda handle: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000,
+    "pcie_generation": pynvml.nvmlDeviceGetCurrPcieLinkGeneration,
+    "pcie_lanes": pynvml.nvmlDeviceGetCurrPcieLinkWidth,
+}
+# These never change, so they are asked for only until the driver has answered.
+_CONSTANTS: dict[str, Callable[[Any], float]] = {
+    "max_sm_clock_mhz": lambda card: pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_SM),
+    "default_power_limit_w": lambda card: (
+        pynvml.nvmlDeviceGetPowerManagementDefaultLimit(card) / 1000
+    ),
+    "max_pcie_generation": pynvml.nvmlDeviceGetMaxPcieLinkGeneration,
+    "max_pcie_lanes": pynvml.nvmlDeviceGetMaxPcieLinkWidth,
+}
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        self._readings = {**_READINGS, **_CONSTANTS}
+        self._activity = None
+        with contextlib.suppress(pynvml.NVMLError, AttributeError):
+            self._activity = Activity(self.handle)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "index": self.index,
+            "uuid": or_none(pynvml.nvmlDeviceGetUUID, self.handle),
+            "title": or_none(pynvml.nvmlDeviceGetName, self.handle),
+            "nvlinks": or_none(_nvlinks, self.handle),
+            "pcie_generation": or_none(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, self.handle),
+            "pcie_lanes": or_none(pynvml.nvmlDeviceGetMaxPcieLinkWidth, self.handle),
+        }
+
+    def is_linked_to(self, other: Card) -> bool | None:
+        """By NVLink. Cards that are bridged in pairs have links, but not to every other card."""
+        status = or_none(pynvml.nvmlDeviceGetP2PStatus, self.handle, other.handle, _P2P_OVER_NVLINK)
+        return None if status is None else status == 0
+
+    def pids(self) -> list[int] | None:
+        running = or_none(pynvml.nvmlDeviceGetComputeRunningProcesses, self.handle)
+        return None if running is None else [process.pid for process in running]
+
+    def programs(self) -> list[str]:
+        return list(map(_program, self.pids() or ()))
+
+    def read(self) -> dict[str, Any]:
+        values: dict[str, Any] = {"index": self.index}
+        for name, read in list(self._readings.items()):
+            try:
+                values[name] = read(self.handle)
+            except pynvml.NVMLError as error:
+                if error.value in _PERMANENT:
+                    del self._readings[name]
+            if name in _CONSTANTS and name in values:
+                del self._readings[name]
+        with contextlib.suppress(pynvml.NVMLError):
+            values.update(self._activity.read() if self._activity else {})
+        return values
+
+
+def sample_gpus(with_programs: bool) -> Iterator[Notes]:
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        yield [_gap("GPU readings", f"No NVIDIA driver answered: {error}.")]
+        return
+    cards: list[Card] = []
+    notes = [] if count else [_gap("GPU readings", "The driver lists no GPU.")]
+    for index in range(count):
+        try:
+            cards.append(Card(index))
+        except pynvml.NVMLError as error:
+            notes.append(_gap(f"GPU {index}", f"The driver refused it: {error}."))
+    if (driver := or_none(pynvml.nvmlSystemGetDriverVersion)) is not None:
+        notes.append(("conditions", {"found": {"driver": driver}}))
+    for card in cards:
+        apart = [its.index for its in cards if its is not card and card.is_linked_to(its) is False]
+        notes.append(("gpu_card", {**card.describe(), "no_nvlink_to": apart}))
+    programs: dict[int, list[str]] = {}
+    while True:
+        for card in cards if with_programs else ():
+            if (running := card.programs()) != programs.get(card.index, []):
+                notes.append(("gpu_programs", {"index": card.index, "programs": running}))
+                programs[card.index] = running
+        yield notes + [("gpu", card.read()) for card in cards]
+        notes = []
+
+
+def _program(pid: int) -> str:
+    """Not its arguments, which may hold a key. A container sees no names."""
+    try:
+        return f"{psutil.Process(pid).name()} {pid}"
+    except psutil.Error:
+        return f"pid {pid}"
+
+
+def _gap(what: str, why: str) -> tuple[str, dict[str, Any]]:
+    return "gap", {"what": what, "why": why}

@@ -1,0 +1,83 @@
+"""Reads the machine on a thread for each source: a driver call can hang, and must hang alone."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from whyidle.journal import Notes
+
+# Short jobs need enough samples, and long ones small files.
+EARLY_PERIOD_S = 0.2
+LATE_PERIOD_S = 1.0
+EARLY_FOR_S = 60
+STUCK_SAMPLER_S = 0.5
+
+Source = Callable[[], Iterator[Notes]]
+
+
+class Samplers:
+    def __init__(self, write: Callable[[Notes], None]) -> None:
+        self._write = write
+        self._stopping = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def follow_a_job(self, pid: int, tasks: Path, command: list[str]) -> None:
+        self._start("GPU readings", lambda: _gpus(with_programs=False))
+        self._start("host readings", lambda: _host((pid, tasks)))
+        self._start("the run's conditions", lambda: _conditions(command))
+
+    def follow_the_machine(self) -> None:
+        self._start("GPU readings", lambda: _gpus(with_programs=True))
+        self._start("host readings", lambda: _host(None))
+
+    def stop(self) -> None:
+        self._stopping.set()
+        deadline = time.monotonic() + STUCK_SAMPLER_S
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _start(self, what: str, source: Source) -> None:
+        thread = threading.Thread(target=self._guard, args=(what, source), daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _guard(self, what: str, source: Source) -> None:
+        # Under whyidle.start(), signals belong to the job's threads.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self._record(source)
+        except Exception as error:  # noqa: BLE001  (No traceback of ours in the job's output.)
+            self._write([("gap", {"what": what, "why": f"{type(error).__name__}: {error}"})])
+
+    def _record(self, source: Source) -> None:
+        started_s, period_s = time.monotonic(), EARLY_PERIOD_S
+        for notes in source():
+            stamp = {"unix_s": round(time.time(), 3), "period_s": period_s}
+            self._write([(name, {**stamp, **fields}) for name, fields in notes])
+            if time.monotonic() - started_s > EARLY_FOR_S:
+                period_s = LATE_PERIOD_S
+            if self._stopping.wait(period_s):
+                return
+
+
+# Imported on the samplers' threads, so that the job is not kept waiting.
+def _gpus(with_programs: bool) -> Iterator[Notes]:
+    from whyidle.launch.samplers.gpu_process import sample_gpus_apart
+
+    return sample_gpus_apart(with_programs)
+
+
+def _conditions(command: list[str]) -> Iterator[Notes]:
+    from whyidle.launch.samplers.conditions import conditions_of, revision
+
+    yield [("conditions", {"found": {**conditions_of(command), **revision()}})]
+
+
+def _host(job: tuple[int, Path] | None) -> Iterator[Notes]:
+    from whyidle.launch.samplers.host import sample_host
+
+    return sample_host(job)

@@ -1,0 +1,308 @@
+"""The summary, exactly as `final_summary.json` holds it. What was not measured is None."""
+
+from typing import Literal, TypedDict
+
+SCHEMA_VERSION = 1
+
+Status = Literal["complete", "failed", "killed", "running"]
+Severity = Literal["info", "warning", "critical"]
+
+PHASES = ("input", "h2d", "forward", "backward", "optimizer", "collective", "residual")
+
+
+# Fields that earlier summaries lack are in base classes that are not total.
+class _Forecast(TypedDict, total=False):
+    speedup_range: list[float] | None
+    saved_s: float | None
+    saved_cost: float | None
+    ranks: list[int] | None
+
+
+class Finding(_Forecast):
+    kind: str
+    cause: str | None
+    severity: Severity
+    rank: int | None
+    where: str | None
+    lost_ms_per_step: float | None
+    speedup: float | None
+    headline: str
+    evidence: str
+    fix: str
+
+
+class Gap(TypedDict):
+    what: str
+    why: str
+
+
+class Job(TypedDict):
+    name: str | None
+    exit_code: int | None
+    signal: str | None
+    error: str | None
+    where: str | None
+
+
+class Times(TypedDict):
+    mean: float | None
+    median: float | None
+    p95: float | None
+    p99: float | None
+
+
+class Steps(TypedDict):
+    count: int
+    warmup_count: int
+    timed_count: int
+    found_by: str | None
+    clock: Literal["device", "host"] | None
+    time_ms: Times
+    phases_ms: dict[str, float | None]
+    validation_ms: float | None
+    spans_ms: dict[str, float]
+    samples_per_s: float | None
+    tokens_per_s: float | None
+
+
+class Stages(TypedDict):
+    total: float | None
+    startup: float | None
+    warmup: float | None
+    steady: float | None
+    shutdown: float | None
+    import_torch: float | None
+    compile: float | None
+
+
+class _AmongRanks(TypedDict, total=False):
+    gpu: int | None
+    own_ms: float | None
+    waiting_ms: float | None
+    communication_ms: float | None
+    input_elements: float | None
+
+
+class Rank(_AmongRanks):
+    rank: int
+    host: str
+    steps: Steps
+
+
+class Distributed(TypedDict):
+    world_size: int
+    hosts: int
+    missing_ranks: list[int]
+    restarts: int
+    compared_steps: int
+    collectives_per_step: float | None
+    bytes_per_step: float | None
+    link: str | None
+    link_bytes_per_s: float | None
+
+
+class _Activity(TypedDict, total=False):
+    host: str | None
+    active_power_w_mean: float | None
+    energy_j: float | None
+    engine_active_pct_mean: float | None
+    sm_active_pct_mean: float | None
+    tensor_active_pct_mean: float | None
+    dram_active_pct_mean: float | None
+
+
+class GpuReadings(_Activity):
+    index: int
+    uuid: str | None
+    name: str | None
+    used_by_job: bool | None
+    samples: int
+    util_pct_mean: float | None
+    active_util_pct_mean: float | None
+    steady_util_pct_mean: float | None
+    memory_used_bytes_max: float | None
+    memory_total_bytes: float | None
+    power_w_mean: float | None
+    power_limit_w: float | None
+    temperature_c_max: float | None
+    sm_clock_mhz_mean: float | None
+    memory_clock_mhz_mean: float | None
+
+
+def working_util_pct(gpu: GpuReadings) -> float | None:
+    """Over the steady state or, where that is unknown, the active stretch."""
+    steady = gpu["steady_util_pct_mean"]
+    return gpu["active_util_pct_mean"] if steady is None else steady
+
+
+class HostReadings(TypedDict):
+    samples: int
+    usable_cores: float | None
+    job_cores_mean: float | None
+    cpu_pct_mean: float | None
+    io_wait_pct_mean: float | None
+    ram_used_bytes_max: float | None
+    ram_total_bytes: float | None
+    disk_read_bytes_per_s: float | None
+    disk_write_bytes_per_s: float | None
+
+
+class HostWorkItem(TypedDict):
+    cause: str
+    where: str | None
+    name: str | None
+    ms_per_step: float
+    every_steps: float | None
+
+
+class LoaderCosts(TypedDict):
+    where: str | None
+    workers: int
+    batches_per_step: float
+    batch_ms: dict[str, float]
+    parts_ms: dict[str, float]
+    wait_ms: dict[str, float]
+
+
+class Hardware(TypedDict):
+    faster_gpu_speedup: float | None
+    limit: str | None
+    answer: str
+
+
+class Kernel(TypedDict):
+    name: str
+    count: int
+    time_us: float
+
+
+class Copies(TypedDict):
+    direction: str
+    pageable: bool
+    count: int
+    bytes: float | None
+    time_us: float
+
+
+class TracedDevice(TypedDict):
+    rank: int | None
+    index: int
+    name: str | None
+    kernels: int
+    span_us: float
+    busy_us: float
+    startup_us: float
+    steady_kernels: int
+    steady_us: float
+    steady_busy_us: float
+    idle_us: dict[str, float]
+    communication_us: float
+    exposed_communication_us: float
+    short_kernel_share: float | None
+    tensor_core_share: float | None
+    top_kernels: list[Kernel]
+    copies: list[Copies]
+
+
+class TraceSummary(TypedDict):
+    kernels: int
+    span_us: float | None
+    busy_us: float
+    devices: list[TracedDevice]
+    judged_device: int | None
+
+
+class Topology(TypedDict):
+    links: dict[str, str]
+    cpu_affinity: dict[str, str | None]
+
+
+class RunCost(TypedDict):
+    price_per_hour: float
+    gpu_count: int
+    hours: float | None
+    total: float | None
+    idle: float | None
+    hours_at_90_pct: float | None
+    per_million_samples: float | None
+    per_million_tokens: float | None
+    energy_kwh: float | None
+
+
+class Progress(TypedDict):
+    stretches_ms: list[float]
+    tokens_per_sample: float | None
+    loss_passes: list[int]
+    losses: list[float | None]
+    is_scaled: bool
+
+
+class Latency(Times):
+    bounds: dict[str, list[float | None]] | None  # Of each percentile that buckets gave.
+
+
+class Level(TypedDict):
+    concurrency: float
+    tokens_per_s: float
+    token_ms: float
+    e2e_ms: float | None
+
+
+class Serving(TypedDict):
+    source: str
+    model: str | None
+    duration_s: float | None
+    requests: int | None
+    warmup_requests: int | None
+    failed_requests: int | None
+    requests_per_s: float | None
+    queue_ms: Latency
+    ttft_ms: Latency
+    e2e_ms: Latency
+    decode_tokens_per_s: float | None
+    output_tokens_per_s: float | None
+    generated_tokens: int | None
+    kv_cache_pct: float | None
+    preemptions: int | None
+    prompt_length: float | None
+    output_length: float | None
+    batch_size: float | None
+    concurrency: float | None
+    idle_share: float | None
+    phases_s: dict[str, float]
+    setup_s: dict[str, float] | None
+    by_concurrency: list[Level]
+    admission_limit: int | None
+
+
+class Input(TypedDict):
+    name: str
+    format: str
+
+
+class _Causes(TypedDict, total=False):
+    conditions: dict[str, str]
+    progress: Progress | None
+    inputs: list[Input]
+    topology: Topology | None
+    costs: list[HostWorkItem]
+    loader: LoaderCosts | None
+    hardware: Hardware | None
+    distributed: Distributed | None
+
+
+class Report(_Causes):
+    schema_version: int
+    status: Status
+    job: Job
+    verdict: Finding
+    findings: list[Finding]
+    steps: Steps
+    stages_s: Stages
+    ranks: list[Rank]
+    gpus: list[GpuReadings]
+    host: HostReadings | None
+    trace: TraceSummary | None
+    cost: RunCost | None
+    serving: Serving | None
+    not_measured: list[Gap]

@@ -1,0 +1,1 @@
+"""Records what the job runs on, its settings and its resource usage."""

@@ -1,0 +1,111 @@
+"""How a model is called: from which lines, on which shapes, and under which switches."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from whyidle.probe.device_clock import device_clock
+from whyidle.probe.guard import Guard
+from whyidle.probe.metadata import conditions
+from whyidle.probe.recorder import recorder
+from whyidle.probe.stacks import frames
+
+SHORTEST_PERIOD_NS, LONGEST_PERIOD_NS = 100_000_000, 2_000_000_000
+MOST_SHAPES = 1000
+MOST_MODELS = 100
+
+guard = Guard("PyTorch's settings")
+
+
+class Settings:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.due_ns = {False: 0, True: 0}  # By whether gradients are on.
+        self._noted: set[tuple[Any, ...]] = set()
+        self._shapes: set[tuple[int, ...]] = set()
+        self._models = self._first_ns = 0
+
+    def look(self, inputs: torch.Tensor | None, learning: bool) -> None:
+        now_ns = recorder.clock_ns()
+        if device_clock.device is not None and inputs is not None and not inputs.is_nested:
+            shape = inputs.shape
+            if shape not in self._shapes and len(self._shapes) < MOST_SHAPES:
+                self._shapes.add(shape)
+                recorder.note("new_shape", at_us=now_ns // 1000)
+        if not self.due_ns[learning] and (learning or not self.due_ns[True]):
+            _note_the_input(inputs)
+        if now_ns >= self.due_ns[learning]:
+            self._first_ns = self._first_ns or now_ns
+            period_ns = max((now_ns - self._first_ns) // 20, SHORTEST_PERIOD_NS)
+            self.due_ns[learning] = now_ns + min(period_ns, LONGEST_PERIOD_NS)
+            self._note_once("settings", **_switches())
+            for frame, line in frames.callers():
+                code = frame.f_code
+                if frames.library_of(code.co_filename) is None:
+                    name = getattr(code, "co_qualname", code.co_name)
+                    self._note_once(
+                        "model_call",
+                        file=code.co_filename,
+                        line=line,
+                        function=name,
+                        offset=frame.f_lasti,
+                    )
+
+    def _note_once(self, name: str, /, **fields: Any) -> None:
+        if (values := (name, *fields.values())) not in self._noted:
+            self._noted.add(values)
+            recorder.note(name, **fields)
+
+    def note_model(self, module: torch.nn.Module) -> None:
+        self._models += 1
+        if self._models > MOST_MODELS:
+            return
+        weights = [p for p in torch.nn.Module.parameters(module) if type(p) is torch.nn.Parameter]
+        recorder.note(
+            "model",
+            float32_weights=sum(p.numel() for p in weights if p.dtype == torch.float32),
+            other_weights=sum(p.numel() for p in weights if p.dtype != torch.float32),
+            convolutional=any(
+                isinstance(part, torch.nn.modules.conv._ConvNd)
+                for part in torch.nn.Module.modules(module)
+            ),
+        )
+
+
+def _note_the_input(inputs: torch.Tensor | None) -> None:
+    """Of the first call, and again of the first that learns. The batch size is counted apart."""
+    found = conditions.versions()
+    if inputs is not None and not inputs.is_nested:
+        sizes = " x ".join(["N", *map(str, inputs.shape[1:])])
+        found["input"] = f"{sizes} of {str(inputs.dtype).removeprefix('torch.')}"
+    is_whole = inputs is not None and inputs.dtype in (torch.int32, torch.int64)
+    recorder.note("first_input", conditions=found, is_whole=is_whole)
+
+
+def _switches() -> dict[str, Any]:
+    device = device_clock.device
+    return {
+        "autocast": torch._C._is_any_autocast_enabled(),
+        "dtype": conditions.precision(device),
+        "tf32": device is not None and _allows_tf32(),
+        "cudnn_benchmark": torch._C._get_cudnn_benchmark(),
+        "launch_blocking": os.environ.get("CUDA_LAUNCH_BLOCKING") == "1",
+        "gpu_build": bool(torch.version.cuda or torch.version.hip),
+    }
+
+
+def _allows_tf32() -> bool:
+    # Where the newer switch exists, reading the older one can raise.
+    if hasattr(torch._C, "_get_fp32_precision_getter"):
+        return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+    return torch.get_float32_matmul_precision() != "highest"
+
+
+settings = Settings()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=settings.reset)

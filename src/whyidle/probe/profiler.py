@@ -1,0 +1,158 @@
+"""`whyidle run --profile`: runs torch.profiler over a few steps, unless the job has its own."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Callable
+from threading import current_thread, main_thread
+from typing import Any
+
+import torch
+
+from whyidle import journal, probe
+from whyidle.probe import membership
+from whyidle.probe.device_clock import captures, device_clock, made_current
+from whyidle.probe.guard import Guard
+from whyidle.probe.recorder import recorder
+from whyidle.probe.step_count import StepCount
+
+# The profiler's first step pays for starting CUPTI.
+SETTLING_STEPS, RECORDED_STEPS = 1, 5
+# A step with this many more model calls than the last holds validation, which may be very long.
+EXTRA_CALLS = 20
+TRAINER_PATIENCE_S = 30
+# CUPTI takes one subscriber, and Nsight's tools set these.
+_OTHER_PROFILERS = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH", "ROCP_TOOL_LIBRARIES")
+
+guard = Guard("the profile")
+
+
+class Profiling:
+    """torch keeps a profiler's state with its thread, and crashes if that ends first."""
+
+    def __init__(self) -> None:
+        self.after_steps = int(os.environ.get(probe.PROFILE_VARIABLE) or 0)  # 0 once it is over.
+        self.reset()
+
+    def reset(self) -> None:
+        self._profiler: Any = None
+        self._last_step = self._calls = self._usual_calls = 0
+        self._count = StepCount()
+        self._is_ours = False
+
+    @property
+    def _steps(self) -> int:
+        return self._count.steps
+
+    def saw_model(self, module: object) -> None:
+        pass
+
+    def call_ended(self, deed: int, key: int, trains: bool) -> None:
+        if self.after_steps or self._profiler:
+            guard.run(self._after_a_call, deed, key, trains)
+
+    def _after_a_call(self, deed: int, key: int, trains: bool) -> None:
+        if captures:
+            return
+        self._calls += 1
+        if self._count.ends_a_step(deed, key, trains, may_restart=not self._profiler):
+            self._usual_calls, self._calls = self._calls, 0
+            self._step_ended()
+        elif not self.after_steps or self._calls > 2 * self._usual_calls + EXTRA_CALLS:
+            self.stop()
+
+    def _step_ended(self) -> None:
+        if self._profiler is None:
+            if self._steps == 1:
+                why = f"The job ended before step {self.after_steps}. Give --profile-after less."
+                recorder.note("not_profiled", why=why)
+            if self._steps >= self.after_steps:
+                self._start()
+        elif not self.after_steps or self._steps >= self._last_step:
+            self.stop()
+        elif _is_on_the_main_thread():
+            self._as_ourselves(self._profiler.step)
+
+    def _start(self) -> None:
+        if torch._C._autograd._profiler_enabled() or any(map(os.environ.get, _OTHER_PROFILERS)):
+            self.step_aside()
+        elif not _is_on_the_main_thread():
+            self._give_up("The steps do not run on the main thread.")
+        else:
+            if not self._last_step:
+                recorder.note("profile_began", at_us=recorder.clock_ns() // 1000)
+                atexit.register(guard.run, self.stop)
+            recorder.note("not_profiled", why="The job ended before a step had been recorded.")
+            self._last_step = self._steps + SETTLING_STEPS + RECORDED_STEPS
+            self._as_ourselves(self._begin)
+
+    def _begin(self) -> None:
+        kinds = torch.profiler.ProfilerActivity
+        uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        # No stacks: tracing Python slows the host several times over, and samples give the lines.
+        profiler = torch.profiler.profile(
+            activities=[kinds.CPU, kinds.CUDA] if uses_cuda else [kinds.CPU],
+            schedule=torch.profiler.schedule(wait=0, warmup=SETTLING_STEPS, active=RECORDED_STEPS),
+            on_trace_ready=self._save,
+        )
+        profiler.start()
+        self._profiler = profiler
+
+    def stop(self) -> None:
+        """If no whole step was recorded, it starts again after the next."""
+        if self._profiler is not None and _is_on_the_main_thread():
+            try:
+                self._as_ourselves(self._profiler.stop)
+            finally:
+                self._profiler = None
+
+    def _save(self, profiler: Any) -> None:
+        if self._steps <= self._last_step - RECORDED_STEPS:
+            return
+        self.after_steps = 0
+        if membership.run_has_ended():
+            return
+        folder = os.path.join(probe.run_folder or "", journal.TRACES)
+        os.makedirs(folder, exist_ok=True)
+        ranks = sys.modules.get("torch.distributed")
+        is_a_rank = ranks and ranks.is_available() and ranks.is_initialized()
+        name = f"rank{ranks.get_rank()}" if ranks and is_a_rank else "process"
+        path = os.path.join(folder, f"{name}-{os.getpid()}.pt.trace")
+        profiler.export_chrome_trace(path)
+        os.replace(path, f"{path}.json")  # A report on the running job must not meet half of it.
+        recorder.note("not_profiled", why=None)
+
+    def _as_ourselves(self, action: Callable[[], None]) -> None:
+        self._is_ours = True
+        try:
+            with made_current(device_clock.device):
+                action()
+        finally:
+            self._is_ours = False
+
+    def step_aside(self) -> None:
+        if self._is_ours and _is_on_the_main_thread():
+            return
+        if self.after_steps:
+            self._give_up("The job runs a profiler of its own.")
+        self.stop()
+        deadline = time.monotonic() + TRAINER_PATIENCE_S
+        while (self._profiler or self._is_ours) and time.monotonic() < deadline:
+            time.sleep(0.005)  # The trainer stops it at its next model call.
+
+    def _give_up(self, why: str) -> None:
+        recorder.note("not_profiled", why=why)
+        self.after_steps = 0
+
+
+def _is_on_the_main_thread() -> bool:
+    return current_thread() is main_thread()
+
+
+profiling = Profiling()
+if profiling.after_steps and hasattr(os, "register_at_fork"):
+    # A forked worker would go on recording for as long as it lives.
+    os.register_at_fork(before=lambda: guard.run(profiling.stop), after_in_child=profiling.reset)

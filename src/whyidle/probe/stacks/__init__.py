@@ -1,0 +1,1 @@
+"""Samples the job's Python stacks."""

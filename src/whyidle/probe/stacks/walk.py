@@ -1,0 +1,121 @@
+"""Reads other threads' stacks, and gives each distinct one a key in the journal."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType
+from typing import Any
+
+from whyidle.journal import marks
+from whyidle.probe.objects import Tags
+from whyidle.probe.recorder import recorder
+from whyidle.probe.stacks import bytecode, frames
+
+Position = tuple[CodeType, int]
+
+MOST_STACKS = 4000
+MOST_NAMES = 48
+MOST_THREADS = 16
+# Their insides vary without end, and say nothing more.
+_OPAQUE = ("importlib._bootstrap", "torch._dynamo.convert_frame", marks.DEVICE_MODULE)
+_PLUMBING = ("torch.nn.modules.module", "whyidle")
+
+_position = attrgetter("f_code", "f_lasti")
+_ONCE = [()]
+
+
+# These two chain C functions alone. No bytecode runs, so no other thread does, and none of the
+# job's frames is held afterwards. Call them with the collector postponed.
+def stack_of(thread: int) -> list[Position]:
+    """Innermost first. Empty if the thread has ended."""
+    top = map(methodcaller("get", thread), starmap(sys._current_frames, _ONCE))
+    outwards: Iterator[Any] = accumulate(chain(top, repeat("f_back")), getattr)
+    return list(map(_position, takewhile(bool, outwards)))
+
+
+def positions_of_all_threads() -> list[Position]:
+    tops = chain.from_iterable(map(dict.values, starmap(sys._current_frames, _ONCE)))
+    return list(map(_position, tops))
+
+
+def awaited_by(stack: list[Position]) -> tuple[int, list[Position]] | None:
+    """For a thread that waits for another: the id and stack of one that runs the user's code."""
+    if not _waits(stack):
+        return None
+    # Not threading.enumerate(), whose lock a fork would leave held.
+    for thread in list(threading._active.values())[:MOST_THREADS]:  # type: ignore[attr-defined]
+        its = stack_of(thread.ident)
+        if not _waits(its) and any(frames.library_of(code.co_filename) is None for code, _ in its):
+            return thread.native_id, its
+    return None
+
+
+def _waits(stack: list[Position]) -> bool:
+    return bool(stack) and frames.library_of(stack[0][0].co_filename) == "threading"
+
+
+class _Function:
+    def __init__(self, code: CodeType) -> None:
+        self.module = frames.library_of(code.co_filename)
+        self.name = getattr(code, "co_qualname", code.co_name)
+        self.is_opaque = (self.module or "").startswith(_OPAQUE)
+        is_a_boundary = code.co_name in marks.BOUNDARIES
+        self.is_plumbing = (self.module or "").startswith(_PLUMBING) and not is_a_boundary
+        self.begins_a_fetch = code.co_name == marks.FETCH_BOUNDARY
+        self._listing: bytecode.Listing | None = None
+        self._keys: dict[int, int] = {}
+
+    def key_at(self, code: CodeType, offset: int) -> int:
+        offset = 0 if self.module else offset
+        key = self._keys.get(offset)
+        if key is None:
+            key = self._keys[offset] = recorder.new_key()
+            recorder.note("frame", key=key, **self._describe(code, offset))
+        return key
+
+    def _describe(self, code: CodeType, offset: int) -> dict[str, Any]:
+        if self.module:
+            name = code.co_name if code.co_name in marks.BOUNDARIES else self.name
+            return {"module": self.module, "function": name}
+        self._listing = self._listing or bytecode.Listing(code)
+        return {
+            "file": code.co_filename,
+            "line": bytecode.line_at(code, offset),
+            "function": self.name,
+            "uses": self._listing.uses(offset)[-MOST_NAMES:],
+            "function_uses": code.co_names if len(code.co_names) <= MOST_NAMES else (),
+            "feeds": self._listing.feeds(offset),
+            "fed_by": self._listing.fed_by(offset),
+            "offset": offset,
+        }
+
+
+class StackKeys:
+    def __init__(self) -> None:
+        self._functions: Tags[_Function] = Tags()
+        self._keys: dict[tuple[int, ...], int] = {}
+
+    def key_of(self, stack: list[Position]) -> int:
+        kept: list[tuple[int, bool]] = []
+        for code, offset in stack:
+            function = self._functions.get(code) or self._functions.put(code, _Function(code))
+            if function.is_opaque:
+                kept.clear()
+            if not function.is_plumbing:
+                kept.append((function.key_at(code, offset), function.module is None))
+            if function.begins_a_fetch:
+                break  # In a forked worker, the frames beyond are its parent's.
+        keys = tuple(key for key, _ in kept)
+        if keys not in self._keys and len(self._keys) >= MOST_STACKS:
+            users = [key for key, is_the_users in kept if is_the_users]
+            # Recursion makes stacks without end, but there are only so many lines.
+            keys = tuple(dict.fromkeys(users[:1] + users[-1:]))
+        key = self._keys.get(keys)
+        if key is None:
+            key = self._keys[keys] = recorder.new_key()
+            recorder.note("stack", key=key, frames=keys[::-1])
+        return key

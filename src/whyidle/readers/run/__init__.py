@@ -1,0 +1,1 @@
+"""Reads a run folder and the journals in it."""
