@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from support.trials import BEST_LOCK
 from whyidle.tune.sandbox.scratch import bounds_of
 from whyidle.tune.trial import Job, Length
 
+os.environ["WHYIDLE_DEBUG"] = "1"  # A rule that raises fails the test, and is not just a gap.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell has its background jobs ignore Ctrl+C, and the jobs under test would inherit that.

@@ -22,12 +22,11 @@ from whyidle.model.run import (
     Worker,
 )
 from whyidle.model.stack import Frame
-from whyidle.pipeline import report_on
+from whyidle.pipeline import diagnose_run, report_on
 from whyidle.readers.run import blocks
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
-from whyidle.rules.diagnose import diagnose
 
 ACTIVITIES = range(marks.INPUT, marks.CLIP + 1)
 SUBJECTS = [*ACTIVITIES, marks.WAIT, marks.SYNC, marks.STEP, marks.SPAN, marks.BREAK, marks.TICK]
@@ -96,7 +95,7 @@ def test_time_is_conserved(before, turn, turns, lost, on_device, has_ranks):
         others = [replace(timeline, host_us=other_us) for timeline in process.timelines]
         processes.append(replace(process, pid=2, rank=1, timelines=others))
 
-    report = diagnose(Run(processes=processes))
+    report = diagnose_run(Run(processes=processes)).report
     assert render_json(report)
     assert max(map(len, render_text(report, Style()).splitlines())) <= 80
     assert all((found["speedup"] or 1) >= 1 for found in report["findings"])

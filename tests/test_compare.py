@@ -12,16 +12,21 @@ from support.traces import Job, input_bound
 import whyidle
 from whyidle.analysis.confidence import stretch_means
 from whyidle.compare.verdict import compare
-from whyidle.pipeline import priced
-from whyidle.rules.blank import blank_report, times_of
-from whyidle.rules.incomplete import model_unseen
+from whyidle.model.run import Run
+from whyidle.pipeline import diagnose_run
+from whyidle.report.cost import priced
+from whyidle.report.steps import times_of
 
 TRACEML = ROOT / "tests/data/traceml-0.5.0-summary.json"
 
 
+def blank_report():
+    return diagnose_run(Run(status="complete")).report
+
+
 def made_up(step_ms, batch=32, length=None, ranks=1, losses=(), **fields):
     step_ms = np.resize(np.asarray(step_ms, float), max(np.size(step_ms), 24))
-    report = blank_report([model_unseen()])
+    report = blank_report()
     rate = 1000 * batch / step_ms.mean()
     report["steps"].update(count=len(step_ms), time_ms=times_of(step_ms), samples_per_s=rate)
     report["conditions"] = {"command": "train", "ranks": str(ranks), "batch_size": str(batch)}
@@ -219,7 +224,7 @@ def test_a_samples_cost_includes_start_up_and_every_gpu():
 
 
 def test_a_run_with_no_steps_cannot_pass_a_gate():
-    after = [made_up(7, batch=16), made_up(7.1, batch=16), blank_report([model_unseen()])]
+    after = [made_up(7, batch=16), made_up(7.1, batch=16), blank_report()]
     found = compare([made_up(10), made_up(10.1)], after, limit_pct=5)
     assert (found["verdict"], found["gate"]["result"]) == ("INCONCLUSIVE", "inconclusive")
 

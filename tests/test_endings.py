@@ -8,7 +8,7 @@ import pytest
 from whyidle.journal import marks
 from whyidle.model.run import Collective, Failure, Process, Run, Samples, Stamps, Timeline
 from whyidle.model.stack import Frame
-from whyidle.rules.diagnose import diagnose
+from whyidle.pipeline import diagnose_run
 
 GRADIENTS, STRAY, ITEM = 1, 2, 3
 LOOP = Frame("<module>", file="train.py", line=30)
@@ -76,7 +76,7 @@ def rank(number, then, at, for_s, steps=20, host="a", start_s=0, **fields):
 
 
 def said(*processes, status="failed"):
-    found = diagnose(Run(status=status, processes=list(processes)))["findings"]
+    found = diagnose_run(Run(status=status, processes=list(processes))).report["findings"]
     stops = (each for each in found if each["kind"] in ("HANG", "RANK_DIED"))
     return [(each["kind"], each["rank"], each["where"]) for each in stops]
 
@@ -125,7 +125,7 @@ def test_a_slow_start_on_a_node_whose_clock_is_behind_is_no_hang(skew_s):
 def test_a_node_that_is_replaced_makes_a_new_attempt():
     before = rank(0, STEP, "item", 5, failure=ABORTED), rank(1, [], "read", 0, host="b")
     after = (rank(n, [], "item", 0, host=host, start_s=60) for n, host in enumerate("ac"))
-    report = diagnose(Run(status="complete", processes=[*before, *after]))
+    report = diagnose_run(Run(status="complete", processes=[*before, *after])).report
     assert [each["host"] for each in report["ranks"]] == ["a", "c"]
     assert [each["rank"] for each in report["findings"] if each["kind"] == "RANK_DIED"] == [1]
     assert report["distributed"]["restarts"] == 1

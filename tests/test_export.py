@@ -12,8 +12,8 @@ from support.jobs import PRELUDE, ROOT
 
 import whyidle
 from whyidle.export.redact import redacted
+from whyidle.pipeline import diagnose_run
 from whyidle.readers.run.folder import read_run
-from whyidle.rules.diagnose import diagnose
 
 RECORDED = ROOT / "tests/recorded/format-1-causes"
 
@@ -88,7 +88,7 @@ def test_a_bundle_names_no_path_host_or_source_unless_asked(project):
 
 def test_a_bundle_keeps_words_that_the_job_shares_and_drops_quoted_paths():
     run = read_run(RECORDED)
-    report, run.name = diagnose(run), "rank"
+    report, run.name = diagnose_run(run).report, "rank"
     report["job"]["name"], report["steps"]["spans_ms"] = "rank", {"model": 2.0}
     report["verdict"]["evidence"] = "shard == 'data/Jane Doe/part5' on one rank, and it's 1/2"
     clean = redacted(report, run)

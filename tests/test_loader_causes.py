@@ -220,7 +220,7 @@ def test_a_batch_that_is_slow_to_hand_over(real):
 
 def test_workers_that_cost_more_than_they_save_are_dropped(real, monkeypatch):
     # Scaled up with the job's hand-off, so that the machine's noise decides nothing.
-    monkeypatch.setattr("whyidle.rules.input.USUAL_HANDOFF_MS", 100)
+    monkeypatch.setattr("whyidle.rules.input.workers.USUAL_HANDOFF_MS", 100)
     job = real("""
         class Parcel:
             def __reduce__(self):

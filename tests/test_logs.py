@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from whyidle.errors import UnreadableError
 from whyidle.model.log import Layout
-from whyidle.model.run import UnreadableError
 from whyidle.pipeline import report_on
 from whyidle.render.style import Style
 from whyidle.render.text import render_text

@@ -2,11 +2,8 @@
 
 import pytest
 from support.jobs import PRELUDE
-from support.traces import Job
 
 import whyidle
-from whyidle.pipeline import report_on
-from whyidle.rules.combine import combine
 
 LOOP = """
     optimizer = sgd()
@@ -85,23 +82,6 @@ def test_steps_on_a_thread_are_not_profiled(project):
         """,
     )
     assert "main thread" in gaps(project.record("--profile-after", "5", "train.py"))["the profile"]
-
-
-def test_the_runs_own_steps_bound_what_the_trace_may_claim(tmp_path):
-    job = Job()
-    for _ in job.steps(4):
-        job.kernels(500, 8, every_us=20)  # 4 ms of work, which the profiler spreads over 10.
-    traced = report_on(job.save(tmp_path / "trace"))
-
-    def with_steps_of(step_ms):
-        verdict = {**traced["verdict"], "kind": "COMPUTE_BOUND", "severity": "info"}
-        steps = {**traced["steps"], "time_ms": {"mean": step_ms}}
-        run = {**traced, "trace": None, "verdict": verdict, "findings": [verdict], "steps": steps}
-        return combine(run, traced)["verdict"]
-
-    assert with_steps_of(4.2)["kind"] == "COMPUTE_BOUND"
-    assert with_steps_of(8)["kind"] == "LAUNCH_BOUND"
-    assert with_steps_of(8)["speedup"] == pytest.approx(2, rel=0.01)
 
 
 @pytest.mark.gpu

@@ -6,14 +6,25 @@ import pytest
 from support.jobs import ROOT
 
 import whyidle
+from whyidle.model.summary import Report
 
 RUNS = sorted((ROOT / "tests/recorded").iterdir())
+
+
+def without_added_fields(opened, stored):
+    if isinstance(stored, dict):
+        return {name: without_added_fields(opened[name], stored[name]) for name in stored}
+    if isinstance(stored, list):
+        return [without_added_fields(*pair) for pair in zip(opened, stored, strict=True)]
+    return opened
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
 def test_a_stored_run_opens(run):
     stored = json.loads((run / "final_summary.json").read_text())
-    assert whyidle.load(run / "final_summary.json").items() >= stored.items()
+    opened = whyidle.load(run / "final_summary.json")
+    assert without_added_fields(opened, stored) == stored
+    assert opened.keys() == Report.__annotations__.keys()
 
     rebuilt = whyidle.load(run)
     assert rebuilt["status"] == stored["status"]

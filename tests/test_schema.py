@@ -9,8 +9,9 @@ from support.corpus import CORPUS, entries, needs_the_corpus
 from support.jobs import ROOT
 from support.schema import schema
 
-from whyidle.pipeline import priced, report_on
+from whyidle.pipeline import report_on
 from whyidle.render.data import render_json
+from whyidle.report.cost import priced
 
 PUBLISHED = json.loads((ROOT / "docs/summary.schema.json").read_text())
 RECORDED = sorted((ROOT / "tests/recorded").iterdir())

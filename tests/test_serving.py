@@ -13,9 +13,10 @@ from support.servers import NAMES, Engine, reply, serving
 
 from whyidle.compare.verdict import compare
 from whyidle.launch.samplers import server
-from whyidle.pipeline import priced, report_on
+from whyidle.pipeline import report_on
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
+from whyidle.report.cost import priced
 
 
 @pytest.fixture

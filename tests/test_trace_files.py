@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.traces import input_bound
 
 import whyidle
-from whyidle.model.run import UnreadableError
+from whyidle.errors import UnreadableError
 from whyidle.pipeline import report_on
 
 JOB = input_bound(steps=2)

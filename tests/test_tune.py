@@ -11,7 +11,7 @@ from support.trials import needs_the_lock
 from whyidle.render.style import Style
 from whyidle.render.tuning import render_tuning
 from whyidle.tune import search, soundness, trial_log
-from whyidle.tune.candidates import Idea, ideas_for, unsharded
+from whyidle.tune.candidates import Candidate, candidates_for, unsharded
 from whyidle.tune.sandbox.scratch import CrashedError
 
 SLOW_STORAGE = """
@@ -75,14 +75,14 @@ def test_an_iterable_data_set_that_does_not_shard_keeps_its_workers(project, mea
     project.write(PRELUDE, STREAM.format(indices="range(info.id if info else 0, 9999)"))
     first = measure({})
     assert unsharded(first) == ["Stream"]
-    assert not any("num_workers" in idea.changes for idea in ideas_for(first, False))
-    assert measure({"num_workers": 2}, first).seen.steady.loader.workers == 0
+    assert not any("num_workers" in idea.changes for idea in candidates_for(first, False))
+    assert measure({"num_workers": 2}, first).rank.steady.loader.workers == 0
 
 
 def test_one_that_seems_to_shard_is_checked_by_its_batches(project, measure):
     project.write(PRELUDE, STREAM.format(indices="range(9999 * (info.num_workers if info else 1))"))
     first = measure({})
-    assert "num_workers" in ideas_for(first, False)[0].changes
+    assert "num_workers" in candidates_for(first, False)[0].changes
     flaw = soundness.flaw([first], [measure({"num_workers": 2}, first)])
     assert flaw == "its workers repeat one another's batches"
 
@@ -112,7 +112,7 @@ def test_switches_calls_and_copies_reach_the_job(project, measure):
     )
     changes = {"bf16": True, "threads": 3, "gc_freeze": True, "non_blocking": True}
     trial = measure({**changes, "anomaly_detection": False, "gc_collect": False})
-    assert not trial.seen.causes.copies.blocking
+    assert not trial.rank.copies.blocking
     assert trial.told("model")[0]["lines"] == [[f"{project.path}/{project.line_of('y = ')}", "net"]]
 
 
@@ -154,7 +154,7 @@ def test_a_trial_on_a_real_card_runs_under_the_lock_with_every_change(project, m
     changes = dict.fromkeys(("pin_memory", "non_blocking", "bf16", "tf32", "compile"), True)
     first = measure({})
     changed = measure(changes, first)
-    assert changed.seen.causes.copies.pinned and not changed.seen.causes.copies.blocking
+    assert changed.rank.copies.pinned and not changed.rank.copies.blocking
     assert soundness.flaw([first], [changed]) is None
 
 
@@ -173,9 +173,13 @@ class Scripted:
 def test_the_search(project, measure, monkeypatch):
     project.write(PRELUDE, SLOW_STORAGE)
     trial = measure({})
-    ideas = [Idea({name: True}, 1.25) for name in ("gc_freeze", "pin_memory", "persistent_workers")]
-    monkeypatch.setattr(search, "ideas_for", lambda *_: ideas)
-    assert not {"bf16", "compile"} & {n for its in ideas_for(trial, False) for n in its.changes}
+    ideas = [
+        Candidate({name: True}, 1.25) for name in ("gc_freeze", "pin_memory", "persistent_workers")
+    ]
+    monkeypatch.setattr(search, "candidates_for", lambda *_: ideas)
+    assert not {"bf16", "compile"} & {
+        n for its in candidates_for(trial, False) for n in its.changes
+    }
 
     def tuned(step_ms, budget_s=600):
         job = Scripted(trial, step_ms)
@@ -210,7 +214,7 @@ def test_the_search(project, measure, monkeypatch):
     assert survived["best"]["changes"] == {"gc_freeze": True}
     assert "it failed with exit status 1: MemoryError" in render_tuning(survived, Style())
 
-    ideas[:] = [Idea({"num_workers": 4}, 2)]
+    ideas[:] = [Candidate({"num_workers": 4}, 2)]
     with monkeypatch.context() as patch:
         patch.setattr(search.samples, "fault", lambda *_: "its samples differ")
         unsound = tuned(lambda changes, _: 50 if changes else 100)

@@ -155,6 +155,7 @@ def trials(tmp_path_factory):
                 changes,
                 1,
                 None,
+                (),
                 None,
                 ended.facts,
                 [batch for batch in ended.batches if batch["line"] == line],

@@ -18,13 +18,12 @@ from results import ROW
 from whyidle import journal
 from whyidle.analysis.ranks.selection import select_ranks
 from whyidle.analysis.steps.device_idle import DeviceIdle
+from whyidle.analysis.steps.overlap import idle_between_kernels
 from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.model.run import Run
 from whyidle.model.summary import Report
-from whyidle.pipeline import report_on
+from whyidle.pipeline import diagnose_run, report_on
 from whyidle.readers.run.folder import read_run
-from whyidle.rules.device import idle_between_kernels
-from whyidle.rules.diagnose import diagnose
 
 HEALTHY = {"COMPUTE_BOUND", "BALANCED"}
 LARGEST_IDLE_ERROR = 0.15  # Of a step: the share at which a wait becomes a finding.
@@ -86,7 +85,7 @@ def percent(share: float | None) -> str:
 def compare(name: str, folder: Path, is_a_rehearsal: bool) -> tuple[list[str], list[str]]:
     """Return the job's cells in the table, and what is wrong."""
     job, run = JOBS[name], read_run(folder)
-    live, traced = diagnose(run), report_on(folder / journal.TRACES)
+    live, traced = diagnose_run(run).report, report_on(folder / journal.TRACES)
     verdict, true_verdict = live["verdict"]["kind"], traced["verdict"]["kind"]
     step_ms = live["steps"]["time_ms"]["mean"] or float("nan")
     idle, (true_idle, profiled_idle) = live_idle_share(run), true_idle_shares(traced, step_ms)

@@ -1,6 +1,6 @@
 """Find out why a PyTorch job leaves its GPU idle."""
 
 from whyidle.api import load, span, start, step, summary
+from whyidle.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = ["load", "span", "start", "step", "summary"]

@@ -58,16 +58,15 @@ class Summary(dict[str, Any]):
 def load_summary(path: str | os.PathLike[str]) -> Summary | ValueError:
     """Return the summary, or the error that says why the path cannot be read."""
     from whyidle import pipeline
-    from whyidle.model.charts import Charts
-    from whyidle.model.run import UnreadableError
+    from whyidle.errors import UnreadableError
 
     recorder.flush()
-    charts = Charts()
     try:
-        summary = Summary(pipeline.report_on(Path(path), charts=charts))
+        diagnosis = pipeline.diagnose_paths(Path(path))
     except UnreadableError as error:
         return error
-    summary._charts = charts
+    summary = Summary(diagnosis.report)
+    summary._charts = diagnosis.charts()
     return summary
 
 
@@ -96,6 +95,7 @@ def start_recording(out: Path | None) -> None:
     membership.leave()
     with contextlib.suppress(ImportError):  # At exit, Python no longer imports all that it needs.
         importlib.import_module("whyidle.pipeline")
+        importlib.import_module("whyidle.save_report")
     recording.sample(os.getpid(), ["python", *sys.argv])
     # Before the probe's own exit handler is registered, so that this one runs after it.
     atexit.register(_finish, recording, os.getpid())
@@ -116,11 +116,11 @@ def _finish(recording: Recording, pid: int) -> None:
 
 def _report(recording: Recording) -> None:
     from whyidle import pipeline
-    from whyidle.model.charts import Charts
     from whyidle.render.text import render_text
+    from whyidle.save_report import save
 
-    charts = Charts()
-    report = pipeline.report_on(recording.folder, charts=charts)
+    diagnosis = pipeline.diagnose_paths(recording.folder)
+    report = diagnosis.report
     if not recording.is_superseded(report["status"]):
-        saved = pipeline.save(report, charts, recording.folder)
+        saved = save(report, diagnosis.charts(), recording.folder)
         print(f"\n{render_text(report, Style.of(sys.stderr))}{printable(saved)}", file=sys.stderr)

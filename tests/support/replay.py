@@ -8,6 +8,7 @@ import numpy as np
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.boundaries import find_steps
 from whyidle.analysis.steps.device_idle import DeviceIdle
+from whyidle.analysis.steps.overlap import idle_between_kernels
 from whyidle.analysis.steps.step_stats import trainer_of
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.traces.idle import charge_idle
@@ -16,8 +17,7 @@ from whyidle.analysis.traces.launches import Feed, find_waits
 from whyidle.analysis.traces.steps import find_step_ends, host_phases
 from whyidle.journal import marks
 from whyidle.model.run import Process, Run, Stamps, Timeline
-from whyidle.rules.device import idle_between_kernels
-from whyidle.rules.diagnose import diagnose
+from whyidle.pipeline import diagnose_run
 
 EVENT_LATENCY_US = 5
 TICK_US, MOST_TICKS = 1000, 16  # As in the probe.
@@ -154,6 +154,8 @@ def replay(trace):
     )
     totals = (causes["input"], gaps & spans(idle.in_model), gaps, causes["unrecorded"])
     *truth, unrecorded = (each.total_us / window.total_us for each in totals)
-    with mock.patch("whyidle.rules.incomplete.FEWEST_TIMED_STEPS", 1):
-        verdict = diagnose(Run(status="complete", processes=[process]))["verdict"]["kind"]
+    with mock.patch("whyidle.analysis.facts.MIN_TIMED_STEPS", 1):
+        verdict = diagnose_run(Run(status="complete", processes=[process])).report["verdict"][
+            "kind"
+        ]
     return Replay(table.timed_count, live, Shares(*truth), unrecorded, verdict)

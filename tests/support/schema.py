@@ -6,11 +6,15 @@ import re
 import msgspec
 
 from whyidle.model.summary import SCHEMA_VERSION, Report
+from whyidle.readers.upgrade import ADDED_FIELDS
 
 
 def schema():
     made = msgspec.json.schema(Report)
     made["$defs"]["Report"]["properties"]["schema_version"] = {"const": SCHEMA_VERSION}
+    for name, added in ADDED_FIELDS.items():  # Earlier releases' summaries fit the schema too.
+        its = made["$defs"][name]
+        its["required"] = [field for field in its["required"] if field not in added]
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "whyidle's final_summary.json",

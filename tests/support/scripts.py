@@ -12,8 +12,8 @@ import whyidle
 from support import forking
 from support.jobs import HAS_SIMULATOR, PRELUDE
 from whyidle.model.run import Run
+from whyidle.pipeline import diagnose_run
 from whyidle.readers.run.folder import read_run
-from whyidle.rules.diagnose import diagnose
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Job:
 
     @property
     def report(self):
-        return diagnose(self.run)
+        return diagnose_run(self.run).report
 
     @property
     def verdict(self):

@@ -6,16 +6,18 @@ import argparse
 import sys
 from pathlib import Path
 
-from whyidle.analysis.charts import chart_sides
 from whyidle.cli.arguments import add_html, add_price, amount
 from whyidle.cli.output import Parser, say, showing_progress, write, write_page
 from whyidle.compare.verdict import compare
-from whyidle.model.run import UnreadableError
-from whyidle.pipeline import priced, report_on, runs_in
+from whyidle.errors import UnreadableError
+from whyidle.pipeline import report_on
+from whyidle.read_sources import runs_in
 from whyidle.render.comparison import render_comparison, render_comparison_as_markdown
 from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_comparison_as_html
 from whyidle.render.style import Style
+from whyidle.report.charts import chart_sides
+from whyidle.report.cost import priced
 
 USAGE = """whyidle compare [OPTIONS] BEFORE AFTER
        whyidle compare [OPTIONS] BEFORE... --vs AFTER..."""

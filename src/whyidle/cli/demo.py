@@ -26,10 +26,10 @@ def main(words: list[str]) -> int:
         return 2
 
     relay = Relay()  # Before NumPy starts its threads.
-    from whyidle import pipeline
-    from whyidle.model.charts import Charts
+    from whyidle.pipeline import diagnose_paths
     from whyidle.render.side_by_side import render_side_by_side
     from whyidle.render.style import Style
+    from whyidle.save_report import save
 
     found = {}
     try:
@@ -41,9 +41,9 @@ def main(words: list[str]) -> int:
             returncode = run_job(command, recording, relay)
             if returncode:
                 return exit_as(returncode)
-            charts = Charts()
-            found[f"{speed} input"] = report = pipeline.report_on(recording.folder, charts=charts)
-            pipeline.save(report, charts, recording.folder)
+            diagnosis = diagnose_paths(recording.folder)
+            found[f"{speed} input"] = diagnosis.report
+            save(diagnosis.report, diagnosis.charts(), recording.folder)
     except OSError as error:
         say(f"cannot write to {error.filename or out} ({error.strerror}); try another --out")
         return 2

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 from whyidle.cli.output import Parser, say, show, would_be_lost, write
+from whyidle.errors import UnreadableError
 from whyidle.export import formats
-from whyidle.model.run import UnreadableError
-from whyidle.pipeline import SUMMARY_JSON, save_whole
+from whyidle.model.summary import SUMMARY_JSON
+from whyidle.save_report import save_whole
 
 FILES = {"perfetto": "timeline.json", "prometheus": "metrics.prom", "bundle": "bundle.zip"}
 

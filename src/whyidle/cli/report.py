@@ -7,15 +7,16 @@ from pathlib import Path
 
 from whyidle.cli.arguments import add_html, add_price, positive
 from whyidle.cli.output import Parser, say, showing_progress, write, write_page
-from whyidle.model.charts import Charts
+from whyidle.errors import UnreadableError
+from whyidle.model.gaps import GapId
 from whyidle.model.log import Layout
-from whyidle.model.run import UnreadableError
-from whyidle.pipeline import priced, report_on
+from whyidle.pipeline import diagnose_paths
 from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_html
 from whyidle.render.markdown import render_markdown
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
+from whyidle.report.cost import priced
 
 
 def main(words: list[str]) -> int:
@@ -51,19 +52,18 @@ def main(words: list[str]) -> int:
     )
     options = parser.parse_args(words)
     columns = tuple(name.strip() for name in options.columns.split(",") if options.columns)
-    charts = Charts() if options.html else None
     try:
         with showing_progress() as progress:
             layout = Layout(columns, options.gpus)
-            report = report_on(*options.paths, layout=layout, progress=progress, charts=charts)
+            diagnosis = diagnose_paths(*options.paths, layout=layout, progress=progress)
     except UnreadableError as error:
         say(str(error))
         return 2
-    report = priced(report, options.price_per_hour)
+    report = priced(diagnosis.report, options.price_per_hour)
     for gap in report["not_measured"]:
-        if gap["what"].endswith("truncated"):
+        if gap["id"] == GapId.TRUNCATED_FILE:
             say(f"warning: could not read {gap['what']}")
-    if charts and not write_page(options.html, render_html(report, charts)):
+    if options.html and not write_page(options.html, render_html(report, diagnosis.charts())):
         return 2
     if options.markdown:
         write(render_markdown(report))

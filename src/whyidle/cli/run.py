@@ -137,17 +137,19 @@ def _report(recording: Recording, price_per_hour: float | None) -> None:
         say(f"another node or task of this job writes the report to {folder}")
         return
 
-    from whyidle import pipeline  # Only now, so that NumPy does not delay the job's start.
-    from whyidle.model.charts import Charts
+    # Only now, so that NumPy does not delay the job's start.
+    from whyidle.pipeline import diagnose_paths
     from whyidle.render.style import Style
     from whyidle.render.text import render_text
+    from whyidle.report.cost import priced
+    from whyidle.save_report import save
 
-    charts = Charts()
-    report = pipeline.priced(pipeline.report_on(folder, charts=charts), price_per_hour)
+    diagnosis = diagnose_paths(folder)
+    report = priced(diagnosis.report, price_per_hour)
     if recording.is_superseded(report["status"]):
         return
     try:
-        saved = pipeline.save(report, charts, folder)
+        saved = save(report, diagnosis.charts(), folder)
     except OSError as error:
         saved = f"Not saved in {folder}: {error.strerror}"
     show(f"\n{render_text(report, Style.of(sys.stderr))}{printable(saved)}\n")

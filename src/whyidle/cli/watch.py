@@ -13,8 +13,8 @@ from pathlib import Path
 
 from whyidle.cli.arguments import add_price, port, time_span
 from whyidle.cli.output import Parser, say, write
+from whyidle.errors import UnreadableError
 from whyidle.launch.samplers.server import ScrapeError
-from whyidle.model.run import UnreadableError
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text

@@ -8,8 +8,8 @@ from statistics import fmean
 
 import numpy as np
 
-from whyidle.compare.work import rank_count
 from whyidle.model.summary import Report
+from whyidle.report.throughput import rank_count
 
 FEWEST_POINTS, PARTS = 6, 3
 # Curves part if their means differ by this share of the loss, and by so many standard errors.

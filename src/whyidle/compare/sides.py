@@ -6,11 +6,11 @@ from collections import Counter
 from statistics import fmean
 
 from whyidle.compare.serving import figures_of
-from whyidle.compare.work import rate_per_s
 from whyidle.masking import are_one_command, shareable
 from whyidle.model.comparison import Change, Side
 from whyidle.model.serving import blank_serving
 from whyidle.model.summary import PHASES, Report, working_util_pct
+from whyidle.report.throughput import rate_per_s
 
 # A change is made through these, so they are no change of their own beside another.
 _MEANS = ("command", "revision")

@@ -8,10 +8,11 @@ from whyidle.analysis.confidence import speedup_of
 from whyidle.compare.loss_curves import faults, losses_agree, was_interrupted
 from whyidle.compare.serving import lengths_could_explain, unequal_loads
 from whyidle.compare.sides import changes_between, separate_changes, side_of
-from whyidle.compare.work import lacks_throughput, rank_count, timings, unit_of
+from whyidle.compare.work import lacks_throughput, timings, unit_of
 from whyidle.model.comparison import Comparison, Gate, Unit, Verdict
+from whyidle.model.gaps import GapId
 from whyidle.model.summary import Report
-from whyidle.rules.foreign import BETWEEN_STEPS, CAVEAT
+from whyidle.report.throughput import rank_count
 
 # A change that is surely under the first is none. One that is under the second is not worth a name.
 EQUIVALENT_RATIO, NOTABLE_RATIO = 1.05, 1.02
@@ -108,7 +109,7 @@ def _gate(found: Comparison, limit_pct: float, failures: list[str], doubts: list
 
 
 def _is_foreign(report: Report) -> bool:
-    return any(gap["what"] == BETWEEN_STEPS for gap in report["not_measured"])
+    return any(gap["id"] == GapId.TIME_BETWEEN_STEPS for gap in report["not_measured"])
 
 
 def _of_unequal_work(
@@ -123,8 +124,8 @@ def _of_unequal_work(
 
 
 def _of_the_sources(reports: list[Report], unit: Unit) -> Iterator[str]:
-    if any(map(_is_foreign, reports)):
-        yield CAVEAT
+    gaps = (gap for report in reports for gap in report["not_measured"])
+    yield from {gap["why"] for gap in gaps if gap["id"] == GapId.TIME_BETWEEN_STEPS}
     if any(each["status"] == "running" for each in reports):
         yield "A run is still going."
     if unit == "step" and all(each["steps"]["time_ms"]["mean"] for each in reports):

@@ -8,33 +8,37 @@ from pathlib import Path
 
 from whyidle import pipeline
 from whyidle.analysis.ranks.selection import select_ranks
+from whyidle.errors import UnreadableError
 from whyidle.export.redact import redacted
 from whyidle.export.slices import slices_of
 from whyidle.model.charts import Charts
-from whyidle.model.run import Run, UnreadableError
+from whyidle.model.run import Run
+from whyidle.model.summary import SUMMARY_JSON
+from whyidle.read_sources import refuse_a_folder_of_runs
 from whyidle.readers.run.folder import journals_in, read_run
 from whyidle.render.perfetto import render_perfetto
+from whyidle.save_report import PAGE, SUMMARY_TEXT, files_of
 
 # Over all ranks. That is about 50 MB, which a browser still opens with ease.
 MOST_STEPS = 40_000
 TIMELINE, CONTENTS = "timeline.json", "CONTENTS.txt"
 
 _HOLDS = {
-    pipeline.PAGE: "the report, with its charts",
-    pipeline.SUMMARY_TEXT: "the report on one screen",
-    pipeline.SUMMARY_JSON: "every figure, with the conditions, versions and input shapes",
+    PAGE: "the report, with its charts",
+    SUMMARY_TEXT: "the report on one screen",
+    SUMMARY_JSON: "every figure, with the conditions, versions and input shapes",
     TIMELINE: "steps, phases and machine readings, for ui.perfetto.dev",
 }
 _REMOVED = (
-    "Removed: paths, and with them user names; host names; GPU serials; source lines; the command, "
-    "revision, container and served model.\nKept: the names of functions and spans, line numbers, "
-    "and loss values."
+    "Removed: paths; user and host names; the scheduler's job id; GPU serials; source "
+    "lines; the command, revision, container and served model.\nKept: the names of functions and "
+    "spans, line numbers, and loss values."
 )
 
 
 def _recorded(folder: Path) -> Run:
     if not journals_in(folder):
-        pipeline.refuse_a_folder_of_runs(folder)
+        refuse_a_folder_of_runs(folder)
         raise UnreadableError(f"{folder}: not a run folder, and only one of those has a timeline")
     return read_run(folder)
 
@@ -51,7 +55,7 @@ def _timeline(run: Run, charts: Charts) -> str:
 
 def perfetto(folder: Path) -> bytes:
     run = _recorded(folder)
-    pipeline.diagnosed(run, charts := Charts())
+    charts = pipeline.diagnose_run(run).charts()
     return _timeline(run, charts).encode()
 
 
@@ -64,12 +68,15 @@ def prometheus(path: Path) -> bytes:
 def bundle(folder: Path, keeps_names: bool) -> tuple[bytes, str]:
     """A zip archive, and the list of what it holds."""
     run = _recorded(folder)
-    report = pipeline.report_on(folder, charts=(charts := Charts()))
+    diagnosis = pipeline.diagnose_paths(folder)
+    report = diagnosis.report
+    charts = diagnosis.charts()
     if not keeps_names:
-        report, charts.source = redacted(report, run), {}
+        report = redacted(report, run)
+        charts.source = {}
     contents = "".join(f"{name:<20}{what}\n" for name, what in _HOLDS.items())
     contents += "Nothing was removed.\n" if keeps_names else f"{_REMOVED}\n"
-    texts = {**pipeline.files_of(report, charts), TIMELINE: _timeline(run, charts)}
+    texts = {**files_of(report, charts), TIMELINE: _timeline(run, charts)}
     with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, text in {CONTENTS: contents, **texts}.items():
             archive.writestr(name, text)

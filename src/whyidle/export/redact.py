@@ -10,10 +10,23 @@ from whyidle.model.run import Run
 from whyidle.model.summary import Report
 
 _PRIVATE_CONDITIONS = ("command", "revision", "container", "model")
-_PRIVATE_FIELDS = ("uuid", "model")
+_PRIVATE_FIELDS = ("uuid", "model", "user", "scheduler_id")
 _KEYED_BY_THE_JOB = ("spans_ms", "parts_ms")
 # Words of the product's own, which a host or a folder may happen to share.
-_FIXED_FIELDS = ("kind", "cause", "severity", "status", "clock", "found_by", "source", "limit")
+_FIXED_FIELDS = (
+    "kind",
+    "cause",
+    "severity",
+    "status",
+    "clock",
+    "found_by",
+    "source",
+    "limit",
+    "id",
+    "basis",
+    "started_at",
+    "whyidle_version",
+)
 # Whatever else looks like a path, such as one within an error's text.
 _PATH = re.compile(
     r"""(?<!\w)(['"])[^'"]*/[^'"]*\1|(?<![\w/])(?!/dev/shm\b)~?/[^\s'"]+/[^\s'"]*|[^\s'"(]+\.py\b"""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import getpass
 import os
 import socket
 import threading
@@ -18,6 +19,19 @@ from whyidle.probe import membership
 
 SIBLINGS_WAIT_S = 8
 ENDED, GAVE_UP = ".ended", "gave-up"
+# Where Slurm, PBS, LSF and Ray put the job's id.
+SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "RAY_JOB_ID")
+
+
+def _user() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user id may have no name.
+        return None
+
+
+def _scheduler_id() -> str | None:
+    return next(filter(None, map(os.environ.get, SCHEDULER_VARIABLES)), None)
 
 
 class Recording:
@@ -40,6 +54,8 @@ class Recording:
             str(self._beside(self._name + journal.SUFFIX)),
             **job,
             hang_after_s=hang_after_s,
+            user=_user(),
+            scheduler_id=_scheduler_id(),
             pid=os.getpid(),
             host=socket.gethostname(),
             cwd=os.getcwd(),

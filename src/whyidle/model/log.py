@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from whyidle.model.gaps import Gap
 from whyidle.model.run import Gpu, Series
-from whyidle.model.summary import Gap, Topology
+from whyidle.model.summary import Topology
 
 
 @dataclass(frozen=True)

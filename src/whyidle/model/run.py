@@ -11,17 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyidle.journal import marks
+from whyidle.model.gaps import Gap
 from whyidle.model.serving import Scrape
 from whyidle.model.stack import Frame, Stack
-from whyidle.model.summary import Gap, Status
+from whyidle.model.summary import Status
 
 Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-
-
-class UnreadableError(ValueError):
-    """Input that whyidle cannot read. The message is one line that names the cause."""
 
 
 @dataclass(frozen=True)
@@ -281,6 +278,9 @@ class Run:
     """Its own times and readings are those of the first node."""
 
     name: str | None = None
+    id: str | None = None
+    user: str | None = None
+    scheduler_id: str | None = None
     cwd: str | None = None
     status: Status = "killed"
     exit_code: int | None = None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from whyidle.model.summary import Gap, Latency, Serving
+from whyidle.model.gaps import Gap
+from whyidle.model.summary import Latency, Serving
 
 GAUGES = ("running", "waiting", "kv_cache", "started_unix_s", "busy_slots", "retracted")
 

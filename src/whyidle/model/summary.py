@@ -3,6 +3,7 @@
 from typing import Literal, TypedDict
 
 SCHEMA_VERSION = 1
+SUMMARY_JSON = "final_summary.json"
 
 Status = Literal["complete", "failed", "killed", "running"]
 Severity = Literal["info", "warning", "critical"]
@@ -10,34 +11,36 @@ Severity = Literal["info", "warning", "critical"]
 PHASES = ("input", "h2d", "forward", "backward", "optimizer", "collective", "residual")
 
 
-# Fields that earlier summaries lack are in base classes that are not total.
-class _Forecast(TypedDict, total=False):
-    speedup_range: list[float] | None
-    saved_s: float | None
-    saved_cost: float | None
-    ranks: list[int] | None
-
-
-class Finding(_Forecast):
+class Finding(TypedDict):
     kind: str
     cause: str | None
     severity: Severity
     rank: int | None
+    ranks: list[int] | None
     where: str | None
     lost_ms_per_step: float | None
     speedup: float | None
+    speedup_range: list[float] | None
+    basis: str | None
+    saved_s: float | None
+    saved_cost: float | None
     headline: str
     evidence: str
     fix: str
 
 
-class Gap(TypedDict):
+class NotMeasured(TypedDict):
+    id: str
     what: str
     why: str
 
 
 class Job(TypedDict):
+    id: str | None
     name: str | None
+    started_at: str | None
+    user: str | None
+    scheduler_id: str | None
     exit_code: int | None
     signal: str | None
     error: str | None
@@ -75,17 +78,14 @@ class Stages(TypedDict):
     compile: float | None
 
 
-class _AmongRanks(TypedDict, total=False):
+class Rank(TypedDict):
+    rank: int
+    host: str
     gpu: int | None
     own_ms: float | None
     waiting_ms: float | None
     communication_ms: float | None
     input_elements: float | None
-
-
-class Rank(_AmongRanks):
-    rank: int
-    host: str
     steps: Steps
 
 
@@ -101,18 +101,9 @@ class Distributed(TypedDict):
     link_bytes_per_s: float | None
 
 
-class _Activity(TypedDict, total=False):
-    host: str | None
-    active_power_w_mean: float | None
-    energy_j: float | None
-    engine_active_pct_mean: float | None
-    sm_active_pct_mean: float | None
-    tensor_active_pct_mean: float | None
-    dram_active_pct_mean: float | None
-
-
-class GpuReadings(_Activity):
+class GpuReadings(TypedDict):
     index: int
+    host: str | None
     uuid: str | None
     name: str | None
     used_by_job: bool | None
@@ -127,6 +118,12 @@ class GpuReadings(_Activity):
     temperature_c_max: float | None
     sm_clock_mhz_mean: float | None
     memory_clock_mhz_mean: float | None
+    active_power_w_mean: float | None
+    energy_j: float | None
+    engine_active_pct_mean: float | None
+    sm_active_pct_mean: float | None
+    tensor_active_pct_mean: float | None
+    dram_active_pct_mean: float | None
 
 
 def working_util_pct(gpu: GpuReadings) -> float | None:
@@ -280,29 +277,27 @@ class Input(TypedDict):
     format: str
 
 
-class _Causes(TypedDict, total=False):
+class Report(TypedDict):
+    schema_version: int
+    whyidle_version: str | None
+    status: Status
+    job: Job
     conditions: dict[str, str]
     progress: Progress | None
     inputs: list[Input]
-    topology: Topology | None
-    costs: list[HostWorkItem]
-    loader: LoaderCosts | None
-    hardware: Hardware | None
-    distributed: Distributed | None
-
-
-class Report(_Causes):
-    schema_version: int
-    status: Status
-    job: Job
     verdict: Finding
     findings: list[Finding]
     steps: Steps
     stages_s: Stages
     ranks: list[Rank]
+    distributed: Distributed | None
+    costs: list[HostWorkItem]
+    loader: LoaderCosts | None
+    hardware: Hardware | None
     gpus: list[GpuReadings]
     host: HostReadings | None
+    topology: Topology | None
     trace: TraceSummary | None
     cost: RunCost | None
     serving: Serving | None
-    not_measured: list[Gap]
+    not_measured: list[NotMeasured]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from whyidle.model.gaps import Gap
 from whyidle.model.run import Floats, Ints, Mask
-from whyidle.model.summary import Gap
 
 # What a device did. A graph is one that was recorded whole, without its kernels.
 KERNEL, COPY, MEMSET, GRAPH = range(4)

@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import Layout, Log, TraceMLSummary
 from whyidle.model.serving import ServerFile
-from whyidle.model.summary import Gap, Report
+from whyidle.model.summary import Report
 from whyidle.model.trace import Trace
 from whyidle.readers.logs import LARGEST_BYTES, lines_of, read_log
 from whyidle.readers.serving import benchmark, metrics
@@ -68,7 +69,13 @@ def _read_metrics(source: Source) -> ServerFile:
         raise source.refusal("a server's metrics, but none on requests or tokens")
     gaps = [source.truncation()] if source.is_cut_short else []
     if garbled:
-        gaps.append(Gap(what=count(garbled, "garbled line"), why=f"In {source.path.name}."))
+        gaps.append(
+            Gap(
+                GapId.UNREADABLE_LINES,
+                what=count(garbled, "garbled line"),
+                why=f"In {source.path.name}.",
+            )
+        )
     return ServerFile(f"{scrapes[0].server}'s metrics", scrapes, gaps=gaps)
 
 

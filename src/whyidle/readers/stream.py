@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from whyidle.model.run import UnreadableError
-from whyidle.model.summary import Gap
+from whyidle.errors import UnreadableError
+from whyidle.model.gaps import Gap, GapId
 
 Progress = Callable[[Path, float], None]  # Is told the share of a file that has been read.
 
@@ -44,7 +44,9 @@ class Source:
 
     def truncation(self) -> Gap:
         why = "The file is cut short. What it holds was read."
-        return Gap(what=f"the rest of {self.path.name}, which is truncated", why=why)
+        return Gap(
+            GapId.TRUNCATED_FILE, what=f"the rest of {self.path.name}, which is truncated", why=why
+        )
 
     def chunks(self, what: str, largest_bytes: int = LARGEST_BYTES) -> Iterator[bytes]:
         read_bytes = 0

@@ -9,6 +9,7 @@ from whyidle.model.log import TraceMLSummary
 from whyidle.model.summary import SCHEMA_VERSION, Report
 from whyidle.readers.stream import Source
 from whyidle.readers.traceml import is_tracemls, read_traceml
+from whyidle.readers.upgrade import upgrade_summary
 
 LARGEST_BYTES = 64 << 20
 
@@ -34,6 +35,7 @@ def read_summary(source: Source) -> Report | TraceMLSummary:
         raise source.refusal("JSON, but neither a profiler trace nor a whyidle summary")
     if isinstance(version, int) and version > SCHEMA_VERSION:
         raise source.refusal(f"written by a newer whyidle (schema {version}); upgrade")
+    fields = upgrade_summary(fields)
     try:
         msgspec.convert(fields, Report)
     except msgspec.ValidationError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from whyidle.model.kinds import INCOMPLETE_DATA
 from whyidle.model.log import TraceMLSummary
 
 _PHASES = {
@@ -34,7 +35,7 @@ def read_traceml(fields: dict[str, Any]) -> TraceMLSummary:
     return TraceMLSummary(
         format="a TraceML summary",
         has_failed=_at(fields, "run_context.run.status") not in (None, "completed"),
-        kind=str(_at(fields, "primary_diagnosis.kind") or "INCOMPLETE_DATA"),
+        kind=str(_at(fields, "primary_diagnosis.kind") or INCOMPLETE_DATA.name),
         evidence=str(_at(fields, "primary_diagnosis.summary") or ""),
         fix=str(_at(fields, "primary_diagnosis.action") or ""),
         step_count=int(_number(fields, "step_time.global.window.steps_analyzed") or 0),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from whyidle.escaping import printable
+from whyidle.model.kinds import kind_named
 
 WIDTH, BAR_WIDTH = 80, 44
 
@@ -19,12 +20,6 @@ _PHASES = {"input": 214, "h2d": 175, "forward": 74, "backward": 31, "optimizer":
 _PHASES |= {"collective": 184, "residual": 166}
 _COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1;32", "name": "1", "quiet": "2"}
 _COLOURS |= {phase: f"38;5;{number}" for phase, number in _PHASES.items()}
-_TITLES = {
-    "LOW_GPU_UTILIZATION": "LOW GPU UTIL",
-    "MODERATE_GPU_UTILIZATION": "MODERATE GPU UTIL",
-    **{kind: kind.replace("_", " ") for kind in ("INCOMPLETE_DATA", "RANK_DIED")},
-    **{f"{phase}_STRAGGLER": f"{phase} STRAGGLER" for phase in ("INPUT", "H2D", "COMPUTE")},
-}
 
 
 @dataclass(frozen=True)
@@ -49,7 +44,7 @@ class Style:
 
 
 def title(kind: str) -> str:
-    return _TITLES.get(kind) or printable(kind).replace("_", "-")
+    return printable(kind_named(kind).title)
 
 
 def paragraph(label: str, text: str, width: int = WIDTH) -> list[str]:

@@ -1,169 +1,198 @@
-"""Switches that are set the slow way. Each is raised only where the run shows that it matters."""
+"""Switches that are set the slow way. Each is raised only where the job shows that it matters."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from whyidle.analysis.arrays import max_of
-from whyidle.model.summary import Finding
-from whyidle.rules.finding import Evidence, at, finding
-from whyidle.rules.forecast import Gain, bounded, loss
-from whyidle.rules.healthy import MODEL_SHARE
-from whyidle.units import count, size
+from whyidle.analysis.facts import Facts
+from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.stacks import classify
+from whyidle.analysis.traces.totals import DeviceTotals
+from whyidle.changes import ANOMALY
+from whyidle.journal import marks
+from whyidle.model import kinds
+from whyidle.model.claims import Basis, Bucket, Claim, Fix, Gain, Source
+from whyidle.model.kinds import Role
+from whyidle.model.summary import Severity
+from whyidle.rules.earlier import Earlier
+from whyidle.rules.wording import at, of_the_step, of_the_traced_step
+from whyidle.units import size
 
-IDLE_GPU_PCT = 10
-TENSOR_CORES_SINCE, BF16_SINCE = 7, 8  # Compute capabilities: Volta and Ampere.
+# Compute capabilities: Volta brought tensor cores, and Ampere bf16 and TF32.
+TENSOR_CORES_SINCE = 7
+BF16_SINCE = 8
 # Matrix products in 16 bits are several times faster, and the rest of a model is not.
-MOST_PRECISION_GAIN = 2 / 3
-MOST_AUTOTUNE_GAIN = 0.2
-SPARE_MEMORY_SHARE = 0.3
+MAX_PRECISION_GAIN_SHARE = 2 / 3
+# Of a trace's time. With less in float32 products, tensor cores would gain little.
+MIN_PRODUCTS_SHARE = 0.3
+MAX_AUTOTUNE_GAIN_SHARE = 0.2
+# A job whose tensors peak under this share of the GPU's memory can double its batch.
+SMALL_BATCH_MEMORY_SHARE = 0.3
 UNDERUSED_PCT = 70
-FIXED_SHAPES = 3  # Training, its last batch, and validation.
+
+_USE_BF16 = 'Run forward under torch.autocast("cuda", dtype=torch.bfloat16)'
 
 
-def debug_mode(seen: Evidence) -> Iterator[Finding]:
-    settings, overlap = seen.stats.process.settings, seen.causes.overlap
-    phases_ms = seen.steady.phases_ms
-    if (recording_ms := seen.causes.anomaly_ms) is not None:
-        # Samples miss what is done in C++. Left alone, forward is about half of backward.
-        excess_ms = phases_ms.get("forward", 0.0) - phases_ms.get("backward", 0.0) / 2
-        likely_ms = min(max(excess_ms, recording_ms), 2 * recording_ms)
-        # Backward checks each result for NaN, which can take most of it, and syncs on a device.
-        checks_ms = overlap.starved_ms if overlap else phases_ms.get("backward", 0.0)
-        seen.explained_ms["launches"] += overlap.starved_ms if overlap else 0
-        found = loss(
-            seen,
-            "DEBUG_MODE",
-            recording_ms,
-            "or more goes to anomaly detection",
-            evidence=f"Recording a traceback for each operator takes "
-            f"{seen.of_the_step(recording_ms)}. Checking each gradient for NaN comes on top.",
-            fix=f"Turn off autograd's anomaly detection{at(settings.anomaly_switch)}.",
-            cause="anomaly_detection",
-            where=settings.anomaly_switch,
-            gain=Gain(likely_ms, recording_ms, min(likely_ms + checks_ms, seen.steady.model_ms)),
-        )
-        if overlap and found["severity"] == "info":
-            found["severity"] = "warning"
-        yield found
-    if settings.launch_blocking and overlap:
-        seen.explained_ms["launches"] += overlap.starved_ms
-        found = finding(
-            "DEBUG_MODE",
-            "warning",
-            headline="the host waits for every kernel.",
-            evidence="CUDA_LAUNCH_BLOCKING=1 is set, so nothing that the host does overlaps the "
-            "GPU's work.",
-            fix="Unset CUDA_LAUNCH_BLOCKING.",
-            cause="launch_blocking",
-        )
-        # The host's work, the kernels and the wake-ups now take turns. The longest would remain.
-        yield bounded(seen, found, seen.steady.mean_ms * 2 / 3)
-
-
-def gpu_unused(seen: Evidence) -> Iterator[Finding]:
-    process = seen.stats.process
-    if process.device is not None:
-        yield from _spare_gpus(seen)
+def anomaly_detection(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise DEBUG_MODE when most backward passes run under autograd's anomaly detection."""
+    rank = facts.rank
+    if rank is None or not _is_checking_for_anomalies(rank):
         return
-    idle = [gpu for gpu in seen.gpus if (gpu["util_pct_mean"] or 0) <= IDLE_GPU_PCT]
-    if not idle or not seen.steady.model_ms:
-        return
-    cpu_build = process.settings.gpu_build is False
-    found = finding(
-        "GPU_UNUSED",
-        "warning",
-        headline="the model runs on the CPU beside an idle GPU.",
-        evidence=f"GPU {idle[0]['index']} is visible to the job, "
-        + ("but this torch was built without CUDA." if cpu_build else "and no tensor was on it."),
-        fix="Install a CUDA build of torch."
-        if cpu_build
-        else "Check torch.cuda.is_available(), and move the model and batches with .to(device).",
-        cause="cpu_build" if cpu_build else "model_on_cpu",
+    samples = rank.sampled.samples
+    recording_us = samples.own_us[samples.where(classify.captures_a_traceback)].sum()
+    recording_ms = rank.sampled.table.per_step_ms(recording_us)
+    # Samples miss what is done in C++. Left alone, forward is about half of backward.
+    excess_ms = rank.phase_ms("forward") - rank.phase_ms("backward") / 2
+    likely_ms = min(max(excess_ms, recording_ms), 2 * recording_ms)
+    # Backward checks each result for NaN, which can take most of it, and syncs on a device.
+    checks_ms = rank.phase_ms("backward")
+    explains = {}
+    urgency: Severity | None = None
+    if rank.overlap:
+        checks_ms = rank.overlap.starved_ms
+        explains[Bucket.LAUNCHES] = checks_ms
+        urgency = "warning"
+    where = rank.process.settings.anomaly_switch
+    share = min(rank.step.share(recording_ms), 1)
+    yield Claim(
+        kinds.DEBUG_MODE,
+        f"{share:.0%} of each step or more goes to anomaly detection.",
+        f"Recording a traceback for each operator takes {of_the_step(rank, recording_ms)}. "
+        "Checking each gradient for NaN comes on top.",
+        (Fix(f"Turn off autograd's anomaly detection{at(where)}.", {ANOMALY: False}),),
+        cause="anomaly_detection",
+        where=where,
+        lost_ms=recording_ms,
+        gain=Gain(likely_ms, recording_ms, min(likely_ms + checks_ms, rank.steady.model_ms)),
+        explains=explains,
+        urgency=urgency,
     )
-    yield bounded(seen, found, seen.steady.model_ms)
 
 
-def _spare_gpus(seen: Evidence) -> Iterator[Finding]:
-    spare = seen.spare_gpus
-    if spare and seen.share(seen.steady.model_ms) >= MODEL_SHARE and not seen.found:
-        yield finding(
-            "GPU_UNUSED",
-            "info",
-            headline=f"the job leaves {count(len(spare), 'GPU')} idle.",
-            evidence=f"It can see GPU {', '.join(map(str, spare))}, which nothing used.",
-            fix="Train on all of them with torchrun and DistributedDataParallel, or rent fewer.",
-            cause="spare_gpu",
-        )
+def _is_checking_for_anomalies(rank: RankFacts) -> bool:
+    table = rank.sampled.table
+    backward = table.timeline.begins(marks.BACKWARD) & table.in_steady
+    checked = backward & table.timeline.has(marks.ANOMALY_MODE)
+    return bool(np.count_nonzero(checked) * 2 > np.count_nonzero(backward))
 
 
-_BF16 = 'Run forward under torch.autocast("cuda", dtype=torch.bfloat16)'
-
-
-def _kernels_set_the_pace(seen: Evidence) -> bool:
-    overlap = seen.causes.overlap
-    busy_ms = seen.steady.model_ms - overlap.starved_ms - overlap.unclear_ms if overlap else 0.0
-    return seen.share(busy_ms) >= 0.5
-
-
-def full_precision(seen: Evidence) -> Iterator[Finding]:
-    process = seen.stats.process
-    settings, capability = process.settings, process.compute_capability or 0
-    if capability < TENSOR_CORES_SINCE or not _kernels_set_the_pace(seen):
+def launch_blocking(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise DEBUG_MODE when CUDA_LAUNCH_BLOCKING is set for a job on a device."""
+    rank = facts.rank
+    if rank is None or not rank.process.settings.launch_blocking or rank.overlap is None:
         return
-    if seen.causes.autocast or settings.tf32 or (settings.float32_share or 0) < 0.9:
+    yield Claim(
+        kinds.DEBUG_MODE,
+        "the host waits for every kernel.",
+        "CUDA_LAUNCH_BLOCKING=1 is set, so nothing that the host does overlaps the GPU's work.",
+        (Fix("Unset CUDA_LAUNCH_BLOCKING."),),
+        cause="launch_blocking",
+        # The host's work, the kernels and the wake-ups now take turns. The longest would remain.
+        gain=Gain(rank.step.ms * 2 / 3),
+        basis=Basis.BOUNDED,
+        explains={Bucket.LAUNCHES: rank.overlap.starved_ms},
+    )
+
+
+def _kernels_set_the_pace(rank: RankFacts) -> bool:
+    if rank.overlap is None:
+        return False
+    busy_ms = rank.steady.model_ms - rank.overlap.starved_ms - rank.overlap.unclear_ms
+    return rank.step.share(busy_ms) >= 0.5
+
+
+def full_precision(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise FULL_PRECISION when a GPU that has tensor cores spends its time on float32."""
+    if facts.rank:
+        yield from _float32_settings(facts.rank)
+    if facts.trace and facts.trace.device and facts.trace.defect is None:
+        yield from _float32_kernels(facts.trace.device)
+
+
+def _float32_settings(rank: RankFacts) -> Iterator[Claim]:
+    settings = rank.process.settings
+    capability = rank.process.compute_capability or 0
+    if capability < TENSOR_CORES_SINCE or not _kernels_set_the_pace(rank):
         return
-    unseen, fix = "neither autocast nor TF32 was seen.", precision_fix(capability)
+    if rank.uses_autocast or settings.tf32 or (settings.float32_share or 0) < 0.9:
+        return
+    unseen = "neither autocast nor TF32 was seen."
+    fix = _precision_fix(capability)
     if settings.convolutional and capability >= BF16_SINCE:
         unseen = "autocast was not seen. Only convolutions get TF32 by default."
-        fix = f"{_BF16}."
-    found = finding(
-        "FULL_PRECISION",
-        "info",
-        headline="the GPU does its matrix products in float32.",
-        evidence=f"Its kernels set the pace, the weights are float32, and {unseen}",
-        fix=fix,
+        fix = Fix(f"{_USE_BF16}.")
+    yield Claim(
+        kinds.FULL_PRECISION,
+        "the GPU does its matrix products in float32.",
+        f"Its kernels set the pace, the weights are float32, and {unseen}",
+        (fix,),
+        gain=Gain(MAX_PRECISION_GAIN_SHARE * rank.steady.model_ms),
+        basis=Basis.BOUNDED,
     )
-    yield bounded(seen, found, MOST_PRECISION_GAIN * seen.steady.model_ms)
 
 
-def precision_fix(compute_capability: int) -> str:
-    if compute_capability < BF16_SINCE:
-        return 'Run forward under torch.autocast("cuda"), with a GradScaler.'
-    return f'{_BF16}, or call torch.set_float32_matmul_precision("high").'
-
-
-def cudnn_benchmark_off(seen: Evidence) -> Iterator[Finding]:
-    process = seen.stats.process
-    if process.settings.cudnn_benchmark or not process.settings.convolutional:
-        return
-    is_fixed = 0 < seen.causes.shapes.count <= FIXED_SHAPES
-    if is_fixed and process.compute_capability and _kernels_set_the_pace(seen):
-        found = finding(
-            "CUDNN_BENCHMARK",
-            "info",
-            headline="cuDNN may have faster kernels for these shapes.",
-            evidence="The model has convolutions, its input shapes are fixed, and cudnn.benchmark "
-            "is off.",
-            fix="Set torch.backends.cudnn.benchmark = True.",
-            cause="off",
+def _float32_kernels(device: DeviceTotals) -> Iterator[Claim]:
+    capability = device.card.compute_capability or 0
+    has_tensor_cores = capability >= TENSOR_CORES_SINCE and "AMD" not in (device.card.name or "")
+    products_us = device.work.other_products_us
+    if has_tensor_cores and products_us >= MIN_PRODUCTS_SHARE * device.judged_us:
+        yield Claim(
+            kinds.FULL_PRECISION,
+            "the GPU's matrix products use no tensor cores.",
+            f"Going by their names, such kernels take {of_the_traced_step(device, products_us)}.",
+            (_precision_fix(capability),),
+            source=Source.TRACE,
         )
-        yield bounded(seen, found, MOST_AUTOTUNE_GAIN * seen.steady.model_ms)
 
 
-def small_batch(seen: Evidence) -> Iterator[Finding]:
-    process = seen.stats.process
-    peak = process.usage and max_of(process.usage, "device_peak_bytes")
-    total = process.device_total_bytes
-    if not peak or not total or peak > SPARE_MEMORY_SHARE * total:
+def _precision_fix(compute_capability: int) -> Fix:
+    if compute_capability < BF16_SINCE:
+        return Fix('Run forward under torch.autocast("cuda"), with a GradScaler.')
+    return Fix(f'{_USE_BF16}, or call torch.set_float32_matmul_precision("high").')
+
+
+def cudnn_benchmark_off(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Suggest cudnn.benchmark for a convolutional model whose input shapes are fixed."""
+    rank = facts.rank
+    if rank is None or not rank.process.compute_capability:
         return
-    underused = (seen.gpu_util_pct or 100) <= UNDERUSED_PCT and not seen.found
-    if underused or seen.earlier("LAUNCH_BOUND"):
-        yield finding(
-            "SMALL_BATCH",
-            "info",
-            headline="the GPU has room for a larger batch.",
-            evidence=f"It is short of work, and tensors peaked at {size(peak)} of {size(total)}.",
-            fix="Double the batch for as long as samples per second rise, and retune the "
-            "learning rate.",
+    settings = rank.process.settings
+    if settings.cudnn_benchmark or not settings.convolutional:
+        return
+    if rank.shapes.count and not rank.shapes.are_varied and _kernels_set_the_pace(rank):
+        yield Claim(
+            kinds.CUDNN_BENCHMARK,
+            "cuDNN may have faster kernels for these shapes.",
+            "The model has convolutions, its input shapes are fixed, and cudnn.benchmark is off.",
+            (Fix("Set torch.backends.cudnn.benchmark = True.", {"cudnn_benchmark": True}),),
+            cause="off",
+            gain=Gain(MAX_AUTOTUNE_GAIN_SHARE * rank.steady.model_ms),
+            basis=Basis.BOUNDED,
+            role=Role.TIP,
+        )
+
+
+def small_batch(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Suggest a larger batch to a GPU that is short of work and has memory to spare."""
+    rank = facts.rank
+    if rank is None or rank.process.usage is None:
+        return
+    peak_bytes = max_of(rank.process.usage, "device_peak_bytes")
+    total_bytes = rank.process.device_total_bytes
+    if not peak_bytes or not total_bytes or peak_bytes > SMALL_BATCH_MEMORY_SHARE * total_bytes:
+        return
+    is_underused = (rank.gpu_util_pct or 100) <= UNDERUSED_PCT and not earlier.findings
+    if is_underused or earlier.has(kinds.LAUNCH_BOUND):
+        fix = (
+            "Double the batch for as long as samples per second rise, and retune the learning rate."
+        )
+        yield Claim(
+            kinds.SMALL_BATCH,
+            "the GPU has room for a larger batch.",
+            f"It is short of work, and tensors peaked at {size(peak_bytes)} of "
+            f"{size(total_bytes)}.",
+            (Fix(fix),),
         )

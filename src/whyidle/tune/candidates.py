@@ -1,4 +1,4 @@
-"""From a trial's diagnosis to the changes that are worth a trial of their own."""
+"""The changes that are worth a trial: the report's own fixes, and cheap guesses beside them."""
 
 from __future__ import annotations
 
@@ -7,142 +7,176 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from whyidle.analysis.loader.waits import LoaderWaits
-from whyidle.changes import ANOMALY, EMPTY_CACHE, GC_COLLECT, NON_BLOCKING, Changes
-from whyidle.model.summary import Finding
+from whyidle.analysis.rank_facts import RankFacts
+from whyidle.changes import ALTER_NUMERICS, EMPTY_CACHE, GC_COLLECT, LOADER_OPTIONS, Changes
+from whyidle.model.claims import Fix
+from whyidle.model.kinds import CPU_CONTENTION, INPUT_BOUND, Scope
+from whyidle.rules.device import copies
+from whyidle.rules.input import loader_causes, workers
 from whyidle.rules.settings import BF16_SINCE
-from whyidle.rules.workers import (
-    MOST_WORKERS,
-    keep_up_on_average,
-    plan_workers,
-    threads_to_leave_room,
-)
 from whyidle.tune.trial import Measured
 
-# A cost under this share of the step cannot be told from noise in a few short trials.
+# A cost under this share of the step cannot be told from noise in a few short trials. It is lower
+# than the report's thresholds, since a trial is cheaper than the reader's attention.
 LEAST_SHARE = 0.05
-DEEP_PREFETCH = 8
+# A change of numerics is tried only on a model that takes this share of the step.
+MIN_MODEL_SHARE = 0.3
+# Workers that wait for storage cost little, and their waits vary, so a trial starts more.
+SPARE_WORKERS_RATIO = 1.5
 HIGH_GC_THRESHOLD = 1_000_000
 
 
-class Idea(NamedTuple):
+class Candidate(NamedTuple):
+    """Changes to try together, and the speedup that they are forecast to give."""
+
     changes: Changes
     forecast: float | None
 
 
-def ideas_for(trial: Measured, may_alter_numerics: bool) -> list[Idea]:
-    """The most promising first."""
-    found = [*_for_the_loader(trial), *_for_the_cores(trial), *_for_the_loop(trial)]
-    found += _for_the_copies(trial)
-    found += _for_the_model(trial) if may_alter_numerics else ()
-    if unsharded(trial):
-        found = [idea for idea in found if "num_workers" not in idea.changes]
-    return sorted(found, key=lambda idea: -(idea.forecast or 1))
+def candidates_for(trial: Measured, may_alter_numerics: bool) -> list[Candidate]:
+    """Return what to try on top of this trial, the most promising first."""
+    found = [*_for_the_loader(trial), *_from_the_findings(trial), *_for_the_cores(trial)]
+    found += [*_for_the_loop(trial), *_for_the_copies(trial), *_for_the_model(trial)]
+    distinct: list[Candidate] = []
+    for changes, forecast in found:
+        changes = _possible(changes, trial, may_alter_numerics)
+        if changes and all(changes != other.changes for other in distinct):
+            distinct.append(Candidate(changes, forecast))
+    return sorted(distinct, key=lambda candidate: -(candidate.forecast or 1))
+
+
+def _possible(changes: Changes, trial: Measured, may_alter_numerics: bool) -> Changes:
+    """Return those of the changes that this job can safely be given."""
+    if "num_workers" in changes and unsharded(trial):
+        return {}
+    excluded: list[str] = []
+    if not may_alter_numerics:
+        excluded += ALTER_NUMERICS
+    if trial.loader_line is None:
+        excluded += LOADER_OPTIONS
+    if not trial.told(EMPTY_CACHE):  # The call is a library's, and not the user's to remove.
+        excluded.append(EMPTY_CACHE)
+    return {name: value for name, value in changes.items() if name not in excluded}
 
 
 def unsharded(trial: Measured) -> list[str]:
-    """Iterable data sets whose samples each worker would repeat."""
+    """Return the iterable data sets whose samples each worker would repeat."""
     kinds = {fact["kind"] for fact in trial.told("iterable") if fact["line"] == trial.loader_line}
     return sorted(kinds.difference(trial.sharded))
 
 
-def _finding(trial: Measured, kind: str, cause: str | None = None) -> Finding | None:
-    matching = (each for each in trial.report["findings"] if each["kind"] == kind)
-    return next((each for each in matching if cause in (None, each["cause"])), None)
+def _of_fixes(fixes: tuple[Fix, ...], forecast: float | None) -> Iterator[Candidate]:
+    return (Candidate(fix.changes, forecast) for fix in fixes if fix.changes)
 
 
-def _without(trial: Measured, cost_ms: float) -> float:
-    return 1 / max(1 - trial.seen.share(cost_ms), 0.01)
+def _speedup_without(rank: RankFacts, cost_ms: float) -> float:
+    return 1 / max(1 - rank.step.share(cost_ms), 0.01)
 
 
-def _for_the_loader(trial: Measured) -> Iterator[Idea]:
-    seen, loading = trial.seen, trial.seen.causes.loading
-    if loading is None or trial.loader_line is None:
+def _from_the_findings(trial: Measured) -> Iterator[Candidate]:
+    for finding in trial.findings:
+        # The loader's fixes, a late rank's included, come from _for_the_loader.
+        if finding.kind is not INPUT_BOUND and finding.kind.scope is Scope.RANK:
+            yield from _of_fixes(
+                finding.claim.fixes, finding.forecast.speedup if finding.forecast else None
+            )
+
+
+def _for_the_loader(trial: Measured) -> Iterator[Candidate]:
+    """Yield the report's fix for each of the loader's waits, and not only for the longest."""
+    rank = trial.rank
+    waits = rank.loader_waits
+    if waits is None or trial.loader_line is None:
         return
-    loader, waits_ms = loading.loader, loading.waits_ms
-    matters = {name for name, ms in waits_ms.items() if seen.matters(ms, LEAST_SHARE)}
-    if "worker_startup" in matters and not loader.persistent:
-        yield Idea({"persistent_workers": True}, _without(trial, waits_ms["worker_startup"]))
-    if "handoff" in matters and loader.workers and loading.cost.ms < waits_ms["handoff"]:
-        saved_ms = waits_ms["handoff"] - loading.cost.ms * loading.batches_per_step
-        yield Idea({"num_workers": 0}, _without(trial, saved_ms))
-    if "making" in matters:
-        yield from _more_workers(trial, loading)
-        if keep_up_on_average(seen, loading) and (loader.prefetch or 2) < DEEP_PREFETCH:
-            yield Idea({"prefetch_factor": DEEP_PREFETCH}, _without(trial, waits_ms["making"]))
-
-
-def _more_workers(trial: Measured, loading: LoaderWaits) -> Iterator[Idea]:
-    seen, has = trial.seen, loading.loader.workers
-    plan = plan_workers(seen, loading)
-    # The forecast may be wrong, so where it advises nothing, a trial still asks.
-    workers = plan.workers or 2 * has or 1
-    if loading.cost.is_mostly_cpu and seen.cores:
-        workers = min(workers, max(math.floor(seen.cores.per_rank), 1))
-    elif plan.workers:
-        workers = math.ceil(1.5 * workers)  # Waiting is cheap, and its length varies.
-    if not has < (workers := min(workers, MOST_WORKERS)):
-        return
-    changes: Changes = {"num_workers": workers}
-    if trial.has_passes and not has:  # Or each pass would now pay for starting them.
-        changes["persistent_workers"] = True
-    if threads := threads_to_leave_room(seen, loading, workers):
-        changes["threads"] = threads
-    yield Idea(changes, seen.steady.mean_ms / plan.step_ms if plan.workers else None)
-
-
-def _for_the_cores(trial: Measured) -> Iterator[Idea]:
-    found, cores = _finding(trial, "CPU_CONTENTION"), trial.seen.cores
-    if found is None or cores is None:
-        return
-    loader, whole = trial.seen.steady.loader, max(int(cores.per_rank), 1)
-    workers = loader.workers if loader and trial.loader_line else 0
-    for threads in dict.fromkeys((whole, max(whole - max(workers, 1), 1))):
-        if threads < (cores.threads or 1):
-            yield Idea({"threads": threads}, found["speedup"])
-    if workers > (fewer := max(whole - 1, 1)):
-        yield Idea({"num_workers": fewer}, found["speedup"])
-
-
-def _for_the_loop(trial: Measured) -> Iterator[Idea]:
-    if anomaly := _finding(trial, "DEBUG_MODE", ANOMALY):
-        yield Idea({ANOMALY: False}, anomaly["speedup"])
-    for part in trial.seen.causes.parts:
-        forecast = _without(trial, part.ms)
-        if not trial.seen.matters(part.ms, LEAST_SHARE):
+    for name, wait_ms in waits.waits_ms.items():
+        if not rank.step.matters(wait_ms, LEAST_SHARE):
             continue
-        if part.cause == "empty_cache" and trial.told(EMPTY_CACHE):
-            yield Idea({EMPTY_CACHE: False}, forecast)
-        elif part.cause == "gc" and trial.told(GC_COLLECT) and GC_COLLECT not in trial.changes:
-            yield Idea({GC_COLLECT: False}, forecast)
-        elif part.cause == "gc":
-            yield Idea({"gc_freeze": True}, None)
-            yield Idea({"gc_threshold": HIGH_GC_THRESHOLD}, forecast)
+        if name == "making":
+            yield from _more_workers(trial, waits)
+        elif name == "handoff" and waits.loader.workers and waits.cost.ms < wait_ms:
+            saved_ms = wait_ms - waits.cost.ms * waits.batches_per_step
+            yield Candidate({"num_workers": 0}, _speedup_without(rank, saved_ms))
+        fixes = loader_causes.explain_wait(rank, waits, name, wait_ms).fixes
+        for candidate in _of_fixes(fixes, _speedup_without(rank, wait_ms)):
+            if "num_workers" not in candidate.changes:
+                yield candidate
 
 
-def _for_the_copies(trial: Measured) -> Iterator[Idea]:
-    seen, found = trial.seen, _finding(trial, "H2D_BOUND")
-    copies, loader = seen.causes.copies, seen.steady.loader
-    if copies is None or not (found or seen.matters(copies.time_ms, LEAST_SHARE)):
+def _more_workers(trial: Measured, waits: LoaderWaits) -> Iterator[Candidate]:
+    rank = trial.rank
+    current = waits.loader.workers
+    plan = workers.plan_workers(rank, waits)
+    # The plan may be wrong, so where it advises nothing, a trial still asks.
+    count = plan.workers or 2 * current or 1
+    forecast = None
+    if plan.workers:
+        forecast = rank.step.ms / plan.step_ms
+        if not (waits.cost.is_mostly_cpu and rank.cores):
+            count = math.ceil(SPARE_WORKERS_RATIO * count)
+    count = min(count, workers.most_useful_workers(rank, waits))
+    if count <= current:
         return
-    changes: Changes = {NON_BLOCKING: True} if copies.blocking else {}
-    if loader and trial.loader_line and not loader.pins and not copies.pinned:
-        changes["pin_memory"] = True
-    if changes:
-        yield Idea(changes, found["speedup"] if found else None)
+    changes = dict(workers.more_workers(rank, waits, count).changes or {})
+    if current or not trial.has_passes:  # It is kept only where new workers would start each pass.
+        del changes["persistent_workers"]
+    yield Candidate(changes, forecast)
 
 
-def _for_the_model(trial: Measured) -> Iterator[Idea]:
-    seen, process = trial.seen, trial.seen.stats.process
-    settings, has_a_model = process.settings, bool(trial.told("model"))
-    if not seen.matters(seen.steady.model_ms, 0.3):
+def _for_the_cores(trial: Measured) -> Iterator[Candidate]:
+    """Yield fewer threads and fewer workers, whichever of them a finding blames."""
+    cores = trial.rank.cores
+    contention = next((each for each in trial.findings if each.kind is CPU_CONTENTION), None)
+    if contention is None or cores is None:
         return
-    is_recent = (process.compute_capability or 0) >= BF16_SINCE
-    if not seen.causes.autocast and (settings.float32_share or 0) >= 0.5:
-        if has_a_model and (is_recent or process.device is None):
-            yield Idea({"bf16": True}, None)
-        if is_recent and not settings.tf32:
-            yield Idea({"tf32": True}, None)
+    forecast = contention.forecast.speedup if contention.forecast else None
+    loader = trial.rank.steady.loader
+    whole_cores = max(int(cores.per_rank), 1)
+    worker_count = 0
+    if loader and trial.loader_line:
+        worker_count = loader.workers
+    for threads in (whole_cores, max(whole_cores - max(worker_count, 1), 1)):
+        if threads < (cores.threads or 1):
+            yield Candidate({"threads": threads}, forecast)
+    fewer_workers = max(whole_cores - 1, 1)
+    if worker_count > fewer_workers:
+        yield Candidate({"num_workers": fewer_workers}, forecast)
+
+
+def _for_the_loop(trial: Measured) -> Iterator[Candidate]:
+    rank = trial.rank
+    for work in rank.host_work:
+        if not rank.step.matters(work.ms, LEAST_SHARE):
+            continue
+        forecast = _speedup_without(rank, work.ms)
+        if work.cause == "empty_cache":
+            yield Candidate({EMPTY_CACHE: False}, forecast)
+        elif work.cause == "gc" and trial.told(GC_COLLECT) and GC_COLLECT not in trial.changes:
+            yield Candidate({GC_COLLECT: False}, forecast)
+        elif work.cause == "gc":
+            yield Candidate({"gc_freeze": True}, None)
+            yield Candidate({"gc_threshold": HIGH_GC_THRESHOLD}, forecast)
+
+
+def _for_the_copies(trial: Measured) -> Iterator[Candidate]:
+    rank = trial.rank
+    if rank.copies and rank.step.matters(rank.copies.time_ms, LEAST_SHARE):
+        yield from _of_fixes(copies.explain(rank, rank.copies.time_ms).fixes, None)
+
+
+def _for_the_model(trial: Measured) -> Iterator[Candidate]:
+    rank = trial.rank
+    process = rank.process
+    settings = process.settings
+    if not rank.step.matters(rank.steady.model_ms, MIN_MODEL_SHARE):
+        return
+    has_a_model = bool(trial.told("model"))
+    has_bf16 = (process.compute_capability or 0) >= BF16_SINCE
+    if not rank.uses_autocast and (settings.float32_share or 0) >= 0.5:
+        if has_a_model and (has_bf16 or process.device is None):
+            yield Candidate({"bf16": True}, None)
+        if has_bf16 and not settings.tf32:
+            yield Candidate({"tf32": True}, None)
     if settings.convolutional and process.compute_capability and not settings.cudnn_benchmark:
-        yield Idea({"cudnn_benchmark": True}, None)
+        yield Candidate({"cudnn_benchmark": True}, None)
     if has_a_model and not process.compiles_us:
-        yield Idea({"compile": True}, None)
+        yield Candidate({"compile": True}, None)

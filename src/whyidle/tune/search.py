@@ -6,10 +6,11 @@ import contextlib
 from statistics import geometric_mean, median
 
 from whyidle.changes import REPLAY, WORKER_OPTIONS
+from whyidle.model.kinds import CPU_CONTENTION, INPUT_BOUND
 from whyidle.model.summary import Finding
 from whyidle.model.tuning import Stage, Tuning
 from whyidle.tune import samples, soundness
-from whyidle.tune.candidates import LEAST_SHARE, Idea, ideas_for, unsharded
+from whyidle.tune.candidates import LEAST_SHARE, Candidate, candidates_for, unsharded
 from whyidle.tune.proof import FEWEST_PAIRS, LEAST_SPEEDUP, SURE_SPEEDUP, USUAL_PAIRS, confirm
 from whyidle.tune.sandbox.scratch import FailedError
 from whyidle.tune.trial import Measured
@@ -52,7 +53,7 @@ class _Search:
         self._sound: list[Measured] = []  # Candidates that passed every check.
         self._forecasts: dict[object, float | None] = {}  # Of each set of changes that was tried.
 
-    def _try(self, stage: Stage, idea: Idea) -> Measured | None:
+    def _try(self, stage: Stage, idea: Candidate) -> Measured | None:
         """One trial, and a baseline after it. Its speed-up is over the baselines on each side."""
         self._forecasts[frozenset(idea.changes.items())] = idea.forecast
         try:
@@ -71,13 +72,13 @@ class _Search:
         return None if trial["rejected"] else measured
 
     def ceiling(self, first: Measured) -> float | None:
-        input_ms = first.seen.steady.phases_ms.get("input", 0.0)
-        if not first.loader_line or not first.seen.matters(input_ms, LEAST_SHARE):
+        input_ms = first.rank.steady.phases_ms.get("input", 0.0)
+        if not first.loader_line or not first.rank.step.matters(input_ms, LEAST_SHARE):
             return None
         if not self._series.has_time_for(3 + 2 * FEWEST_PAIRS):
             return None
-        forecast = 1 / max(1 - first.seen.share(input_ms), 0.01)
-        self._try("ceiling", Idea({REPLAY: True}, forecast))
+        forecast = 1 / max(1 - first.rank.step.share(input_ms), 0.01)
+        self._try("ceiling", Candidate({REPLAY: True}, forecast))
         return self._series.trials[-1]["speedup"]
 
     def _speedup(self, measured: Measured | None) -> float:
@@ -90,7 +91,7 @@ class _Search:
         best, forecast = first, 1.0
         try:
             while True:
-                ideas = ideas_for(best, self._may_alter_numerics)
+                ideas = candidates_for(best, self._may_alter_numerics)
                 least = LEAST_SPEEDUP * (1 if best is first else self._speedup(best))
                 tried = [(idea, self._on_top_of(best, forecast, idea)) for idea in ideas]
                 winners = [
@@ -129,7 +130,7 @@ class _Search:
     def forecast_of(self, measured: Measured) -> float | None:
         return self._forecasts[frozenset(measured.changes.items())]
 
-    def _on_top_of(self, base: Measured, forecast: float, idea: Idea) -> Measured | None:
+    def _on_top_of(self, base: Measured, forecast: float, idea: Candidate) -> Measured | None:
         changes = base.changes | idea.changes
         if changes.get("num_workers") == 0:
             changes = {name: changes[name] for name in changes if name not in WORKER_OPTIONS}
@@ -138,7 +139,7 @@ class _Search:
         is_first = not any(trial["stage"] == "candidate" for trial in self._series.trials)
         if not self._series.has_time_for(2 + 2 * (FEWEST_PAIRS if is_first else USUAL_PAIRS)):
             raise OutOfTimeError
-        idea = Idea(changes, idea.forecast and forecast * idea.forecast)
+        idea = Candidate(changes, idea.forecast and forecast * idea.forecast)
         measured = self._try("candidate", idea)
         # One trial on a noisy machine does not refute a good forecast.
         is_a_surprise = (idea.forecast or 1) >= NOTABLE_FORECAST and not base.changes
@@ -151,17 +152,20 @@ class _Search:
 
 def _still_open(trial: Measured, why_no_workers: str | None) -> list[Finding]:
     """Return its warnings, less advice to undo what was proved or to do what was found unsound."""
-    settled = ("CPU_CONTENTION", "workers") if "num_workers" in trial.changes else None
-    warnings = (each for each in trial.report["findings"] if each["severity"] != "info")
-    left = [each.copy() for each in warnings if (each["kind"], each["cause"]) != settled]
-    for each in left:
-        if why_no_workers and each["kind"] == "INPUT_BOUND":
-            each["fix"] = f"Add no workers until the data set is safe for them: {why_no_workers}."
-    return left
+    still_open = []
+    for finding, fields in zip(trial.findings, trial.report["findings"], strict=True):
+        blames_workers = finding.kind is CPU_CONTENTION and finding.claim.cause == "workers"
+        if finding.severity == "info" or (blames_workers and "num_workers" in trial.changes):
+            continue
+        if why_no_workers and finding.kind is INPUT_BOUND:
+            fix = f"Add no workers until the data set is safe for them: {why_no_workers}."
+            fields = {**fields, "fix": fix}
+        still_open.append(fields)
+    return still_open
 
 
-def _together(ideas: list[Idea]) -> Idea:
+def _together(ideas: list[Candidate]) -> Candidate:
     """The best idea's value stands where several set one thing."""
     changes = {name: value for idea in reversed(ideas) for name, value in idea.changes.items()}
     saved_share = sum(1 - 1 / idea.forecast for idea in ideas if idea.forecast)
-    return Idea(changes, 1 / (1 - saved_share) if 0 < saved_share < 0.95 else None)
+    return Candidate(changes, 1 / (1 - saved_share) if 0 < saved_share < 0.95 else None)

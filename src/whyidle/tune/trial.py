@@ -9,13 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from whyidle.analysis.ranks.selection import select_ranks
+from whyidle.analysis.rank_facts import RankFacts
 from whyidle.changes import Changes
+from whyidle.model.claims import Finding
 from whyidle.model.summary import Report
+from whyidle.pipeline import diagnose_run
 from whyidle.readers.run.folder import read_run
-from whyidle.rules.diagnose import diagnose
-from whyidle.rules.evidence import gather
-from whyidle.rules.finding import Evidence
 from whyidle.tune.sandbox.scratch import (
     Bounds,
     CrashedError,
@@ -39,7 +38,8 @@ class Measured:
     changes: Changes
     step_ms: float
     report: Report
-    seen: Evidence
+    findings: tuple[Finding, ...]
+    rank: RankFacts
     facts: Facts
     batches: Facts  # What arrived from the loader that is tuned, in its first rank's first passes.
     loader_line: str | None  # With an absolute path, as in the facts.
@@ -50,8 +50,8 @@ class Measured:
     @property
     def has_passes(self) -> bool:
         """It went over its data more than once."""
-        loaders = self.seen.stats.process.loaders.values()
-        return sum(loader == self.seen.steady.loader for loader in loaders) > 1
+        loaders = self.rank.stats.process.loaders.values()
+        return sum(loader == self.rank.steady.loader for loader in loaders) > 1
 
     @property
     def sharded(self) -> list[str]:
@@ -89,7 +89,7 @@ class Job:
 
 def _head_start(first: Measured, changes: Changes) -> int:
     """The steps that workers can prepare for during warm-up, which would flatter more of them."""
-    loading = first.seen.causes.loading
+    loading = first.rank.loader_waits
     if loading is None or first.has_passes:
         return 0
     workers = changes.get("num_workers", loading.loader.workers)
@@ -101,17 +101,19 @@ def _measured(ended: Ended, changes: Changes, first: Measured | None) -> Measure
     if ended.returncode:
         raise CrashedError(ended.returncode, ended.output)
     run = read_run(ended.folder)
-    report, seen = diagnose(run), gather(run, select_ranks(run), [])
+    diagnosis = diagnose_run(run)
+    report = diagnosis.report
+    rank = diagnosis.facts.rank
     failed = {hook: why for p in run.processes for hook, why in p.failed_hooks.items()}
     if why := next((why for hook, why in failed.items() if hook.startswith("the trial")), None):
         raise FailedError(f"the change could not be made ({why})")
     if ended.returncode is None and not any(fact["fact"] == "stopped" for fact in ended.facts):
         raise TooSlowError(ended.output)
-    if seen is None:
+    if rank is None:
         verdict = report["verdict"]
         raise FailedError(f"{verdict['headline']} {verdict['evidence']}".rstrip("."), ended.output)
-    steps_ms, loader = seen.steady.step_ms, seen.steady.loader
-    skipped = _head_start(first, changes) - seen.stats.warmup_count if first else 0
+    steps_ms, loader = rank.steady.step_ms, rank.steady.loader
+    skipped = _head_start(first, changes) - rank.stats.warmup_count if first else 0
     line = loader and loader.built_at and ended.shadow.plain(loader.built_at)
     # Once its wait is hidden, a trial's own diagnosis names no loader, or another one.
     changed_line = first.loader_line if first else line
@@ -119,7 +121,8 @@ def _measured(ended: Ended, changes: Changes, first: Measured | None) -> Measure
         changes=changes,
         step_ms=float(steps_ms[min(max(skipped, 0), len(steps_ms) // 2) :].mean()),
         report=_without_the_shadow(report, ended.shadow.root),
-        seen=seen,
+        findings=diagnosis.findings,
+        rank=rank,
         facts=ended.facts,
         batches=[batch for batch in ended.batches if batch["line"] == changed_line],
         loader_line=line or None,

@@ -34,7 +34,7 @@ class TrialLog:
     def begin(self) -> Measured:
         """The job as it is sets the length of later trials, and the budget if none was given."""
         first = self.measure("baseline", {})
-        stats = first.seen.stats
+        stats = first.rank.stats
         stepping_s = stats.edges_unix_s[2] - stats.edges_unix_s[0]
         # A job that ran to its end is next stopped before it, and before its last save.
         self._length = Length(stats.count, 0, SLOWEST_RATIO * max(stepping_s, 1))

@@ -11,7 +11,6 @@ from whyidle.launch.recording import Recording
 from whyidle.launch.samplers.threads import Samplers
 from whyidle.model.live import SPAN_S, View
 from whyidle.model.run import Run
-from whyidle.model.summary import Gap
 from whyidle.readers.run.launchers import launcher_of
 from whyidle.readers.run.tail import Tail
 from whyidle.watch.view import view_of
@@ -51,7 +50,7 @@ class ThisMachine:
             ended_unix_s=now_unix_s,
             gpus=seen.gpus,
             host=seen.host,
-            gaps=[Gap(what=what, why=why) for what, why in seen.gaps],
+            gaps=seen.gaps,
             is_a_machine=True,
         )
         return view_of(run, socket.gethostname(), now_unix_s - self._started_unix_s > SPAN_S, {})

@@ -8,6 +8,7 @@ import time
 
 from whyidle.launch.recording import Recording
 from whyidle.launch.samplers.server import Endpoint, ScrapeError
+from whyidle.model.gaps import GapId
 from whyidle.model.serving import Scrape
 
 
@@ -20,7 +21,9 @@ class Scraper:
         recording.sample(os.getpid(), ["whyidle", "watch"])
         if not endpoint.is_local:
             why = "The server seems to be on another machine, and the readings are this one's."
-            recording.note("gap", what="the server's own GPUs and host", why=why)
+            recording.note(
+                "gap", id=GapId.SERVER_MACHINE.value, what="the server's own GPUs and host", why=why
+            )
         recording.note("scrape", **vars(first))
         self._thread = threading.Thread(target=self._record, args=(first, interval_s), daemon=True)
         self._thread.start()

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Protocol
 
 from whyidle import pipeline
+from whyidle.errors import UnreadableError
 from whyidle.launch.recording import Recording
 from whyidle.launch.samplers.server import Endpoint
-from whyidle.model.charts import Charts
 from whyidle.model.live import View
-from whyidle.model.run import UnreadableError
 from whyidle.model.summary import Report
 from whyidle.readers.run.folder import journals_in
+from whyidle.report.cost import priced
+from whyidle.save_report import save
 from whyidle.watch.machine import ThisMachine
 from whyidle.watch.scraper import Scraper
 from whyidle.watch.window import Follower
@@ -44,13 +45,15 @@ class WatchedRun:
         view = self._final or self._follower.look()
         if view.report["status"] != "running" and not self._final:
             self._final, view.is_at_work = view, False
-            view.report = pipeline.report_on(self._follower.folder, charts=view.charts)
+            diagnosis = pipeline.diagnose_paths(self._follower.folder)
+            view.report = diagnosis.report
+            view.charts = diagnosis.charts()
             view.span_s = None
         return view
 
     def finish(self, price_per_hour: float | None) -> Report:
         report = self._final.report if self._final else pipeline.report_on(self._follower.folder)
-        return pipeline.priced(report, price_per_hour)
+        return priced(report, price_per_hour)
 
 
 def _written_unix_s(run: Path) -> float:
@@ -69,7 +72,7 @@ class WatchedMachine:
         self.machine.stop()
         if self.recording:
             return _saved(self.recording, price_per_hour)
-        return pipeline.priced({**self.look().report, "status": "complete"}, price_per_hour)
+        return priced({**self.look().report, "status": "complete"}, price_per_hour)
 
 
 class WatchedServer:
@@ -94,7 +97,7 @@ class WatchedServer:
 
 def _saved(recording: Recording, price_per_hour: float | None) -> Report:
     recording.finish(0)
-    report = pipeline.report_on(recording.folder, charts=(charts := Charts()))
-    report = pipeline.priced(report, price_per_hour)
-    pipeline.save(report, charts, recording.folder)
+    diagnosis = pipeline.diagnose_paths(recording.folder)
+    report = priced(diagnosis.report, price_per_hour)
+    save(report, diagnosis.charts(), recording.folder)
     return report

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from whyidle.model.charts import Charts
+from whyidle.model.kinds import HANG
 from whyidle.model.live import SPAN_S, LatestReadings, View
 from whyidle.model.run import Run
 from whyidle.model.summary import Report
-from whyidle.pipeline import diagnosed
+from whyidle.pipeline import diagnose_run
 from whyidle.watch.latest_readings import gpu_dial, host_dial, server_dial
 
 # The device's stamps reach the disk up to two seconds late, and NFS adds as much.
@@ -14,9 +15,9 @@ NOTABLE_PAUSE_S, NOTABLE_PAUSE_STEPS = 6, 3
 
 
 def view_of(run: Run, name: str, is_partial: bool, silences_s: dict[str | None, float]) -> View:
-    report = diagnosed(run, charts := Charts())
-    if is_partial:
-        _drop_what_needs_the_whole_run(report)
+    diagnosis = diagnose_run(run, is_partial)
+    report = diagnosis.report
+    charts = diagnosis.charts()
     listed = {(gpu.get("host"), gpu["index"]) for gpu in report["gpus"]}
     nodes: dict[str | None, Run] = {host: run.on(host) for host in run.nodes}
     nodes = nodes or {None: run}
@@ -52,15 +53,8 @@ def _is_serving(server: LatestReadings) -> bool:
 def _is_stepping(run: Run, report: Report, stepless_s: float | None) -> bool:
     """A job that lives counts as working, start-up included, until its steps are seen to stop."""
     is_alive = report["status"] == "running" and not run.is_a_machine
-    hangs = report["verdict"]["kind"] == "HANG"
+    hangs = report["verdict"]["kind"] == HANG.name
     return is_alive and not hangs and stepless_s is None
-
-
-def _drop_what_needs_the_whole_run(report: Report) -> None:
-    report["stages_s"].update({"startup": None, "warmup": None, "compile": None})
-    report["progress"] = None
-    for found in (report["verdict"], *report["findings"]):
-        found["saved_s"] = None
 
 
 def _span_of_readings_s(run: Run) -> float | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 
 from whyidle.journal import Notes
+from whyidle.model.gaps import GapId
+from whyidle.readers.upgrade import read_gap
 
 LONGEST_GAP_S = 5
 _SIGNS_OF_WORK = ("util_pct", "engine_active_pct", "sm_active_pct")
@@ -25,11 +27,11 @@ class Idleness:
         self._job_worked_s = 0.0
 
     def see(self, notes: Notes) -> None:
-        for what, why in ((f["what"], f["why"]) for name, f in notes if name == "gap"):
-            if what == "GPU readings":
-                self.no_gpu = why
-            elif what.startswith("GPU"):
-                self._refused = f"{what} cannot be read"
+        for gap in (read_gap(fields) for name, fields in notes if name == "gap"):
+            if gap.id is GapId.GPU_READINGS:
+                self.no_gpu = gap.why
+            elif gap.id is GapId.GPU_REFUSED:
+                self._refused = f"{gap.what} cannot be read"
         cards = [fields for name, fields in notes if name == "gpu"]
         if not cards:
             return

@@ -7,8 +7,9 @@ import time
 from pathlib import Path
 
 from whyidle.analysis.steps.step_stats import measure_steps
+from whyidle.errors import UnreadableError
 from whyidle.model.live import SPAN_S, View
-from whyidle.model.run import Run, UnreadableError
+from whyidle.model.run import Run
 from whyidle.readers.run.folder import journals_in, read_run
 from whyidle.readers.run.process import ProcessReader
 from whyidle.readers.run.tail import Tail

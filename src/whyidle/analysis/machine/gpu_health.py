@@ -51,6 +51,12 @@ class GpuHealth:
     sm_active_pct: float | None
     link: tuple[float | None, float | None]  # The best PCIe generation and width.
 
+    @property
+    def name(self) -> str:
+        if self.gpu.host:
+            return f"GPU {self.gpu.index} of {self.gpu.host}"
+        return f"GPU {self.gpu.index}"
+
     def highest(self, column: str) -> float | None:
         return max_of(self.gpu.series, column)
 

@@ -19,6 +19,7 @@ PCIE_3_LANE_BYTES_PER_S = 0.985e9
 class Link:
     name: str
     bytes_per_s: float | None
+    is_pcie: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def slowest_link(host_count: int, gpus: list[Gpu]) -> Link | None:
     if not generation or not lanes:
         return None
     rate = lanes * PCIE_3_LANE_BYTES_PER_S * 2.0 ** (generation - 3)
-    return Link(f"PCIe {generation}.0 x{lanes}", rate)
+    return Link(f"PCIe {generation}.0 x{lanes}", rate, is_pcie=True)
 
 
 def measure_clocks(gpu: Gpu, window: Window) -> Clocks | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from statistics import fmean
+
 import numpy as np
 
 from whyidle.analysis.arrays import Window, during, max_of, mean_of
@@ -75,8 +77,9 @@ def readings_of(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
     energy_j = series.column("energy_j")
     # The counter starts again when the driver does.
     used_j = np.maximum(np.diff(energy_j[~np.isnan(energy_j)]), 0)
-    readings = GpuReadings(
+    return GpuReadings(
         index=gpu.index,
+        host=gpu.host,
         uuid=gpu.uuid,
         name=gpu.name,
         used_by_job=used,
@@ -98,7 +101,17 @@ def readings_of(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
         tensor_active_pct_mean=mean_of(series, "tensor_active_pct", active),
         dram_active_pct_mean=mean_of(series, "dram_active_pct", active),
     )
-    return {**readings, "host": gpu.host} if gpu.host else readings
+
+
+def steady_util_pct(gpus: list[GpuReadings]) -> float | None:
+    """Return the mean of the job's cards or, where those are unknown, the busiest that it saw."""
+    utils_pct = [gpu["steady_util_pct_mean"] for gpu in gpus]
+    known_pct = [util_pct for util_pct in utils_pct if util_pct is not None]
+    if not known_pct:
+        return None
+    if gpus[0]["used_by_job"]:
+        return fmean(known_pct)
+    return max(known_pct)
 
 
 def host_readings(series: Series, steady: Window) -> HostReadings:

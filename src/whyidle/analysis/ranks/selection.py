@@ -34,7 +34,10 @@ class RankSelection:
 
 
 def select_ranks(run: Run) -> RankSelection:
-    everyone = [stats for process in run.processes if (stats := measure_steps(process))]
+    # A lone process is the one to be judged, so its steps need not be measured twice.
+    is_alone = sum(process.has_marks for process in run.processes) == 1
+    measured = (measure_steps(process, keep_samples=is_alone) for process in run.processes)
+    everyone = [stats for stats in measured if stats]
     attempts, rank_stats = find_attempts(run.processes), _worth_reporting(everyone)
     by_process = {id(stats.process): stats for stats in rank_stats}
     stepped = [

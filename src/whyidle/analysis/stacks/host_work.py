@@ -33,6 +33,13 @@ class HostWork:
     in_a_module: bool = False
 
     @property
+    def public_cause(self) -> str:
+        """Return the cause as the summary names it."""
+        if self.cause == classify.BATCHES:
+            return "user_code"
+        return self.cause
+
+    @property
     def ms(self) -> float:
         return sum(self.phases_ms.values())
 

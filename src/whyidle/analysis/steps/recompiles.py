@@ -30,6 +30,11 @@ class Shapes:
     new_steps: int  # Steady steps that met a new shape.
     extra_ms: float | None  # How much longer the model takes in those, per steady step.
 
+    @property
+    def are_varied(self) -> bool:
+        """Return whether there are more than those of training, its last batch and validation."""
+        return self.count > 3
+
 
 def _steps_at(table: StepTable, times_us: list[int]) -> Ints:
     edges_us = table.timeline.host_us[table.steps.edges]

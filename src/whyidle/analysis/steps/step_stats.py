@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from whyidle.analysis.causes import Causes, find_causes, with_hand_made_batches
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps, align_steps
 from whyidle.analysis.steps.boundaries import BY_HAND, find_steps
+from whyidle.analysis.steps.sampled_steps import (
+    SampledSteps,
+    count_as_input,
+    find_hand_made_batches,
+    sample_steps,
+)
 from whyidle.analysis.steps.steady_state import SteadyState, measure_steady
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds, find_step_ends
 from whyidle.analysis.steps.step_table import StepTable
@@ -31,12 +36,14 @@ class StepStats:
     work_outside_steps_s: float  # Loading and model calls before the first step or after the last.
     steady: SteadyState | None
     rounds: AlignedSteps | None
-    causes: Causes | None  # Known whenever `steady` is, unless the process is packed.
+    sampled: SampledSteps | None  # It is large, so it is kept only where it is asked for.
 
 
-def with_causes(stats: StepStats) -> StepStats:
-    packed = stats.process
-    return (measure_steps(packed.unpacked()) or stats) if packed.unpack else stats
+def with_samples(stats: StepStats) -> StepStats:
+    """Return the same steps with `sampled` set, if they have a steady state."""
+    if stats.sampled or stats.steady is None:
+        return stats
+    return measure_steps(stats.process.unpacked(), keep_samples=True) or stats
 
 
 def trainer_of(process: Process) -> tuple[Timeline, StepEnds]:
@@ -62,8 +69,8 @@ def _step_table(process: Process, timeline: Timeline, turns: StepEnds) -> StepTa
     return StepTable(process, timeline, turns, steps, validation) if len(steps) else None
 
 
-def measure_steps(given: Process) -> StepStats | None:
-    """None if the process took no step."""
+def measure_steps(given: Process, keep_samples: bool = False) -> StepStats | None:
+    """Return None if the process took no step."""
     if isinstance(given.digest, StepStats):
         return given.digest
     process = given.unpacked(with_causes=False)
@@ -79,12 +86,18 @@ def measure_steps(given: Process) -> StepStats | None:
     fed_by_a_thread = any(other.about(marks.INPUT).any() for other, _ in others)
     outside = timeline.activity != marks.OTHER
     outside[edges[0] : edges[-1]] = False
-    steady = causes = None
+    steady = None
+    sampled = None
     if table.steady_us:
         steady = measure_steady(table, process, fed_by_a_thread)
-    if steady and not given.unpack:
-        causes = find_causes(table, process, steady)
-        steady = with_hand_made_batches(steady, causes)
+    # With no DataLoader to time, only the samples can tell input from other host work.
+    if steady and not given.unpack and (keep_samples or steady.loader is None):
+        sampled = sample_steps(table, process)
+        batches = find_hand_made_batches(steady, sampled)
+        if batches:
+            steady = count_as_input(steady, batches)
+    if not keep_samples:
+        sampled = None
     return StepStats(
         process=given,
         count=len(steps) + timeline.trimmed.steps,
@@ -104,7 +117,7 @@ def measure_steps(given: Process) -> StepStats | None:
         work_outside_steps_s=float(table.duration_us[outside].sum() / 1e6),
         steady=steady,
         rounds=align_steps(table, process) if process.world_size else None,
-        causes=causes,
+        sampled=sampled,
     )
 
 

@@ -24,8 +24,8 @@ from whyidle.analysis.traces.totals import (
     TracedSyncs,
     TraceTotals,
 )
+from whyidle.model.gaps import Gap, GapId
 from whyidle.model.run import Floats, Mask
-from whyidle.model.summary import Gap
 from whyidle.model.trace import KERNEL, Card, Trace
 
 MOST_DEVICES = 64
@@ -38,7 +38,9 @@ def measure_trace(trace: Trace) -> TraceTotals:
     indices, gaps = np.unique(trace.work.device).tolist(), list(trace.gaps)
     if len(indices) > MOST_DEVICES:
         why = f"Only the first {MOST_DEVICES} of a process are read."
-        gaps.append(Gap(what=f"{len(indices) - MOST_DEVICES:,} more devices", why=why))
+        gaps.append(
+            Gap(GapId.MORE_DEVICES, what=f"{len(indices) - MOST_DEVICES:,} more devices", why=why)
+        )
     return TraceTotals(
         origin_us=trace.origin_us,
         end_us=trace.origin_us

@@ -8,9 +8,12 @@ from whyidle.analysis.traces.blame import Blame
 from whyidle.analysis.traces.idle import NOT_THE_JOBS
 from whyidle.analysis.traces.intervals import Intervals
 from whyidle.analysis.traces.kernels import KernelStats
+from whyidle.model.gaps import Gap
 from whyidle.model.run import Floats, Ints
-from whyidle.model.summary import Gap
 from whyidle.model.trace import Card
+
+# The causes of idle time that make up Bucket.HOST_WORK.
+HOST_WORK_CAUSES = ("python", "checkpoint", "logging", "gc", "allocator")
 
 
 @dataclass(frozen=True)

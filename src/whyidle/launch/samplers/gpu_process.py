@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 from whyidle.journal import Notes, is_still_open
 from whyidle.launch.command import own_python
+from whyidle.model.gaps import no_gpu_readings
 
 _NO_MORE = b"null\n"
 
@@ -44,7 +45,7 @@ def sample_gpus_apart(with_programs: bool) -> Iterator[Notes]:
                     return
                 with contextlib.suppress(BrokenPipeError):
                     os.write(requests, b"\n")
-        yield [("gap", {"what": "GPU readings", "why": "The process that calls NVML crashed."})]
+        yield [no_gpu_readings("The process that calls NVML crashed.").as_note()]
     finally:
         for end in _still_ours(pipes):
             os.close(end)
@@ -76,7 +77,7 @@ def _answer(with_programs: bool, requests: queue.SimpleQueue[str]) -> None:
             requests.get()
         print(json.dumps(None), flush=True)
     except Exception as error:  # noqa: BLE001  (Such as a missing package.)
-        gap = {"what": "GPU readings", "why": f"{type(error).__name__}: {error}"}
-        print(json.dumps([("gap", gap)]), json.dumps(None), sep="\n", flush=True)
+        gap = no_gpu_readings(f"{type(error).__name__}: {error}")
+        print(json.dumps([gap.as_note()]), json.dumps(None), sep="\n", flush=True)
     finally:
         os._exit(0)

@@ -11,6 +11,7 @@ import pynvml
 
 from whyidle.journal import Notes
 from whyidle.launch.samplers.gpu_activity import Activity
+from whyidle.model.gaps import Gap, GapId, no_gpu_readings
 
 _P2P_OVER_NVLINK = 2
 _PERMANENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
@@ -130,15 +131,16 @@ def sample_gpus(with_programs: bool) -> Iterator[Notes]:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        yield [_gap("GPU readings", f"No NVIDIA driver answered: {error}.")]
+        yield [no_gpu_readings(f"No NVIDIA driver answered: {error}.").as_note()]
         return
     cards: list[Card] = []
-    notes = [] if count else [_gap("GPU readings", "The driver lists no GPU.")]
+    notes = [] if count else [no_gpu_readings("The driver lists no GPU.").as_note()]
     for index in range(count):
         try:
             cards.append(Card(index))
         except pynvml.NVMLError as error:
-            notes.append(_gap(f"GPU {index}", f"The driver refused it: {error}."))
+            why = f"The driver refused it: {error}."
+            notes.append(Gap(GapId.GPU_REFUSED, f"GPU {index}", why).as_note())
     if (driver := or_none(pynvml.nvmlSystemGetDriverVersion)) is not None:
         notes.append(("conditions", {"found": {"driver": driver}}))
     for card in cards:
@@ -160,7 +162,3 @@ def _program(pid: int) -> str:
         return f"{psutil.Process(pid).name()} {pid}"
     except psutil.Error:
         return f"pid {pid}"
-
-
-def _gap(what: str, why: str) -> tuple[str, dict[str, Any]]:
-    return "gap", {"what": what, "why": why}

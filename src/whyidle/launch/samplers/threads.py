@@ -9,12 +9,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from whyidle.journal import Notes
+from whyidle.model.gaps import Gap, GapId
 
 # Short jobs need enough samples, and long ones small files.
 EARLY_PERIOD_S = 0.2
 LATE_PERIOD_S = 1.0
 EARLY_FOR_S = 60
 STUCK_SAMPLER_S = 0.5
+
+_SAMPLED = {
+    GapId.GPU_READINGS: "GPU readings",
+    GapId.HOST_READINGS: "host readings",
+    GapId.CONDITIONS: "the run's conditions",
+}
 
 Source = Callable[[], Iterator[Notes]]
 
@@ -26,13 +33,13 @@ class Samplers:
         self._threads: list[threading.Thread] = []
 
     def follow_a_job(self, pid: int, tasks: Path, command: list[str]) -> None:
-        self._start("GPU readings", lambda: _gpus(with_programs=False))
-        self._start("host readings", lambda: _host((pid, tasks)))
-        self._start("the run's conditions", lambda: _conditions(command))
+        self._start(GapId.GPU_READINGS, lambda: _gpus(with_programs=False))
+        self._start(GapId.HOST_READINGS, lambda: _host((pid, tasks)))
+        self._start(GapId.CONDITIONS, lambda: _conditions(command))
 
     def follow_the_machine(self) -> None:
-        self._start("GPU readings", lambda: _gpus(with_programs=True))
-        self._start("host readings", lambda: _host(None))
+        self._start(GapId.GPU_READINGS, lambda: _gpus(with_programs=True))
+        self._start(GapId.HOST_READINGS, lambda: _host(None))
 
     def stop(self) -> None:
         self._stopping.set()
@@ -40,18 +47,19 @@ class Samplers:
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _start(self, what: str, source: Source) -> None:
-        thread = threading.Thread(target=self._guard, args=(what, source), daemon=True)
+    def _start(self, sampled: GapId, source: Source) -> None:
+        thread = threading.Thread(target=self._guard, args=(sampled, source), daemon=True)
         thread.start()
         self._threads.append(thread)
 
-    def _guard(self, what: str, source: Source) -> None:
+    def _guard(self, sampled: GapId, source: Source) -> None:
         # Under whyidle.start(), signals belong to the job's threads.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._record(source)
         except Exception as error:  # noqa: BLE001  (No traceback of ours in the job's output.)
-            self._write([("gap", {"what": what, "why": f"{type(error).__name__}: {error}"})])
+            gap = Gap(sampled, _SAMPLED[sampled], f"{type(error).__name__}: {error}")
+            self._write([gap.as_note()])
 
     def _record(self, source: Source) -> None:
         started_s, period_s = time.monotonic(), EARLY_PERIOD_S

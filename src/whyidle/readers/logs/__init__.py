@@ -6,8 +6,8 @@ import csv
 import re
 from collections.abc import Callable
 
+from whyidle.errors import UnreadableError
 from whyidle.model.log import Layout, Log
-from whyidle.model.run import UnreadableError
 from whyidle.readers.logs import dcgm_exporter, dmon, smi_csv, smi_tables, vmstat
 from whyidle.readers.stream import Source
 

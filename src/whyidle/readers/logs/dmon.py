@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from whyidle.errors import UnreadableError
 from whyidle.model.log import Layout, Log
-from whyidle.model.run import UnreadableError
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.fields import DCGM, DMON, Field
 from whyidle.readers.logs.rows import Readings

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from whyidle.model.gaps import Gap, GapId
 from whyidle.model.run import Floats, Ints, Series
-from whyidle.model.summary import Gap
 from whyidle.readers.logs.fields import COUNT
 from whyidle.units import count
 
@@ -31,6 +31,7 @@ def count_gpus(rows: Series, names: Ints, header_rows: list[int]) -> tuple[int, 
     if found == 1 and basis:
         return 1, None
     return found, Gap(
+        GapId.GPU_OF_ROW,
         what=f"which GPU each row is of (read as {count(found, 'GPU')}; see --gpus)",
         why="The log has no index column. "
         + (f"Going by {basis}, the rows take turns. " if basis else "")

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from whyidle.errors import UnreadableError
+from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import Log
-from whyidle.model.run import Floats, Gpu, Ints, Series, UnreadableError
-from whyidle.model.summary import Gap
+from whyidle.model.run import Floats, Gpu, Ints, Series
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.cells import DAY_S, is_blank, quantity, time_s
 from whyidle.readers.logs.fields import Field
@@ -140,4 +141,4 @@ def skipped(lines: list[int]) -> list[Gap]:
     if not lines:
         return []
     why = f"Such a line is cut short or does not fit the columns. The first is line {lines[0]:,}."
-    return [Gap(what=count(len(lines), "unreadable line"), why=why)]
+    return [Gap(GapId.UNREADABLE_LINES, what=count(len(lines), "unreadable line"), why=why)]

@@ -8,9 +8,9 @@ import re
 
 import numpy as np
 
+from whyidle.errors import UnreadableError
+from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import Layout, Log
-from whyidle.model.run import UnreadableError
-from whyidle.model.summary import Gap
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.cells import is_blank, quantity, time_s
 from whyidle.readers.logs.fields import Field, query_field
@@ -134,7 +134,7 @@ def _from_shares(log: Log) -> Gap | None:
     for column in columns:
         column *= 100
     why = "All of its values are fractions up to 1, so 0.95 is taken for 95%."
-    return Gap(what="utilization's unit (read as shares of 1)", why=why)
+    return Gap(GapId.UTILIZATION_UNIT, what="utilization's unit (read as shares of 1)", why=why)
 
 
 def _lost_its_unit(cell: str, cell_above: str) -> bool:

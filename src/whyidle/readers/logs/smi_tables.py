@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
+from whyidle.errors import UnreadableError
 from whyidle.model.log import Layout, Log
-from whyidle.model.run import UnreadableError
 from whyidle.model.summary import Topology
 from whyidle.readers.logs.fields import QUERY, Field
 from whyidle.readers.logs.rows import Readings

@@ -6,8 +6,9 @@ import re
 
 import numpy as np
 
+from whyidle.errors import UnreadableError
 from whyidle.model.log import Layout, Log
-from whyidle.model.run import Series, UnreadableError
+from whyidle.model.run import Series
 from whyidle.readers.logs.cells import time_s
 from whyidle.readers.logs.dmon import words_of
 from whyidle.readers.logs.rows import past_midnight, skipped

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from whyidle import journal
+from whyidle.errors import UnreadableError
 from whyidle.journal import marks
-from whyidle.model.run import Ints, Series, Stamps, Timeline, Trimmed, UnreadableError
+from whyidle.model.run import Ints, Series, Stamps, Timeline, Trimmed
 
 BYTES_AT_ONCE = 1 << 17  # Decoding has a cost for each call, and needs memory for each row.
 MARK_COLUMNS = {journal.STAMPS: 0, journal.SAMPLES: 1, journal.FETCHES: 1}

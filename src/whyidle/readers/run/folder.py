@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 import socket
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from whyidle import journal
-from whyidle.model.run import Node, Run, UnreadableError
-from whyidle.model.summary import Gap
+from whyidle.errors import UnreadableError
+from whyidle.model.gaps import Gap, GapId
+from whyidle.model.run import Node, Run
 from whyidle.readers.run.blocks import Contents
 from whyidle.readers.run.launchers import Launcher, launcher_of, nodes_of, read_launcher
 from whyidle.readers.run.many_ranks import Digest, read_each, read_processes
@@ -36,7 +40,7 @@ def read_run(
 
     def note_damage(path: Path) -> None:
         why = f"{path.name} is damaged; what was intact was read."
-        run.gaps.append(Gap(what="part of the run", why=why))
+        run.gaps.append(Gap(GapId.DAMAGED_JOURNAL, what="part of the run", why=why))
 
     # One journal may be in several folders. The longest copy is read.
     paths = sorted(held or (p for folder in folders for p in journals_in(folder)), key=_size)
@@ -60,16 +64,24 @@ def read_run(
     if headers:
         run.name, run.cwd = headers[0]["name"], headers[0]["cwd"]
         run.hang_after_s = headers[0].get("hang_after_s", run.hang_after_s)
+        _identify(run, min(headers, key=lambda header: header["unix_s"]))
     run.conditions = next((its.conditions for its in launchers if its.conditions), {})
     run.scrapes = next((its.scrapes for its in launchers if its.scrapes), [])
     run.is_a_machine = any(its.is_a_machine for its in launchers)
-    gaps = dict.fromkeys(gap for launcher in launchers for gap in launcher.gaps)
-    run.gaps += [Gap(what=what, why=why) for what, why in gaps]
+    run.gaps += dict.fromkeys(gap for launcher in launchers for gap in launcher.gaps)
     nodes = nodes_of(launchers, run.processes)
     vars(run).update(vars(next(iter(nodes.values()), Node())))
     run.nodes = nodes if len(nodes) > 1 else {}
     _settle_status(run, launchers, folders)
     return run
+
+
+def _identify(run: Run, header: dict[str, Any]) -> None:
+    """Say which run this is, from its first launcher's header. A copy gets the same id."""
+    launch = json.dumps([header["host"], header["pid"], header["unix_s"]])
+    run.id = hashlib.sha256(launch.encode()).hexdigest()[:16]
+    run.user = header.get("user")
+    run.scheduler_id = header.get("scheduler_id") or header.get("allocation")
 
 
 def _refuse_separate_runs(launchers: dict[Path, Launcher]) -> None:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from whyidle.model.gaps import Gap, GapId
 from whyidle.model.run import Gpu, Node, Process, Series
 from whyidle.model.serving import Scrape
 from whyidle.readers.run.blocks import Contents, read_journal, series_of
+from whyidle.readers.upgrade import read_gap
 from whyidle.units import count
 
 
@@ -16,7 +18,7 @@ from whyidle.units import count
 class Launcher:
     header: dict[str, Any]
     ending: dict[str, Any]
-    gaps: list[tuple[str, str]]
+    gaps: list[Gap]
     gpus: list[Gpu]
     host: Series | None
     conditions: dict[str, str]
@@ -34,7 +36,7 @@ def launcher_of(contents: Contents, written_unix_s: float) -> Launcher:
     return Launcher(
         header=contents.last("header"),
         ending=contents.last("exit"),
-        gaps=[(note["what"], note["why"]) for note in contents.all("gap")] + _missed(contents),
+        gaps=[read_gap(note) for note in contents.all("gap")] + _missed(contents),
         scrapes=_scrapes(contents),
         gpus=_gpus(contents),
         host=series_of(contents.all("host")),
@@ -56,10 +58,10 @@ def _scrapes(contents: Contents) -> list[Scrape]:
     return scrapes
 
 
-def _missed(contents: Contents) -> list[tuple[str, str]]:
+def _missed(contents: Contents) -> list[Gap]:
     missed = len(contents.all("scrape_failed"))
     why = "The server did not answer. Its counters bridge the gap; its gauges do not."
-    return [(count(missed, "failed scrape"), why)] if missed else []
+    return [Gap(GapId.FAILED_SCRAPES, count(missed, "failed scrape"), why)] if missed else []
 
 
 def _gpus(contents: Contents) -> list[Gpu]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from whyidle.model.summary import Gap
+from whyidle.model.gaps import Gap, GapId
 from whyidle.model.trace import COPY, KERNEL, MEMSET, Card, DeviceEvents, Events, Trace
 from whyidle.readers.stream import Source
 from whyidle.readers.traces.columns import Numbering, Table, origin_of
@@ -122,7 +122,7 @@ def read_kineto(source: Source) -> Trace:
         trace.gaps.append(source.truncation())
     if lost := stream.damaged_count + sum(table.dropped for table in each):
         why = f"In {name}, they are not valid JSON or have impossible times. The rest was read."
-        trace.gaps.append(Gap(what=count(lost, "damaged event"), why=why))
+        trace.gaps.append(Gap(GapId.DAMAGED_EVENTS, what=count(lost, "damaged event"), why=why))
     return trace
 
 

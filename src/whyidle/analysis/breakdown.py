@@ -1,0 +1,152 @@
+"""A step's lost time by bucket. A run and a trace meet here, before any threshold or sentence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.traces.totals import HOST_WORK_CAUSES, DeviceTotals, HostTotals
+from whyidle.analysis.traces.trace_facts import TraceFacts
+from whyidle.model.claims import Baseline, Basis, Bucket, Source
+
+# The profiler slows the host, and so adds to each of these.
+_INFLATED = (Bucket.INPUT, Bucket.SYNC, Bucket.LAUNCHES, Bucket.HOST_WORK)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Time that the device waits, in each `baseline`."""
+
+    bucket: Bucket
+    ms: float
+    baseline: Baseline
+    measured_on: RankFacts | DeviceTotals | HostTotals
+    basis: Basis = Basis.MEASURED
+    ms_per_traced_us: float = 0.0  # Turns any of a trace's totals into the unit of `ms`.
+    is_scaled: bool = False  # From a trace's profiled steps to the run's own.
+
+    @property
+    def source(self) -> Source:
+        if isinstance(self.measured_on, RankFacts):
+            return Source.RUN
+        return Source.TRACE
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """The losses of a job. Given a run and a trace, a bucket has the run's and then the trace's."""
+
+    losses: tuple[Loss, ...]
+
+    def of(self, bucket: Bucket) -> list[Loss]:
+        return [loss for loss in self.losses if loss.bucket is bucket]
+
+
+def break_down(
+    rank: RankFacts | None, group: RankGroup | None, trace: TraceFacts | None
+) -> Breakdown:
+    losses: list[Loss] = []
+    if rank:
+        losses += _run_losses(rank, group)
+    if trace and trace.device and trace.defect is None:
+        traced = _device_losses(trace.device, trace.baseline)
+        if rank and trace.baseline.is_a_step:
+            traced = _scaled_to_the_run(traced, trace.device, rank)
+        losses += traced
+    # Of the host alone, a run knows more than its trace.
+    if trace and trace.host and trace.defect is None and rank is None:
+        losses += _host_losses(trace.host)
+    return Breakdown(tuple(losses))
+
+
+def _run_losses(rank: RankFacts, group: RankGroup | None) -> Iterator[Loss]:
+    # A collection that falls in a fetch is not the loader's doing.
+    collections = (work for work in rank.host_work if work.cause == "gc")
+    gc_ms = sum(work.phases_ms.get("input", 0.0) for work in collections)
+    sync_ms = sum(sync.idle_ms for sync in rank.sync_costs if not sync.is_a_copy)
+    yield Loss(Bucket.INPUT, rank.phase_ms("input") - gc_ms, rank.step, rank)
+    yield Loss(Bucket.H2D, rank.phase_ms("h2d"), rank.step, rank)
+    yield Loss(Bucket.SYNC, sync_ms, rank.step, rank)
+    if rank.steady.model_ms:  # Otherwise the residual holds the model too.
+        yield Loss(
+            Bucket.HOST_WORK, rank.phase_ms("residual") - rank.request_wait_ms, rank.step, rank
+        )
+    if rank.overlap and not rank.driver_says_busy:
+        yield Loss(Bucket.LAUNCHES, rank.overlap.starved_ms, rank.step, rank, Basis.ESTIMATED)
+    # Time spent waiting for an unseen rank would pass for communication.
+    if group and group.comparison and not group.unseen_ranks:
+        yield Loss(Bucket.COLLECTIVE, group.comparison.communication_ms, rank.step, rank)
+    recompiles = rank.recompiles
+    if recompiles and recompiles.all_steps_ms:
+        # Dynamo gives up after a few recompiles, so all of them may lie in the warm-up.
+        any_step = Baseline(
+            ms=recompiles.all_steps_ms / recompiles.all_steps,
+            total_s=recompiles.all_steps_ms / 1000,
+            rank=rank.step.rank,
+        )
+        yield Loss(Bucket.COMPILING, recompiles.total_ms / recompiles.all_steps, any_step, rank)
+
+
+def _device_losses(device: DeviceTotals, baseline: Baseline) -> list[Loss]:
+    idle_us = device.idle_us
+    totals_us = {
+        Bucket.INPUT: idle_us["input"],
+        Bucket.H2D: device.exposed_upload_us + device.blocking_copies.idle_us,
+        Bucket.SYNC: device.syncs.idle_us + device.awaited_download_us,
+        Bucket.HOST_WORK: sum(idle_us[cause] for cause in HOST_WORK_CAUSES),
+        Bucket.LAUNCHES: idle_us["launching"],
+        Bucket.COLLECTIVE: device.exposed_communication_us + idle_us["collective"],
+        Bucket.COMPILING: idle_us["compiling"],
+        Bucket.OTHER_GPU: idle_us["other_gpu"],
+    }
+    ms_per_us = baseline.ms / device.judged_us
+    losses = []
+    for bucket, total_us in totals_us.items():
+        basis = Basis.MEASURED
+        if bucket is Bucket.LAUNCHES:  # Most of a launch's cost can be the profiler's own.
+            basis = Basis.BOUNDED
+        losses.append(Loss(bucket, total_us * ms_per_us, baseline, device, basis, ms_per_us))
+    return losses
+
+
+def _scaled_to_the_run(losses: list[Loss], device: DeviceTotals, rank: RankFacts) -> list[Loss]:
+    """Shrink a trace's losses to the idle time that the run's unprofiled steps have room for.
+
+    Kernels take as long with the profiler as without it, so the rest of the run's step is all
+    the idle time that there is.
+    """
+    step_count = len(device.steps.step_us)
+    busy_ms = device.busy_us / 1000 / step_count
+    traced_idle_ms = device.window_us / 1000 / step_count - busy_ms
+    idle_ms = max(rank.step.ms - busy_ms, 0)
+    idle_scale = min(idle_ms / max(traced_idle_ms, 1e-6), 1)
+    scaled = []
+    for loss in losses:
+        if loss.bucket in _INFLATED:
+            scale = idle_scale
+            basis = Basis.ESTIMATED
+        else:  # It keeps its share of the step.
+            scale = rank.step.ms / loss.baseline.ms
+            basis = loss.basis
+        scaled.append(
+            replace(
+                loss,
+                ms=loss.ms * scale,
+                baseline=rank.step,
+                basis=basis,
+                ms_per_traced_us=loss.ms_per_traced_us * scale,
+                is_scaled=True,
+            )
+        )
+    return scaled
+
+
+def _host_losses(host: HostTotals) -> Iterator[Loss]:
+    steps = host.steps
+    if steps.step_us.sum() > 0:
+        ms_per_us = 1 / 1000 / steps.count
+        baseline = Baseline(float(steps.step_us.sum()) * ms_per_us)
+        input_ms = steps.phases_us.get("input", 0) * ms_per_us
+        yield Loss(Bucket.INPUT, input_ms, baseline, host, ms_per_traced_us=ms_per_us)

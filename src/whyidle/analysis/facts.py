@@ -1,0 +1,193 @@
+"""Facts: every measurement of one job, each made on first use. It is the only input of a rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+from whyidle.analysis.arrays import Window, during
+from whyidle.analysis.breakdown import Breakdown, break_down
+from whyidle.analysis.machine import readings
+from whyidle.analysis.machine.gpu_health import GpuHealth, measure_health
+from whyidle.analysis.machine.links import Link, slowest_link
+from whyidle.analysis.machine.log_facts import LogFacts, measure_logs
+from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.ranks.selection import RankSelection, select_ranks
+from whyidle.analysis.serving.serving_facts import ServingFacts, measure_serving
+from whyidle.analysis.sources import Sources
+from whyidle.analysis.steps.step_stats import StepStats, with_samples
+from whyidle.analysis.traces.trace_facts import TraceFacts, measure_traces
+from whyidle.model.kinds import Workload
+from whyidle.model.log import Log
+from whyidle.model.run import Run
+from whyidle.model.summary import GpuReadings
+
+T = TypeVar("T")
+
+MIN_TIMED_STEPS = 3
+# With this share of the steps on other threads, their work would pass for one thread's residual.
+OTHER_THREADS_SHARE = 0.25
+
+
+class Facts:
+    """The measurements of a job. One that its sources cannot give is None, or empty."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.run = sources.job_run
+        self._measured: dict[Callable[[Facts], Any], Any] = {}
+        self._ranks: dict[int, RankFacts] = {}
+
+    def of(self, measure: Callable[[Facts], T]) -> T:
+        """Run a topic's own measurement on first use, and keep its result."""
+        if measure not in self._measured:
+            self._measured[measure] = measure(self)
+        return cast(T, self._measured[measure])
+
+    @cached_property
+    def workload(self) -> Workload:
+        if self.serving is None:
+            return Workload.STEPS
+        if self.serving.is_in_process:
+            return Workload.GENERATION
+        return Workload.SERVER
+
+    @cached_property
+    def breakdown(self) -> Breakdown:
+        return break_down(self.rank, self.group, self.trace)
+
+    # Of a run.
+
+    @cached_property
+    def selection(self) -> RankSelection:
+        return select_ranks(self.run or Run())
+
+    @property
+    def group(self) -> RankGroup | None:
+        return self.selection.group
+
+    @cached_property
+    def stats(self) -> StepStats | None:
+        """Return the steps of the process that sets the pace, however few they are."""
+        pace_setter = self.selection.pace_setter
+        return pace_setter and with_samples(pace_setter)
+
+    @property
+    def has_too_few_steps(self) -> bool:
+        if self.stats is None or self.stats.steady is None:
+            return True
+        return len(self.stats.steady.step_ms) < MIN_TIMED_STEPS
+
+    @property
+    def is_split_over_threads(self) -> bool:
+        if self.stats is None:
+            return False
+        return self.stats.steps_on_other_threads >= self.stats.count * OTHER_THREADS_SHARE
+
+    @cached_property
+    def rank(self) -> RankFacts | None:
+        """Return the rank that sets the pace, if its steps can be judged."""
+        if self.stats is None or self.has_too_few_steps or self.is_split_over_threads:
+            return None
+        return self._rank_facts(self.stats)
+
+    def rank_in_row(self, row: int) -> RankFacts:
+        """Return one of the compared ranks. Its journal is read in full on first use."""
+        assert self.group
+        stats = self.group.rank_stats[row]
+        if self.rank and stats is self.selection.pace_setter:
+            return self.rank
+        if row not in self._ranks:
+            self._ranks[row] = self._rank_facts(with_samples(stats))
+        return self._ranks[row]
+
+    def _rank_facts(self, stats: StepStats) -> RankFacts:
+        assert self.run and stats.steady and stats.sampled
+        host = stats.process.host
+        return RankFacts(
+            node=self.run.on(host),
+            stats=stats,
+            steady=stats.steady,
+            sampled=stats.sampled,
+            gpus=[gpu for gpu in self.gpus if gpu["host"] in (None, host)],
+            ranks_on_node=sum(other.process.host == host for other in self.selection.rank_stats),
+            stands_for_all=self.selection.stands_for_all(stats),
+        )
+
+    @cached_property
+    def node(self) -> Run | None:
+        """Return the run as the pace setter's node saw it."""
+        if self.run and self.stats:
+            return self.run.on(self.stats.process.host)
+        return self.run
+
+    @cached_property
+    def steady_windows(self) -> dict[str, Window]:
+        """Return each host's steady state, on its own clock."""
+        return {
+            stats.process.host: stats.edges_unix_s[1:]
+            for stats in (*self.selection.rank_stats, self.stats)
+            if stats and stats.steady
+        }
+
+    @cached_property
+    def gpus(self) -> list[GpuReadings]:
+        """Return the readings of the job's GPUs, on every node."""
+        if self.run is None:
+            return []
+        return readings.all_gpu_readings(self.run, self.steady_windows)
+
+    @cached_property
+    def gpu_healths(self) -> list[GpuHealth]:
+        """Return how each GPU that the job used fared in its node's steady state."""
+        if self.run is None:
+            return []
+        used = {gpu["uuid"] for gpu in self.gpus if gpu["used_by_job"]}
+        healths = []
+        for host, window in self.steady_windows.items():
+            for gpu in self.run.on(host).gpus:
+                in_steady_state = during(gpu.series, window)
+                if gpu.uuid not in used or in_steady_state is None:
+                    continue
+                if self.run.nodes:
+                    gpu = replace(gpu, host=host)
+                healths.append(measure_health(gpu, in_steady_state))
+        return healths
+
+    @cached_property
+    def link(self) -> Link | None:
+        """Return the slowest link between the ranks' GPUs."""
+        if self.run is None or self.group is None:
+            return None
+        processes = self.group.attempt.processes
+        gpus = []
+        for process in processes:
+            gpus += readings.gpus_of(self.run.nodes.get(process.host, self.run), process)
+        return slowest_link(len({process.host for process in processes}), gpus)
+
+    # Of other sources.
+
+    @cached_property
+    def trace(self) -> TraceFacts | None:
+        if not self.sources.traces:
+            return None
+        return measure_traces(self.sources.traces)
+
+    @cached_property
+    def log(self) -> LogFacts | None:
+        """Return what the logs show. A machine that was watched with no job is one more log."""
+        logs = list(self.sources.logs)
+        machine = self.sources.watched_machine
+        if machine:
+            log = Log("a machine's readings", machine.gpus, host=machine.host, gaps=machine.gaps)
+            logs.insert(0, log)
+        if not logs:
+            return None
+        return measure_logs(logs)
+
+    @cached_property
+    def serving(self) -> ServingFacts | None:
+        return measure_serving(self.sources, self.stats)

@@ -1,0 +1,123 @@
+"""What GPU and host logs show together: each GPU's health, and which GPUs were in use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from whyidle.analysis.arrays import Window, mean_of
+from whyidle.analysis.machine.gpu_health import GpuHealth, active_stretch, measure_health
+from whyidle.model.gaps import Gap
+from whyidle.model.log import Log
+from whyidle.model.run import Gpu, Series
+from whyidle.model.summary import Topology
+
+# A card with a desktop on it reads this much, and holds this much memory, with no job.
+UNUSED_PCT = 1
+UNUSED_MEMORY_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class LogFacts:
+    """The logs of one job."""
+
+    healths: list[GpuHealth]  # Of every GPU, over its active stretch.
+    used: list[GpuHealth]
+    unused: list[GpuHealth]
+    window: Window  # In which the used GPUs were active.
+    hosts: list[Series]  # Only the first is judged.
+    topology: Topology | None
+    gaps: list[Gap]
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [health.gpu for health in self.healths]
+
+    @property
+    def host(self) -> Series | None:
+        return next(iter(self.hosts), None)
+
+    @property
+    def measured(self) -> list[GpuHealth]:
+        """Return the used GPUs whose utilization is known."""
+        return [health for health in self.used if health.util_pct is not None]
+
+    @property
+    def lacks_utilization(self) -> bool:
+        return all(health.util_pct is None for health in self.healths)
+
+    @property
+    def reading_count(self) -> int:
+        return max((len(gpu.series.unix_s) for gpu in self.gpus), default=0)
+
+    @property
+    def duration_s(self) -> float | None:
+        return max(filter(None, map(_duration_s, self.gpus)), default=None)
+
+
+def measure_logs(logs: list[Log]) -> LogFacts:
+    healths = [measure_health(gpu, active_stretch(gpu.series)) for gpu in _join_gpus(logs)]
+    used = [health for health in healths if not _is_unused(health)]
+    return LogFacts(
+        healths=healths,
+        used=used,
+        unused=[health for health in healths if _is_unused(health)],
+        window=_active_window(used),
+        hosts=[log.host for log in logs if log.host],
+        topology=next((log.topology for log in logs if log.topology), None),
+        gaps=[gap for log in logs for gap in log.gaps],
+    )
+
+
+def _join_gpus(logs: list[Log]) -> list[Gpu]:
+    """Return one series for each card, though its snapshots may lie in a file each."""
+    parts_by_card: dict[tuple[object, ...], list[Gpu]] = {}
+    for number, log in enumerate(logs):
+        for gpu in log.gpus:
+            key: tuple[object, ...] = (log.format, gpu.host, gpu.index, gpu.uuid)
+            if not gpu.uuid and len(gpu.series.unix_s) != 1:
+                key += (number,)  # Nothing says that another file is of the same card.
+            parts_by_card.setdefault(key, []).append(replace(gpu, host=gpu.host or log.name))
+    gpus = [replace(parts[0], series=_concatenate(parts)) for parts in parts_by_card.values()]
+    if len({gpu.index for gpu in gpus}) == len(gpus):  # The index alone tells them apart.
+        return [replace(gpu, host=None) for gpu in gpus]
+    return gpus
+
+
+def _concatenate(parts: list[Gpu]) -> Series:
+    names = dict.fromkeys(name for gpu in parts for name in gpu.series.columns)
+    return Series(
+        np.concatenate([gpu.series.unix_s for gpu in parts]),
+        {name: np.concatenate([gpu.series.column(name) for gpu in parts]) for name in names},
+    )
+
+
+def _duration_s(gpu: Gpu) -> float | None:
+    """Return the time that the readings cover. Each stands for the time up to the next."""
+    times_s = gpu.series.unix_s[~np.isnan(gpu.series.unix_s)]
+    if len(times_s) < 2:
+        return None
+    return float(np.ptp(times_s) * len(times_s) / (len(times_s) - 1))
+
+
+def _is_unused(health: GpuHealth) -> bool:
+    if health.util_pct is None or health.idle_share < 1:
+        return False
+    used_bytes = health.highest("memory_used_bytes")
+    total_bytes = health.highest("memory_total_bytes")
+    if used_bytes and total_bytes and used_bytes > UNUSED_MEMORY_SHARE * total_bytes:
+        return False
+    overall_pct = mean_of(health.gpu.series, "util_pct")
+    if overall_pct is None:  # Under MIG, the engine's activity stands in.
+        overall_pct = health.util_pct
+    return overall_pct <= UNUSED_PCT
+
+
+def _active_window(used: list[GpuHealth]) -> Window:
+    stretches_s = [health.gpu.series.unix_s[active_stretch(health.gpu.series)] for health in used]
+    times_s = np.concatenate([[], *stretches_s])
+    times_s = times_s[~np.isnan(times_s)]
+    if not len(times_s):
+        return None
+    return float(times_s.min()), float(times_s.max())

@@ -1,0 +1,39 @@
+"""Everything that was read about one job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from whyidle.analysis.traces.totals import TraceTotals
+from whyidle.model.gaps import Gap
+from whyidle.model.log import Log, TraceMLSummary
+from whyidle.model.run import Run
+from whyidle.model.serving import ServerFile
+from whyidle.model.summary import Input
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A run and the files beside it. Any of them may be absent."""
+
+    run: Run | None = None
+    traces: list[TraceTotals] = field(default_factory=list)  # Each is reduced as it is read.
+    logs: list[Log] = field(default_factory=list)
+    servers: list[ServerFile] = field(default_factory=list)
+    traceml: TraceMLSummary | None = None
+    inputs: list[Input] = field(default_factory=list)  # The name and format of each file.
+    gaps: list[Gap] = field(default_factory=list)  # About files that could not be read.
+    is_partial: bool = False  # A live view holds only the run's last minutes.
+
+    @property
+    def job_run(self) -> Run | None:
+        """Return the run, unless it is of a machine that was watched with no job."""
+        if self.run and not self.run.is_a_machine:
+            return self.run
+        return None
+
+    @property
+    def watched_machine(self) -> Run | None:
+        if self.run and self.run.is_a_machine:
+            return self.run
+        return None

@@ -1,0 +1,50 @@
+"""Joins a process's step table with its stack samples. Causes and lines are measured on this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from whyidle.analysis.stacks.classify import BATCHES
+from whyidle.analysis.stacks.host_work import HostWork, find_host_work
+from whyidle.analysis.stacks.request_waits import RequestWaits, find_request_waits
+from whyidle.analysis.stacks.samples import StackSamples
+from whyidle.analysis.steps.device_idle import DeviceIdle
+from whyidle.analysis.steps.steady_state import SteadyState
+from whyidle.analysis.steps.step_table import StepTable
+from whyidle.model.run import Process
+
+
+@dataclass(frozen=True)
+class SampledSteps:
+    """One process's steps, the device's idle time in them, and what the host was doing."""
+
+    table: StepTable
+    idle: DeviceIdle
+    samples: StackSamples
+    request_waits: RequestWaits
+    host_work: list[HostWork]
+
+
+def sample_steps(table: StepTable, process: Process) -> SampledSteps:
+    idle = DeviceIdle(table)
+    samples = StackSamples(table, idle)
+    request_waits = find_request_waits(table, samples, process)
+    host_work = find_host_work(table, idle, samples, process, request_waits.samples)
+    return SampledSteps(table, idle, samples, request_waits, host_work)
+
+
+def find_hand_made_batches(steady: SteadyState, sampled: SampledSteps) -> HostWork | None:
+    """Return the code that feeds the model, in a job that has no DataLoader."""
+    if steady.loader:
+        return None
+    return next((work for work in sampled.host_work if work.cause == BATCHES), None)
+
+
+def count_as_input(steady: SteadyState, work: HostWork) -> SteadyState:
+    """Return the figures with this work's sampled time moved into the input phase."""
+    phases_ms = dict(steady.phases_ms)
+    for phase, time_ms in work.phases_ms.items():
+        moved_ms = min(time_ms, phases_ms[phase])
+        phases_ms[phase] -= moved_ms
+        phases_ms["input"] = phases_ms.get("input", 0.0) + moved_ms
+    return replace(steady, phases_ms=phases_ms, host_input_ms=steady.host_input_ms + work.host_ms)

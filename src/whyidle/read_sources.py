@@ -1,0 +1,159 @@
+"""Reads the paths that a user gives for one job into Sources."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from whyidle import journal
+from whyidle.analysis.sources import Sources
+from whyidle.analysis.steps.step_stats import measure_steps
+from whyidle.analysis.traces.totals import TraceTotals
+from whyidle.errors import UnreadableError
+from whyidle.model.gaps import Gap, GapId
+from whyidle.model.log import Layout, Log, TraceMLSummary
+from whyidle.model.run import Run
+from whyidle.model.serving import ServerFile
+from whyidle.model.summary import SUMMARY_JSON, Input, Report
+from whyidle.readers.run.folder import journals_in, read_run
+from whyidle.readers.stream import Progress
+from whyidle.units import count
+
+MAX_LISTED_REFUSALS = 5
+
+
+def read_sources(
+    paths: Sequence[Path], layout: Layout, progress: Progress | None
+) -> Sources | Report:
+    """Return what the paths hold. A stored summary, given alone, is returned as it is."""
+    try:
+        run_folders = [path for path in paths if journals_in(path)]
+        files = _Files(layout, progress)
+        for path in paths:
+            if path not in run_folders:
+                files.add(_summary_or_itself(path), may_be_a_summary=len(paths) == 1)
+        run = None
+        if run_folders:
+            run = read_run_folders(run_folders)
+        for folder in run_folders:
+            # A trace of --profile that cannot be read must not cost the run its report.
+            files.add_readable(list((folder / journal.TRACES).glob("*.json")))
+    except OSError as error:
+        raise UnreadableError(f"{error.filename or paths[0]}: {error.strerror}") from None
+    return files.summary or files.sources(run)
+
+
+def read_run_folders(folders: list[Path]) -> Run:
+    return read_run(*folders, digest=measure_steps)
+
+
+class _Files:
+    """Collects the files that other tools wrote, each read once."""
+
+    def __init__(self, layout: Layout, progress: Progress | None) -> None:
+        self.summary: Report | None = None
+        self._layout = layout
+        self._progress = progress
+        self._traceml: TraceMLSummary | None = None
+        self._traces: list[TraceTotals] = []
+        self._logs: list[Log] = []
+        self._servers: list[ServerFile] = []
+        self._inputs: list[Input] = []
+        self._gaps: list[Gap] = []
+        self._read: set[Path] = set()
+
+    def sources(self, run: Run | None) -> Sources:
+        return Sources(
+            run, self._traces, self._logs, self._servers, self._traceml, self._inputs, self._gaps
+        )
+
+    def add(self, path: Path, may_be_a_summary: bool) -> None:
+        if not path.is_dir():
+            self._add_file(path, may_be_a_summary)
+            return
+        files = [file for file in path.iterdir() if file.is_file() and file.name[0] != "."]
+        refusals = self.add_readable(files)
+        if len(refusals) == len(files):
+            message = f"{path}: not a run folder, and holds no trace or log"
+            if refusals:
+                message += f" ({refusals[0]})"
+            raise UnreadableError(message)
+
+    def add_readable(self, files: list[Path]) -> list[str]:
+        """Add those that can be read, and return why each of the others cannot."""
+        refusals = []
+        for file in sorted(files, key=_natural_order):
+            try:
+                self._add_file(file, may_be_a_summary=False)
+            except UnreadableError as error:
+                refusals.append(file.name + str(error).removeprefix(str(file)))
+        if refusals:
+            why = "; ".join(refusals[:MAX_LISTED_REFUSALS])
+            self._gaps.append(
+                Gap(GapId.UNREAD_FILES, count(len(refusals), "unread file"), f"{why}.")
+            )
+        return refusals
+
+    def _add_file(self, path: Path, may_be_a_summary: bool) -> None:
+        # Only now, so that the report on a plain run does not pay for every reader.
+        from whyidle.analysis.traces.measure import measure_trace
+        from whyidle.readers.formats import Traces, read_file
+
+        if path.resolve() in self._read:
+            return
+        self._read.add(path.resolve())
+        contents = read_file(path, self._layout, self._progress)
+        if isinstance(contents, Traces):
+            self._traces += map(measure_trace, contents.traces)
+        elif isinstance(contents, Log):
+            contents.name = path.name
+            self._logs.append(contents)
+        elif isinstance(contents, ServerFile):
+            self._servers.append(contents)
+        elif not may_be_a_summary:
+            raise UnreadableError(f"{path}: a summary cannot be merged; give its run folder")
+        elif isinstance(contents, TraceMLSummary):
+            self._traceml = contents
+        else:
+            self.summary = contents
+            return
+        self._inputs.append(Input(name=path.name, format=contents.format))
+
+
+def _natural_order(file: Path) -> str:
+    """Return a key that sorts rank2 before rank10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(30), file.name)
+
+
+def _summary_or_itself(path: Path) -> Path:
+    """Return the summary in a run folder whose recordings are gone, or else the path."""
+    if not path.is_dir():
+        return path
+    if (path / SUMMARY_JSON).exists():
+        return path / SUMMARY_JSON
+    refuse_a_folder_of_runs(path)
+    return path
+
+
+def refuse_a_folder_of_runs(path: Path) -> None:
+    runs = [child for child in path.glob("*") if journals_in(child)]
+    if runs:
+        newest = max(runs, key=lambda run: run.stat().st_mtime)
+        raise UnreadableError(f"{path}: a folder of runs; name one, such as {newest}")
+
+
+def runs_in(paths: list[Path]) -> list[Path]:
+    """Return the paths with each folder of runs replaced by its runs, and no run twice."""
+    found = []
+    for path in paths:
+        if _is_a_run(path) or not path.is_dir():
+            found.append(path)
+        else:
+            found += sorted(filter(_is_a_run, path.glob("*"))) or [path]
+    return list({path.resolve(): path for path in found}.values())
+
+
+def _is_a_run(path: Path) -> bool:
+    return bool(journals_in(path)) or os.path.exists(path / SUMMARY_JSON)

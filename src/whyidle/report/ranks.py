@@ -1,0 +1,134 @@
+"""The summary's `ranks` and `distributed`."""
+
+from __future__ import annotations
+
+from whyidle.analysis.facts import Facts
+from whyidle.analysis.machine import readings
+from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.steps.step_stats import StepStats
+from whyidle.analysis.traces.ranks import TracedRanks, pace_setter, working_devices
+from whyidle.analysis.traces.totals import TraceTotals
+from whyidle.analysis.traces.trace_facts import TraceFacts
+from whyidle.model.run import Run
+from whyidle.model.summary import Distributed, Rank, Steps
+from whyidle.report.steps import recorded_steps, traced_steps
+
+
+def ranks(facts: Facts) -> list[Rank]:
+    if facts.run and facts.stats:
+        return _recorded_ranks(facts, facts.run, facts.stats)
+    if facts.trace:
+        traces = facts.trace.traces
+        return [_traced_rank(row, trace, facts.trace.compared) for row, trace in enumerate(traces)]
+    return []
+
+
+def _rank(number: int, host: str, gpu: int | None, steps: Steps) -> Rank:
+    return Rank(
+        rank=number,
+        host=host,
+        gpu=gpu,
+        own_ms=None,
+        waiting_ms=None,
+        communication_ms=None,
+        input_elements=None,
+        steps=steps,
+    )
+
+
+def _recorded_ranks(facts: Facts, run: Run, judged: StepStats) -> list[Rank]:
+    group = facts.group
+    rows = {}
+    if group and group.comparison:
+        rows = {id(stats): row for row, stats in enumerate(group.rank_stats)}
+    sees_all_ranks = bool(group and not group.unseen_ranks)
+    summaries = []
+    for stats in facts.selection.rank_stats:
+        process = stats.process
+        cards = readings.gpus_of(run.nodes.get(process.host, run), process)
+        gpu = next((card.index for card in cards), None)
+        steps = recorded_steps(stats)
+        if stats is facts.selection.pace_setter:  # In a large run, only it is read in full.
+            steps = recorded_steps(judged)
+        rank = _rank(process.rank or 0, process.host, gpu, steps)
+        if group and id(stats) in rows:
+            rank = _with_comparison(rank, group, rows[id(stats)], sees_all_ranks)
+        summaries.append(rank)
+    return summaries
+
+
+def _with_comparison(rank: Rank, group: RankGroup, row: int, sees_all_ranks: bool) -> Rank:
+    comparison = group.comparison
+    assert comparison
+    rank = {
+        **rank,
+        "own_ms": float(comparison.own_ms[row].mean()),
+        "input_elements": float(comparison.input_elements[row].mean()) or None,
+    }
+    if not sees_all_ranks:  # Waiting for an unseen rank would pass for communication.
+        return rank
+    waiting_ms = float(comparison.waiting_ms[row])
+    return {**rank, "waiting_ms": waiting_ms, "communication_ms": comparison.communication_ms}
+
+
+def _traced_rank(position: int, trace: TraceTotals, compared: TracedRanks | None) -> Rank:
+    number = trace.rank
+    if number is None:
+        number = position
+    host = "unknown"  # A trace's header may have it, but reports get shared.
+    if trace.host_alone:
+        return _rank(number, host, None, traced_steps(trace.host_alone.steps, "host"))
+    device = pace_setter(working_devices(trace), None)
+    rank = _rank(number, host, device.index, traced_steps(device.steps, "device"))
+    if compared is None:
+        return rank
+    for each, own_us in zip(compared.devices, compared.own_us, strict=True):
+        if each is device:
+            exposed_ms = rank["steps"]["phases_ms"]["collective"] or 0
+            behind_us = compared.own_us.max(axis=0) - own_us
+            waiting_ms = min(float(behind_us.mean() / 1000), exposed_ms)
+            return {
+                **rank,
+                "own_ms": float(own_us.mean() / 1000),
+                "waiting_ms": waiting_ms,
+                "communication_ms": exposed_ms - waiting_ms,
+            }
+    return rank
+
+
+def distributed(facts: Facts) -> Distributed | None:
+    if facts.group:
+        return _of_a_run(facts, facts.group)
+    if facts.trace and facts.trace.world_size > 1 and not facts.stats:
+        return _of_traces(facts.trace)
+    return None
+
+
+def _of_a_run(facts: Facts, group: RankGroup) -> Distributed:
+    comparison = group.comparison
+    link = facts.link
+    return Distributed(
+        world_size=group.attempt.world_size,
+        hosts=len({process.host for process in group.attempt.processes}),
+        missing_ranks=group.attempt.missing_ranks,
+        restarts=sum(attempt.failed for attempt in facts.selection.attempts[:-1]),
+        compared_steps=(comparison and comparison.step_count) or 0,
+        collectives_per_step=comparison.calls if comparison else None,
+        bytes_per_step=(comparison and comparison.size_bytes) or None,
+        link=link.name if link else None,
+        link_bytes_per_s=link.bytes_per_s if link else None,
+    )
+
+
+def _of_traces(trace: TraceFacts) -> Distributed:
+    return Distributed(
+        world_size=trace.world_size,
+        hosts=1,
+        missing_ranks=trace.missing_ranks,
+        restarts=0,
+        compared_steps=(trace.compared and trace.compared.step_count) or 0,
+        collectives_per_step=None,
+        bytes_per_step=None,
+        link=None,
+        link_bytes_per_s=None,
+    )

@@ -1,0 +1,1 @@
+"""Findings about a host that leaves its GPU without work: by syncs, copies or slow launches."""

@@ -1,0 +1,1 @@
+"""Findings about waiting for data."""

@@ -1,0 +1,213 @@
+"""Explains a wait for a DataLoader whose inside was recorded: making, hand-off or start-up."""
+
+from __future__ import annotations
+
+from whyidle.analysis.loader.waits import LoaderWaits
+from whyidle.analysis.rank_facts import RankFacts
+from whyidle.model.claims import Fix, Gain, Limit
+from whyidle.rules.explanation import Explanation
+from whyidle.rules.forecast import cold_start_ms, most_gain_ms
+from whyidle.rules.input import workers
+from whyidle.rules.wording import at, line_of, place, sentence
+from whyidle.units import count, milliseconds, number
+
+# Doing without workers is advised only if it saves this share of the step.
+NO_WORKERS_SHARE = 0.30
+DEEP_PREFETCH = 8
+
+LESS_WORK = {
+    "storage": "read less, or from faster storage: a local copy, or shards in place of small files",
+    "preprocessing": "do less work per sample: decode and resize once, or augment on the GPU",
+    "collate": "make collate_fn cheaper: work on whole tensors, and not sample by sample",
+}
+NATURES = {
+    "storage": "blocked on a disk or network",
+    "preprocessing": "CPU work",
+    "collate": "in collate_fn",
+}
+_STAGE_NAMES = {"storage": "Reading", "preprocessing": "Preprocessing", "collate": "Collating"}
+_FEWER_OBJECTS = Fix(
+    "Return a few large tensors in a small dtype, such as uint8. Arrays, lists and other "
+    "objects are pickled, and each tensor is handed over on its own."
+)
+
+
+def explain_wait(rank: RankFacts, waits: LoaderWaits, name: str, wait_ms: float) -> Explanation:
+    """Explain one of `waits.waits_ms`, of which `wait_ms` is lost."""
+    explainers = {"making": _making, "handoff": _handoff, "worker_startup": _worker_startup}
+    return explainers.get(name, _sampling)(rank, waits, wait_ms)
+
+
+def _worker_startup(rank: RankFacts, waits: LoaderWaits, wait_ms: float) -> Explanation:
+    loader = waits.loader
+    pass_ms = waits.waits_ms["worker_startup"] / waits.batches_per_step * waits.batches_per_pass
+    fix = Fix(f"DataLoader(persistent_workers=True){at(loader.line)}", {"persistent_workers": True})
+    if loader.persistent:
+        fix = Fix("Make passes longer, or the data set's __iter__ and first read cheaper.")
+    return Explanation(
+        f"Starting and stopping {count(loader.workers, 'worker')} takes {milliseconds(pass_ms)} "
+        f"for each pass of {waits.batches_per_pass:,.0f} batches.",
+        (fix,),
+        "worker_startup",
+        loader.line,
+        # After each fork, the trainer also copies the pages that it writes.
+        Gain(wait_ms + cold_start_ms(rank, wait_ms), frees_the_loader=True),
+    )
+
+
+def _sampling(rank: RankFacts, waits: LoaderWaits, wait_ms: float) -> Explanation:
+    spot = waits.sampling_spot
+    batch_ms = waits.waits_ms["sampling"] / waits.batches_per_step
+    return Explanation(
+        f"{place(spot, 'Choosing samples')} takes {milliseconds(batch_ms)} a batch in the trainer "
+        "itself, where workers cannot help.",
+        (
+            Fix(
+                "Make the sampler cheaper: work out the order once an epoch, with array operations."
+            ),
+        ),
+        "preprocessing",
+        line_of(spot) or waits.loader.line,
+        _gain_until_workers_limit(rank, waits, wait_ms),
+    )
+
+
+def _gain_until_workers_limit(rank: RankFacts, waits: LoaderWaits, saved_ms: float) -> Gain:
+    """Cap a gain in the trainer at the workers' pace, since they lose the time that it saves."""
+    room_ms = max(rank.step.ms - waits.step_ms, 0)
+    return Gain(min(saved_ms + cold_start_ms(rank, saved_ms), room_ms), frees_the_loader=True)
+
+
+def _handoff(rank: RankFacts, waits: LoaderWaits, wait_ms: float) -> Explanation:
+    loader = waits.loader
+    batch_ms = waits.waits_ms["handoff"] / waits.batches_per_step
+    if not loader.workers:
+        doing = "Pinning"
+    elif loader.pins:
+        doing = "Receiving and pinning"
+    else:
+        doing = "Receiving"
+    evidence = (
+        f"{doing} a finished batch takes {milliseconds(batch_ms)}; "
+        f"making it takes {milliseconds(waits.cost.ms)}."
+    )
+    fixes: tuple[Fix, ...] = (_FEWER_OBJECTS,)
+    if loader.workers and batch_ms < 2 * workers.USUAL_HANDOFF_MS:
+        saved_ms = wait_ms - waits.batches_per_step * waits.cost.ms
+        if rank.step.matters(saved_ms, NO_WORKERS_SHARE):
+            text = f"DataLoader(num_workers=0){at(loader.line)}, or use larger batches."
+            fixes = (Fix(text, {"num_workers": 0}),)
+            gain = Gain(saved_ms, frees_the_loader=True)
+            return Explanation(evidence, fixes, "handoff", loader.line, gain)
+        fixes = (Fix("Even a tiny batch costs about that much, so use larger ones."), *fixes)
+    if loader.workers:
+        unusual_ms = waits.batches_per_step * (batch_ms - workers.USUAL_HANDOFF_MS)
+        wait_ms = max(min(wait_ms, unusual_ms), 0) + _freeing_ms(rank, waits)
+    gain = _gain_until_workers_limit(rank, waits, wait_ms)
+    return Explanation(evidence, fixes, "handoff", loader.line, gain)
+
+
+def _freeing_ms(rank: RankFacts, waits: LoaderWaits) -> float:
+    """Return the time that the loop's own line takes to unmap the last batch."""
+    on_the_line = (w for w in rank.host_work if w.spot and w.spot.where == waits.loader.where)
+    return sum(work.ms for work in on_the_line if work.cause != "gc")
+
+
+def _making(rank: RankFacts, waits: LoaderWaits, wait_ms: float) -> Explanation:
+    cost = waits.cost
+    stage = max(cost.stages_ms, key=cost.stages_ms.__getitem__)
+    plan = workers.plan_workers(rank, waits)
+    limit: Limit | None = None
+    if not plan.workers and not workers.keep_up_on_average(rank, waits):
+        limit = "storage"
+        if cost.is_mostly_cpu:
+            limit = "cores"
+    return Explanation(
+        _making_evidence(rank, waits, stage),
+        _making_fixes(rank, waits, stage, plan),
+        stage,
+        line_of(cost.spots[stage]) or waits.loader.line,
+        _making_gain(rank, waits, stage, plan, wait_ms),
+        limit,
+    )
+
+
+def _making_gain(
+    rank: RankFacts, waits: LoaderWaits, stage: str, plan: workers.WorkerPlan, wait_ms: float
+) -> Gain:
+    """Return the gain of the better of two cures: dropping this stage's work, or more workers."""
+    step_ms = rank.step.ms
+    cost = waits.cost
+    stage_ms = cost.stages_ms[stage]
+    producers = waits.loader.workers or int(rank.stats.fed_by_a_thread)
+    most_ms = None
+    if producers:
+        without_stage_ms = waits.batches_per_step * (cost.ms - stage_ms) / producers
+    else:
+        host_ms = waits.batches_per_step * stage_ms * (1 + cost.queue_ms / max(cost.ms, 1e-6))
+        without_stage_ms = step_ms - host_ms - cold_start_ms(rank, host_ms)
+        most_ms = most_gain_ms(rank, rank.steady.host_input_ms)
+    least_ms = None
+    if plan.workers:
+        least_ms = step_ms - plan.step_ms
+    fed_ms = workers.fed_step_ms(rank, waits) + waits.waits_ms["making"] - wait_ms
+    best_step_ms = max(min(without_stage_ms, plan.step_ms), fed_ms)
+    return Gain(step_ms - best_step_ms, least_ms, most_ms, frees_the_loader=True)
+
+
+def _making_evidence(rank: RankFacts, waits: LoaderWaits, stage: str) -> str:
+    cost = waits.cost
+    spot = cost.spots[stage]
+    stage_ms = cost.stages_ms[stage]
+    named_ms = stage_ms
+    subject = place(spot, _STAGE_NAMES[stage])
+    if spot and spot.share < 0.5:
+        subject = f"{_STAGE_NAMES[stage]}, led by {subject},"
+    elif spot:
+        named_ms *= spot.share
+        if spot.called_from:
+            subject += f", called from {spot.called_from},"
+    evidence = (
+        f"{subject} takes {number(named_ms)} of the {milliseconds(cost.ms)} that a batch costs. "
+        f"It is {NATURES[stage]}, and {_workers_and_cores(rank, waits, stage)}."
+    )
+    if spot and spot.where and spot.line_share < 0.6 * spot.share:
+        evidence += f" That line alone takes {milliseconds(stage_ms * spot.line_share)}."
+    return evidence
+
+
+def _workers_and_cores(rank: RankFacts, waits: LoaderWaits, stage: str) -> str:
+    worker_count = waits.loader.workers
+    if not worker_count:
+        return "the DataLoader has no workers"
+    if rank.cores is None or stage == "storage":
+        return f"the DataLoader has {count(worker_count, 'worker')}"
+    cores = f"{rank.cores.per_rank:.3g} cores"
+    if rank.cores.per_rank == 1:
+        cores = "1 core"
+    if worker_count == 1:
+        return f"1 worker shares {cores} with the trainer"
+    return f"{count(worker_count, 'worker')} share {cores} with the trainer"
+
+
+def _making_fixes(
+    rank: RankFacts, waits: LoaderWaits, stage: str, plan: workers.WorkerPlan
+) -> tuple[Fix, ...]:
+    less_work = LESS_WORK[stage]
+    if plan.workers:
+        more_workers = workers.more_workers(rank, waits, plan.workers)
+        if plan.keeps_up:
+            return (more_workers,)
+        speedup = rank.step.ms / plan.step_ms
+        return Fix(f"{sentence(less_work)} Or fill the cores, for {speedup:.1f}x:"), more_workers
+    if workers.keep_up_on_average(rank, waits):
+        text = (
+            "The workers keep up on average, but not at the start of a pass or after a slow "
+            f"sample. Raise prefetch_factor, make passes longer, or {less_work}."
+        )
+        if (waits.loader.prefetch or 2) < DEEP_PREFETCH:
+            return (Fix(text, {"prefetch_factor": DEEP_PREFETCH}),)
+        return (Fix(text),)
+    if stage == "storage":
+        return (Fix(sentence(less_work)),)
+    return (Fix(f"The cores are full, so {less_work}."),)

@@ -1,0 +1,1 @@
+"""Findings about the machine: its GPUs, cores, memory and disks."""

@@ -1,0 +1,253 @@
+"""INCOMPLETE_DATA: too little to judge. Each case says what is missing, and how to get it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from whyidle.analysis.arrays import FEWEST_SAMPLES
+from whyidle.analysis.facts import Facts
+from whyidle.analysis.machine.log_facts import LogFacts
+from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.steps.step_stats import StepStats
+from whyidle.analysis.traces.totals import DeviceTotals, HostTotals, TraceTotals
+from whyidle.analysis.traces.trace_facts import Defect
+from whyidle.model.claims import Claim, Fix, Source
+from whyidle.model.kinds import INCOMPLETE_DATA, WAITING_FOR_REQUESTS, Role
+from whyidle.model.run import Run
+from whyidle.rules.earlier import Earlier
+from whyidle.rules.wording import LOG_FOR_LONGER, PROFILE_AGAIN, WHY_UNRECORDED, of_the_step
+from whyidle.units import count, microseconds, ranks
+
+# With this much of the step in collectives that cannot be split, "healthy" would be a guess.
+MIN_UNJUDGED_SHARE = 0.20
+
+_RECORD_ALL = "Copy or record all of it."
+
+
+def _incomplete(headline: str, evidence: str, fix: str) -> Claim:
+    return Claim(INCOMPLETE_DATA, headline, evidence, (Fix(fix),))
+
+
+def in_the_run(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise INCOMPLETE_DATA for a run whose steps are too few, or cannot be judged."""
+    if facts.run is None or facts.serving:
+        return
+    if facts.stats is None:
+        yield _no_step(facts.run)
+    elif facts.has_too_few_steps:
+        yield _too_few_steps(facts.stats)
+    elif facts.rank is None:
+        yield _incomplete(
+            "several threads take steps.",
+            "Only the busiest one is timed, so the others' work looks like its residual.",
+            "Run the steps on one thread, or one process each, to get a verdict.",
+        )
+    elif earlier.has_a_cause or earlier.has(WAITING_FOR_REQUESTS):
+        return
+    elif not facts.rank.steady.model_ms:
+        yield _incomplete(
+            "the model's work was not seen.",
+            "The steps hold no module call, backward pass or weight update.",
+            'Wrap the model\'s work in whyidle.span("forward").',
+        )
+    elif facts.group:
+        yield from _unsplit_collectives(facts.rank, facts.group)
+
+
+def _no_step(run: Run) -> Claim:
+    if run.status == "running":
+        return _incomplete(
+            "no step yet.", "The job is still starting up.", "Ask again once it is training."
+        )
+    if run.status != "complete":
+        return _incomplete(
+            "the job ended before its first step.",
+            "No weight update, batch or model call was seen to finish.",
+            "See the job's own output for why it ended, then run it again.",
+        )
+    if run.processes:
+        return _incomplete(
+            "no step was found.",
+            "The job imported torch, but no weight update, batch or model call was seen.",
+            "Call whyidle.step() once in each turn of the loop.",
+        )
+    return _incomplete(
+        "no process reported.",
+        "The job may not have imported torch. Or its Python missed the probe: it is older than "
+        "3.10, ran with -I, -E or -S, had PYTHONPATH replaced, or is in a container or on "
+        "another machine.",
+        "Put `whyidle run` right in front of the Python that trains, or call whyidle.start() "
+        "in the job.",
+    )
+
+
+def _too_few_steps(stats: StepStats) -> Claim:
+    timed_count = 0
+    if stats.steady:
+        timed_count = len(stats.steady.step_ms)
+    return _incomplete(
+        "too few steps to judge.",
+        f"The job took {count(stats.count, 'step')}; {timed_count} could be timed after warm-up.",
+        "Let it run for 10 steps or more. If it did, mark each with whyidle.step().",
+    )
+
+
+def _unsplit_collectives(rank: RankFacts, group: RankGroup) -> Iterator[Claim]:
+    """Abstain when much of the step is in collectives, and that may or may not be waiting."""
+    collective_ms = rank.phase_ms("collective")
+    if not rank.step.matters(collective_ms, MIN_UNJUDGED_SHARE):
+        return
+    evidence = f"Rank {rank.process.rank} spends {of_the_step(rank, collective_ms)} in collectives."
+    if group.differs_by_design:
+        yield _incomplete(
+            "the ranks do different work, as a pipeline's stages do.",
+            f"{evidence} Stages wait for each other by design, so none is called a straggler.",
+            "Compare the stages' phases under `ranks` in the summary, and even them out.",
+        )
+    elif group.unseen_ranks:
+        yield _incomplete(
+            f"the others may be waiting for {ranks(group.unseen_ranks)}.",
+            f"{evidence} Without all ranks, waiting cannot be told from communication.",
+            "Run whyidle on every node, and give `whyidle report` all their folders.",
+        )
+    elif group.comparison is None:
+        yield _incomplete(
+            "the ranks' steps do not line up.",
+            evidence,
+            "Let the job run for longer, or call whyidle.step() once a step on every rank.",
+        )
+
+
+def in_the_requests(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise INCOMPLETE_DATA for inference of which no rule had anything to say."""
+    serving = facts.serving
+    if serving is None:
+        return
+    applicable = (each for each in earlier.findings if facts.workload in each.kind.workloads)
+    if any(finding.claim.source is serving.source for finding in applicable):
+        return
+    figures = serving.figures
+    if figures["generated_tokens"] or figures["requests"] or figures["concurrency"]:
+        claim = _incomplete(
+            "the server had requests, but their time cannot be split.",
+            "Too few finished, or no time to a first token was recorded for them.",
+            "Watch for longer, with requests that stream their answers.",
+        )
+    else:
+        claim = _incomplete(
+            "no request was finished.",
+            "The server's counters did not move. An idle server has no fault to find.",
+            "Watch it while it has a load.",
+        )
+    yield replace(claim, source=serving.source)
+
+
+def in_the_trace(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise INCOMPLETE_DATA for a trace that is damaged, too short or without the GPU's work."""
+    trace = facts.trace
+    if trace is None:
+        return
+    if trace.device and trace.defect:
+        claim = _defective(trace.judged, trace.device, trace.defect)
+    elif trace.host and trace.defect:
+        claim = _kernels_unrecorded(trace.judged, trace.host)
+    elif trace.host and not earlier.has_role(Source.TRACE, Role.CAUSE):
+        claim = _no_gpu_activity(trace.judged)
+    else:
+        return
+    yield replace(claim, source=Source.TRACE)
+
+
+def _defective(trace: TraceTotals, device: DeviceTotals, defect: Defect) -> Claim:
+    if defect is Defect.CUT_SHORT:
+        return _incomplete(
+            "the trace is cut short.",
+            f"It holds the GPU's work for {microseconds(device.span_us)} of "
+            f"{microseconds(trace.end_us - trace.origin_us)}, and no whole step.",
+            _RECORD_ALL,
+        )
+    if defect is Defect.MOSTLY_UNRECORDED:
+        share = device.idle_us["unrecorded"] / device.window_us
+        return _incomplete(
+            f"{share:.0%} of the trace is more likely missing data than idle time.",
+            WHY_UNRECORDED,
+            "Record again without CUDA graphs, or for fewer steps. `whyidle run` times graphs too.",
+        )
+    if defect is Defect.MOSTLY_STARTUP:
+        return _incomplete(
+            "the trace is nearly all start-up.",
+            f"Set-up and the first use of kernels take {microseconds(device.startup_us)}. "
+            f"Only {microseconds(device.window_us)} follows.",
+            PROFILE_AGAIN,
+        )
+    evidence = "The GPU ran next to nothing while the profiler was on."
+    return _incomplete("too little work to judge.", evidence, PROFILE_AGAIN)
+
+
+def _kernels_unrecorded(trace: TraceTotals, host: HostTotals) -> Claim:
+    evidence = f"It holds {host.launch_count:,} launches and none of their kernels."
+    fix = "Record again, with no other profiler attached and with access to CUPTI."
+    if trace.counts_only:
+        evidence += " The profiler was reading hardware counters, which replaces kernel timing."
+        fix = "Record again without profiler_metrics in the experimental config."
+    elif trace.is_cut_short:
+        evidence += " The file is cut short."
+        fix = "Copy or record the whole trace."
+    return _incomplete("the GPU's work was not recorded.", evidence, fix)
+
+
+def _no_gpu_activity(trace: TraceTotals) -> Claim:
+    headline = "the trace holds no GPU activity."
+    if trace.is_cut_short:
+        evidence = "The file is cut short, and the GPU's events come after the host's."
+        return _incomplete(headline, evidence, _RECORD_ALL)
+    return _incomplete(
+        headline,
+        "The job ran on the CPU or another kind of device, or only the CPU was recorded.",
+        "If it has a GPU, add ProfilerActivity.CUDA. `whyidle run` diagnoses a CPU job too.",
+    )
+
+
+def in_the_logs(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise INCOMPLETE_DATA for logs, or a watched machine, with too few GPU readings."""
+    log = facts.log
+    if log is None or (not log.lacks_utilization and log.reading_count >= FEWEST_SAMPLES):
+        return
+    if facts.sources.watched_machine:
+        claim = _too_little_from_the_driver(log)
+    else:
+        claim = _too_little_in_a_log(log)
+    yield replace(claim, source=Source.LOG)
+
+
+def _too_little_from_the_driver(log: LogFacts) -> Claim:
+    if not log.gpus:
+        why = " ".join(gap.why for gap in log.gaps)
+        return _incomplete("there are no GPU readings.", why, "`whyidle doctor` says more.")
+    if log.lacks_utilization:
+        return _incomplete("the driver gives no utilization.", "It does not under MIG.", "")
+    return _incomplete("too few readings to judge.", "", "")
+
+
+def _too_little_in_a_log(log: LogFacts) -> Claim:
+    if not log.gpus:
+        evidence = "These files say nothing of how busy a GPU was."
+        if log.topology:
+            evidence += f" They list {count(len(log.topology['cpu_affinity']), 'GPU')}"
+            links = ", ".join(sorted(set(log.topology["links"].values())))
+            if links:
+                evidence += f", joined by {links}"
+            evidence += "."
+        return _incomplete("there are no GPU readings.", evidence, LOG_FOR_LONGER)
+    if log.lacks_utilization:
+        return _incomplete(
+            "the log holds no utilization.",
+            "It was not among the fields, or the driver gives none, as under MIG. If it has "
+            "another heading, name the columns with --columns.",
+            f"{LOG_FOR_LONGER}. Under MIG, use: dcgmi dmon -e 1001,1002",
+        )
+    readings = count(log.reading_count, "reading")
+    evidence = f"The log holds {readings}, and each covers a second or less."
+    return _incomplete("too few readings to judge.", evidence, LOG_FOR_LONGER)

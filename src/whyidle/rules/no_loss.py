@@ -1,0 +1,178 @@
+"""COMPUTE_BOUND, BALANCED and WAITING_FOR_REQUESTS: what to say when no loss stands out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from whyidle.analysis.facts import Facts
+from whyidle.analysis.rank_facts import DOUBTFUL_SHARE, MODEL_SHARE, RankFacts
+from whyidle.analysis.traces.trace_facts import NOTABLE_SHARE
+from whyidle.model import kinds
+from whyidle.model.claims import Claim, Fix, Limit, Source
+from whyidle.model.kinds import Role
+from whyidle.rules.earlier import Earlier
+from whyidle.rules.wording import of_the_traced_step
+from whyidle.units import microseconds, milliseconds
+
+# A CPU job that runs on this share of its cores is limited by them.
+FULL_CORES_SHARE = 0.8
+# Idle readings are worth a mention from this share of a log.
+NOTABLE_IDLE_SHARE = 0.05
+
+_NO_ONE_COST = "no one cost stands out."
+_LARGER_BATCH = Fix(
+    "Nothing here is worth much alone. A larger batch spreads the fixed costs of a step."
+)
+
+
+def waiting_for_requests(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise WAITING_FOR_REQUESTS when an inference job has nothing to do for 20% of its time."""
+    rank = facts.rank
+    if rank is None or not rank.step.matters(rank.request_wait_ms, 1 - MODEL_SHARE):
+        return
+    fix = Fix(
+        "Low utilization is no fault here. Send it more, or use a smaller GPU. If it is waiting "
+        "for its own data, load that with a DataLoader's workers."
+    )
+    yield Claim(
+        kinds.WAITING_FOR_REQUESTS,
+        f"for {rank.step.share(rank.request_wait_ms):.0%} of the time the job has nothing to do.",
+        "It does not train, and between calls of the model it sleeps or waits on a socket or a "
+        f"queue. The model takes {milliseconds(rank.steady.model_ms)} a request.",
+        (fix,),
+    )
+
+
+def healthy_run(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise COMPUTE_BOUND or BALANCED for a run of which nothing else has been said."""
+    rank = facts.rank
+    if rank is None or facts.serving or earlier.has_a_cause:
+        return
+    if earlier.has_role(Source.RUN, Role.HEALTHY, Role.UNKNOWN):
+        return
+    if rank.model_fills_the_step:
+        yield _compute_bound(rank, earlier)
+        return
+    others = ", ".join(
+        f"{phase} {rank.step.share(rank.phase_ms(phase)):.0%}"
+        for phase in ("input", "h2d", "collective", "residual")
+        if phase in rank.steady.phases_ms
+    )
+    evidence = (
+        f"The model takes {rank.step.share(rank.steady.model_ms):.0%} of each step; {others}."
+    )
+    yield Claim(kinds.BALANCED, _NO_ONE_COST, evidence, (_LARGER_BATCH,))
+
+
+def _compute_bound(rank: RankFacts, earlier: Earlier) -> Claim:
+    model_ms = rank.steady.model_ms
+    evidence = f"The model takes {milliseconds(model_ms)} of {milliseconds(rank.step.ms)}."
+    levers = ["a GPU", "more cores"]
+    if rank.process.device:
+        levers = ["mixed precision", "fused kernels"]
+    if not rank.process.compiles_us:
+        levers.append("torch.compile")
+    fix = f"To go faster, speed up the model: {', '.join(levers[:-1])} or {levers[-1]}."
+    if rank.process.device is None:
+        evidence += " It runs on the CPU."
+    elif rank.gpu_queue_is_unclear:
+        evidence += (
+            " Whether kernels or their launches set the pace is ambiguous: the GPU stays only a "
+            "little behind the host."
+        )
+        fix = "Double the batch. If the step time barely grows, the job was launch-bound."
+    elif rank.overlap:
+        if rank.driver_says_busy or rank.overlap.model_idle_bound_ms <= DOUBTFUL_SHARE * model_ms:
+            evidence += " The GPU had work queued throughout."
+        else:  # A phase that ends with a queue may have begun with none.
+            evidence += " The GPU ended each phase with a queue."
+    return Claim(
+        kinds.COMPUTE_BOUND,
+        f"the model's own work fills {rank.step.share(model_ms):.0%} of each step.",
+        evidence,
+        (Fix(fix),),
+        limit=_limit(rank, earlier),
+    )
+
+
+def _limit(rank: RankFacts, earlier: Earlier) -> Limit | None:
+    """Return the hardware that limits a compute-bound job, unless a setting is worth a try."""
+    if earlier.has(kinds.MEMORY_PRESSURE):
+        return "gpu_memory"
+    if earlier.has(kinds.FULL_PRECISION) or earlier.has(kinds.GPU_UNUSED):
+        return None
+    if rank.process.device:
+        if rank.gpu_queue_is_unclear:
+            return None
+        return "gpu"
+    if rank.cores and (rank.cores.job_running or 0) >= FULL_CORES_SHARE * rank.cores.usable:
+        return "cores"
+    return None
+
+
+def healthy_trace(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise COMPUTE_BOUND or BALANCED for a traced device that has no loss."""
+    trace = facts.trace
+    if trace is None or trace.device is None or trace.defect or earlier.has_a_cause:
+        return
+    device = trace.device
+    between_us = device.idle_us["between_kernels"]
+    unrecorded_us = device.idle_us["unrecorded"]
+    lead_us = device.idle_us["lead_in"]
+    whole = "the time"
+    evidence = f"Compute kernels run for {of_the_traced_step(device, device.compute_us)}."
+    if between_us >= 0.02 * device.judged_us:
+        evidence += f" Going from one to the next takes {between_us / device.judged_us:.0%} more."
+    if unrecorded_us >= NOTABLE_SHARE * device.window_us:
+        whole = "the recorded time"
+        evidence += f" Another {microseconds(unrecorded_us)} seems to be missing."
+    if lead_us >= NOTABLE_SHARE * device.window_us:
+        whole = "the time once the GPU has started"
+        evidence += f" Before that, the host works alone for {microseconds(lead_us)}."
+
+    share = (device.compute_us + between_us) / device.judged_us
+    if share >= MODEL_SHARE:
+        headline = f"the model's own work fills {share:.0%} of {whole}."
+        fix = Fix(
+            "To go faster, speed up the top kernels: lower precision, fusion or torch.compile."
+        )
+        yield Claim(kinds.COMPUTE_BOUND, headline, evidence, (fix,), source=Source.TRACE)
+    else:
+        evidence += " The rest is spread over several causes."
+        yield Claim(kinds.BALANCED, _NO_ONE_COST, evidence, (_LARGER_BATCH,), source=Source.TRACE)
+
+
+def healthy_log(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise COMPUTE_BOUND or BALANCED for logs in which every GPU in use was kept busy."""
+    log = facts.log
+    if log is None or not log.measured or earlier.has_role(Source.LOG, Role.UNKNOWN):
+        return
+    symptoms = (kinds.LOW_GPU_UTILIZATION, kinds.MODERATE_GPU_UTILIZATION, kinds.BURSTY_GPU)
+    if any(map(earlier.has, symptoms)):
+        return
+    util_pct = fmean(health.util_pct or 0 for health in log.measured)
+    lowest = min(log.measured, key=lambda health: health.util_pct or 0)
+    evidence = f"That is over {lowest.samples:,} of {len(lowest.gpu.series.unix_s):,} readings"
+    if lowest.idle_share >= NOTABLE_IDLE_SHARE:
+        evidence += f", and {lowest.idle_share:.0%} of those are idle"
+    kind = kinds.BALANCED
+    if util_pct >= 100 * MODEL_SHARE:
+        kind = kinds.COMPUTE_BOUND
+    yield Claim(
+        kind,
+        f"the GPU was busy {util_pct:.0f}% of its active time.",
+        f"{evidence}. Being busy is necessary for good use, but not sufficient: a small kernel, or "
+        "a wait for another rank, counts as busy too.",
+        (Fix("To see what the kernels are: `whyidle run --profile train.py`"),),
+        source=Source.LOG,
+    )
+
+
+def traceml_verdict(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Pass on the verdict of a TraceML summary, which holds too little to check it."""
+    summary = facts.sources.traceml
+    if summary:
+        kind = kinds.kind_named(summary.kind)
+        headline = "this is TraceML's verdict."
+        yield Claim(kind, headline, summary.evidence, (Fix(summary.fix),), role=Role.TIP)

@@ -1,0 +1,205 @@
+"""COMMUNICATION_BOUND: collectives that overlap does not hide, once all ranks have arrived."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from whyidle.analysis.breakdown import Loss
+from whyidle.analysis.facts import Facts
+from whyidle.analysis.machine.links import Link
+from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.ranks.waiting import RankComparison, Traffic
+from whyidle.analysis.traces.totals import DeviceTotals
+from whyidle.journal import marks
+from whyidle.model.claims import Bucket, Claim, Fix, Gain
+from whyidle.model.kinds import COMMUNICATION_BOUND, Role
+from whyidle.model.run import Collective
+from whyidle.rules.earlier import Earlier
+from whyidle.rules.explanation import Explanation, claim_of, headline_of, loss_claim
+from whyidle.rules.ranks.stragglers import MIN_WAIT_MS
+from whyidle.rules.wording import collective_name, of_the_step, of_the_traced_step
+from whyidle.units import milliseconds, number, size
+
+# Higher than other thresholds, since every job on several GPUs must communicate.
+MIN_COMMUNICATION_SHARE = 0.25
+# Lower for all-reduces that no_sync() would simply remove.
+MIN_NO_SYNC_SHARE = 0.10
+MIN_SYNCS_PER_UPDATE = 1.5
+# NCCL reaches well over this share of a link's rate, once messages are as large as LARGE_BYTES.
+SLOW_SHARE_OF_LINK = 0.2
+LARGE_BYTES = 1 << 20
+# Where the link's rate is unknown: 10 Gbit/s between GPUs' nodes, and 1 Gbit/s for any job.
+SLOW_NETWORK_BYTES_PER_S = 1.25e9
+SLOW_BYTES_PER_S = 1.25e8
+# No message, however small, takes this long over a sound link.
+SLOW_CALL_MS = 20
+# Measured with gloo: what even a tiny exchange between CPUs costs.
+GLOO_MS_PER_RANK = 2.5
+MAX_GLOO_MS = 10
+
+_EXPOSED = "is communication that overlap does not hide"
+_HOW_TO_SEND_LESS = "bf16 gradients (a compression hook), or accumulation under no_sync()."
+_CHECK_THE_LINK = Fix(
+    "Check the link: run nccl-tests, and see which transport NCCL_DEBUG=INFO reports."
+)
+
+
+def communication_bound(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise COMMUNICATION_BOUND when exposed collectives take 25% of a step, or are needless."""
+    for loss in facts.breakdown.of(Bucket.COLLECTIVE):
+        measured = loss.measured_on
+        is_large = loss.baseline.matters(loss.ms, MIN_COMMUNICATION_SHARE)
+        if isinstance(measured, DeviceTotals) and is_large:
+            explanation = _explain_traced(facts, measured)
+            yield loss_claim(COMMUNICATION_BOUND, loss, "goes to communication", explanation)
+        elif isinstance(measured, RankFacts) and loss.ms >= MIN_WAIT_MS:
+            assert facts.group and facts.group.comparison
+            needless = _missing_no_sync(measured, facts.group.comparison)
+            if needless:
+                yield loss_claim(COMMUNICATION_BOUND, loss, _EXPOSED, needless)
+            elif is_large:
+                yield _exposed(facts, measured, facts.group.comparison, loss)
+
+
+def _missing_no_sync(rank: RankFacts, comparison: RankComparison) -> Explanation | None:
+    gradients = _traffic_of(comparison, marks.DDP_GRADIENTS)
+    syncs = sum(traffic.calls for traffic in gradients) / max(comparison.updates, 1)
+    reducing = gradients + _traffic_of(comparison, marks.DDP_HOOK)
+    reducing_ms = sum(traffic.communication_ms for traffic in reducing)
+    needless_ms = reducing_ms * (1 - 1 / max(syncs, 1))
+    if syncs < MIN_SYNCS_PER_UPDATE or not rank.step.matters(needless_ms, MIN_NO_SYNC_SHARE):
+        return None
+    return Explanation(
+        f"DDP reduces the gradients {syncs:.0f} times for each update, where once would do. "
+        f"That takes {of_the_step(rank, reducing_ms)}.",
+        (Fix("Run forward and backward under model.no_sync() for all but the last micro-batch."),),
+        "missing_no_sync",
+        gradients[0].collective.where,
+        Gain(needless_ms),
+    )
+
+
+def _traffic_of(comparison: RankComparison, operation: str) -> list[Traffic]:
+    return [traffic for traffic in comparison.traffic if traffic.collective.operation == operation]
+
+
+def _exposed(facts: Facts, rank: RankFacts, comparison: RankComparison, loss: Loss) -> Claim:
+    costliest, time_ms, calls = _costliest_call(comparison.traffic)
+    evidence = f"Of that, {collective_name(costliest)} takes {milliseconds(time_ms)}"
+    if calls >= 1.5:
+        evidence += f", in {calls:.0f} calls"
+    link = _explain_bandwidth(facts, rank, comparison)
+    explanation = Explanation(
+        f"{evidence}. {link.evidence}",
+        link.fixes,
+        link.cause,
+        costliest.where,
+        Gain(loss.ms, least_ms=loss.ms / 2),
+    )
+    role = Role.CAUSE
+    unusual_ms = loss.ms - _usual_on_cpus_ms(rank)
+    if link.cause == "volume" and not rank.step.matters(unusual_ms, MIN_COMMUNICATION_SHARE):
+        role = Role.HEALTHY  # It fills so small a step, but is no fault.
+    return claim_of(COMMUNICATION_BOUND, loss, headline_of(loss, _EXPOSED), explanation, role=role)
+
+
+def _usual_on_cpus_ms(rank: RankFacts) -> float:
+    """Return what even a tiny exchange costs between CPUs, the more so if ranks share cores."""
+    if rank.process.device:
+        return 0.0
+    usual_ms = min(GLOO_MS_PER_RANK * (rank.process.world_size or 1), MAX_GLOO_MS)
+    if rank.cores and rank.cores.per_rank < 1:
+        usual_ms += rank.core_wait_ms
+    return usual_ms
+
+
+def _costliest_call(all_traffic: list[Traffic]) -> tuple[Collective, float, float]:
+    """Return the costliest collective, with its milliseconds and calls in a step."""
+    started_at = {
+        traffic.collective.where: traffic.collective
+        for traffic in all_traffic
+        if traffic.collective.operation != marks.WAIT_FOR_WORK
+    }
+    times_ms: dict[Collective, float] = defaultdict(float)
+    for traffic in all_traffic:
+        call = traffic.collective
+        if call.operation == marks.WAIT_FOR_WORK:  # It goes with the call that started the work.
+            call = started_at.get(call.where, call)
+        times_ms[call] += traffic.communication_ms
+    costliest = max(times_ms, key=times_ms.__getitem__)
+    calls = next(traffic.calls for traffic in all_traffic if traffic.collective == costliest)
+    return costliest, times_ms[costliest], calls
+
+
+def _explain_bandwidth(facts: Facts, rank: RankFacts, comparison: RankComparison) -> Explanation:
+    """Say whether the link is slow, or there is simply much to send."""
+    assert facts.group
+    size_bytes = comparison.size_bytes
+    is_laggy = comparison.communication_ms >= SLOW_CALL_MS * comparison.calls
+    if size_bytes < LARGE_BYTES / 16 * comparison.calls and not is_laggy:
+        return _small_messages(comparison)
+
+    link = facts.link
+    # Some of it was sent during backward, so the true rate is lower still.
+    sent_bytes = _sent_bytes(comparison, facts.group.attempt.world_size)
+    bytes_per_s = sent_bytes / comparison.communication_ms * 1000
+    evidence = f"A step moves {size(size_bytes)}, at {number(bytes_per_s / 1e9)} GB/s at most"
+    if link:
+        evidence += f", over {link.name}"
+    if link and link.bytes_per_s:
+        evidence += f" of {number(link.bytes_per_s / 1e9)} GB/s"
+    evidence += "."
+
+    if (size_bytes >= LARGE_BYTES or is_laggy) and bytes_per_s < _slow_bytes_per_s(rank, link):
+        fixes = (_CHECK_THE_LINK, Fix(f"Or send less: {_HOW_TO_SEND_LESS}"))
+        if _traffic_of(comparison, marks.DDP_HOOK):
+            fixes = (Fix("See what the comm hook itself costs."), _CHECK_THE_LINK)
+        return Explanation(evidence, fixes, "slow_link")
+    send_less = Fix(f"Send less: {_HOW_TO_SEND_LESS}")
+    if link and link.is_pcie:
+        return Explanation(evidence, (send_less, Fix("Or rent GPUs with NVLink.")), "volume")
+    return Explanation(evidence, (send_less,), "volume")
+
+
+def _small_messages(comparison: RankComparison) -> Explanation:
+    fix = Fix(
+        "Make fewer of them: stack values into one tensor, reduce metrics only when they are "
+        "logged, and drop barriers."
+    )
+    if len(_traffic_of(comparison, marks.DDP_GRADIENTS)) == len(comparison.traffic):
+        fix = Fix("Do more work between them: a larger batch, or accumulation under no_sync().")
+    return Explanation("The messages are too small for bandwidth to matter.", (fix,), "volume")
+
+
+def _sent_bytes(comparison: RankComparison, world_size: int) -> float:
+    """Return what a rank sends in a ring: an all-reduce's bytes twice, less its own share."""
+    total_bytes = 0.0
+    for traffic in comparison.traffic:
+        total_bytes += traffic.size_bytes
+        if traffic.collective.operation in (marks.DDP_GRADIENTS, marks.DDP_HOOK, "all_reduce"):
+            total_bytes += traffic.size_bytes
+    return total_bytes * (1 - 1 / world_size)
+
+
+def _slow_bytes_per_s(rank: RankFacts, link: Link | None) -> float:
+    if link and link.bytes_per_s:
+        return SLOW_SHARE_OF_LINK * link.bytes_per_s
+    if link and rank.process.device:
+        return SLOW_NETWORK_BYTES_PER_S
+    return SLOW_BYTES_PER_S
+
+
+def _explain_traced(facts: Facts, device: DeviceTotals) -> Explanation:
+    assert facts.trace
+    exposed = of_the_traced_step(
+        device, device.exposed_communication_us + device.idle_us["collective"]
+    )
+    evidence = f"Collectives that no compute kernel overlaps take {exposed}."
+    if facts.trace.compared is None or facts.trace.missing_ranks:
+        evidence += " That includes any wait for a slower rank, which all ranks' traces would show."
+    fix = Fix(
+        "Send less or less often (gradient accumulation with no_sync(), 16-bit gradients), or "
+        "give each GPU a larger batch. Check NCCL's transport with NCCL_DEBUG=INFO."
+    )
+    return Explanation(evidence, (fix,))

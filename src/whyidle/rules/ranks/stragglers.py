@@ -1,0 +1,254 @@
+"""The four stragglers: ranks wait for the same ones each step, or for whichever is last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from whyidle.analysis.breakdown import Loss
+from whyidle.analysis.facts import Facts
+from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.ranks.waiting import (
+    Late,
+    Rotation,
+    find_rotation,
+    gain_if_shared_ms,
+    gain_without_ms,
+)
+from whyidle.analysis.traces.blame import Blame
+from whyidle.analysis.traces.totals import HOST_WORK_CAUSES, DeviceTotals
+from whyidle.model.claims import Bucket, Claim, Fix, Gain
+from whyidle.model.kinds import COMPUTE_STRAGGLER, H2D_STRAGGLER, INPUT_STRAGGLER, STRAGGLER, Kind
+from whyidle.model.run import Floats, Ints
+from whyidle.model.summary import PHASES
+from whyidle.rules.earlier import Earlier
+from whyidle.rules.explanation import Explanation, claim_of, headline_of
+from whyidle.rules.input.input_bound import traced_loader_fix
+from whyidle.rules.ranks.why_late import PHASES_OF, Reason, explain_late_rank, explain_rotation
+from whyidle.rules.wording import mostly_in, of_the_traced_step
+from whyidle.units import microseconds, milliseconds, ranks
+
+# Lower than one rank's own thresholds, since every other rank loses this time too.
+MIN_STRAGGLER_SHARE = 0.10
+# Some rank is last in every step of any job, so more is needed unless batch sizes explain it.
+MIN_ROTATING_SHARE = 0.15
+MIN_UNEVEN_BATCHES_SHARE = 0.07
+# Waking a process on another core can take this long.
+MIN_WAIT_MS = 2
+
+
+def stragglers(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise a straggler when the others wait for some ranks for 10% of a step or more."""
+    rank = facts.rank
+    group = facts.group
+    if rank is None or group is None or group.comparison is None or group.late is None:
+        return
+    late = group.late
+    joint_ms = gain_without_ms(group.comparison, late.rows)
+    beyond_crowding_ms = joint_ms
+    if rank.cores and rank.cores.per_rank < 1:
+        beyond_crowding_ms -= rank.core_wait_ms
+    if _matters(rank, beyond_crowding_ms, MIN_STRAGGLER_SHARE):
+        kind_of_row = [_kind_of(excess_ms) for excess_ms in late.excess_ms]
+        for kind in dict.fromkeys(kind_of_row):
+            of_this_kind = np.flatnonzero([each is kind for each in kind_of_row])
+            yield _late_ranks(facts, kind, of_this_kind, joint_ms)
+    else:
+        late = Late(late.rows[:0], late.typical_row, late.excess_ms[:0])
+        joint_ms = 0
+
+    rotation = find_rotation(group.comparison, late)
+    min_share = MIN_ROTATING_SHARE
+    if rotation.sizes:
+        min_share = MIN_UNEVEN_BATCHES_SHARE
+    # Waiting for a core makes a different rank last in each step, by chance.
+    beyond_crowding_ms = rotation.lost_ms - rank.core_wait_ms
+    if rotation.lost_ms > joint_ms and _matters(rank, beyond_crowding_ms, min_share):
+        yield _rotating(rank, group, rotation)
+
+
+def _matters(rank: RankFacts, lost_ms: float, min_share: float) -> bool:
+    return lost_ms >= MIN_WAIT_MS and rank.step.matters(lost_ms, min_share)
+
+
+def _kind_of(excess_ms: Floats) -> Kind:
+    return max(PHASES_OF, key=lambda kind: excess_ms[PHASES_OF[kind]].sum())
+
+
+def _late_ranks(facts: Facts, kind: Kind, which: Ints, joint_ms: float) -> Claim:
+    """Return the claim on some of the group's late ranks, all late in the same way."""
+    judged = facts.rank
+    group = facts.group
+    assert judged and group and group.comparison and group.late
+    comparison = group.comparison
+    rows = group.late.rows[which]
+    excess_ms = group.late.excess_ms[which[0]]
+    both_rows = [rows[0], group.late.typical_row]
+    latest = facts.rank_in_row(int(rows[0]))
+    typical = facts.rank_in_row(group.late.typical_row)
+    elements = comparison.input_elements[both_rows].mean(axis=1)
+    reason = explain_late_rank(latest, typical, kind, excess_ms, elements)
+
+    phase = max(PHASES_OF[kind], key=excess_ms.__getitem__)
+    own_ms, usual_ms = comparison.phases_ms[both_rows, :, phase].mean(axis=1)
+    evidence = (
+        f"On host {_host_and_gpu(latest)}, {PHASES[phase]} takes {milliseconds(own_ms)} against "
+        f"{milliseconds(usual_ms)} on rank {group.rank_of(group.late.typical_row)}."
+        f"{_other_late_ranks(group, rows)}"
+    )
+
+    # Ranks that wait give their loaders time to catch up, which they would then lose.
+    most_ms = max(judged.step.ms - typical.step.loader_floor_ms, 0)
+    gain_ms = min(gain_without_ms(comparison, rows), most_ms)
+    if reason.explanation.cause == "larger_batches":  # The others take that work on.
+        gain_ms = min(gain_ms, gain_if_shared_ms(comparison.own_ms))
+    gain = Gain(gain_ms, most_ms=min(joint_ms, most_ms), frees_the_loader=True)
+
+    explains = {}
+    if latest is judged:
+        # Not `excess_ms`, which does not count batches that are made by hand as input.
+        explains = _by_bucket(
+            {name: latest.phase_ms(name) - typical.phase_ms(name) for name in PHASES}
+        )
+
+    lost_ms = float(excess_ms.sum())
+    whom = "them"
+    if len(rows) == 1:
+        whom = "it"
+    headline = f"the others wait for {whom} {min(judged.step.share(lost_ms), 1):.0%} of the time."
+    blamed = tuple(map(group.rank_of, rows))
+    return _claim(reason, headline, evidence, lost_ms, gain, explains, blamed)
+
+
+def _claim(
+    reason: Reason,
+    headline: str,
+    evidence: str,
+    lost_ms: float,
+    gain: Gain,
+    explains: Mapping[Bucket, float],
+    blamed: tuple[int, ...] = (),
+) -> Claim:
+    explanation = reason.explanation
+    return Claim(
+        reason.kind,
+        headline,
+        f"{evidence} {explanation.evidence}".strip(),
+        explanation.fixes,
+        cause=explanation.cause,
+        where=explanation.where,
+        ranks=blamed,
+        lost_ms=lost_ms,
+        gain=gain,
+        explains=explains,
+        urgency="warning",  # It gains little only while another rank is as late.
+    )
+
+
+def _by_bucket(excess_ms: Mapping[str, float]) -> dict[Bucket, float]:
+    """Return the time that a straggler explains, given its excess in each phase."""
+    explains = {Bucket(name): max(time_ms, 0) for name, time_ms in excess_ms.items()}
+    explains[Bucket.LAUNCHES] = max(excess_ms["backward"] + excess_ms["optimizer"], 0)
+    del explains[Bucket.COLLECTIVE]  # That bucket holds communication, and no waiting.
+    return explains
+
+
+def _host_and_gpu(rank: RankFacts) -> str:
+    own_indices = {card.index for card in rank.cards}
+    for gpu in rank.gpus:
+        if gpu["index"] in own_indices:
+            return f"{rank.process.host}, GPU {gpu['index']}"
+    return rank.process.host
+
+
+def _other_late_ranks(group: RankGroup, rows: Ints) -> str:
+    if len(rows) == 1:
+        return ""
+    hosts = {group.rank_stats[row].process.host for row in rows}
+    ranks_on_those_hosts = sum(stats.process.host in hosts for stats in group.rank_stats)
+    names = ranks(map(group.rank_of, rows))
+    if ranks_on_those_hosts > len(rows):
+        return f" In all, {names} are late."
+    if len(hosts) == 1:
+        return f" That goes for that whole node: {names}."
+    return f" That goes for {len(hosts):,} whole nodes: {names}."
+
+
+def _rotating(rank: RankFacts, group: RankGroup, rotation: Rotation) -> Claim:
+    over_ms = rotation.over_median_ms
+    kind = _kind_of(over_ms)
+    reason = explain_rotation(rank, kind, rotation)
+    # Work can only be shared out evenly. A pause can go altogether.
+    gain_ms = rotation.lost_ms
+    explains = {}
+    if reason.kind is not COMPUTE_STRAGGLER:
+        gain_ms = max(gain_ms, float(over_ms.sum()))
+        explains = _by_bucket(dict(zip(PHASES, over_ms.tolist(), strict=True)))
+        if reason.kind is INPUT_STRAGGLER and kind is not INPUT_STRAGGLER:
+            explains[Bucket.INPUT] += gain_ms  # Batches that are made by hand.
+    share = min(rank.step.share(rotation.lost_ms), 1)
+    return _claim(
+        reason,
+        f"{share:.0%} of each step waits for whichever rank is last.",
+        f"No one rank is to blame: rank {group.rank_of(rotation.most_often_row)} is last most "
+        f"often, in {rotation.most_often_share:.0%} of the steps.",
+        rotation.lost_ms,
+        Gain(gain_ms, rotation.lost_ms, frees_the_loader=True),
+        explains,
+    )
+
+
+def traced_straggler(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise a straggler when the ranks' traces show one that is late in most steps."""
+    trace = facts.trace
+    if trace is None or trace.device is None or trace.defect or trace.lateness is None:
+        return
+    late = trace.device
+    typical = trace.lateness.typical
+    own_us = _traced_times_us(late)
+    usual_us = _traced_times_us(typical)
+    kind = max(own_us, key=lambda kind: own_us[kind] - usual_us[kind])
+    doing, fix, blame, cause = _traced_words(kind, late)
+    excess = of_the_traced_step(late, trace.lateness.excess_us * len(late.steps.step_us))
+    evidence = (
+        f"Its own work takes {excess} more than rank {typical.rank}'s. It {doing} for "
+        f"{microseconds(own_us[kind])} a step, against {microseconds(usual_us[kind])}"
+        f"{mostly_in(blame)}."
+    )
+    loss = Loss(Bucket.COLLECTIVE, trace.lateness.excess_us / 1000, trace.baseline, late)
+    headline = headline_of(loss, "waits for this rank")
+    explanation = Explanation(evidence, (fix,), cause, blame.where)
+    yield claim_of(kind, loss, headline, explanation, ranks=(late.rank or 0,))
+
+
+def _traced_times_us(device: DeviceTotals) -> dict[Kind, float]:
+    """Return a step's time in the work that each kind of straggler is late in."""
+    idle_us = device.idle_us
+    totals_us = {
+        INPUT_STRAGGLER: idle_us["input"],
+        H2D_STRAGGLER: device.exposed_upload_us + idle_us["copy"],
+        COMPUTE_STRAGGLER: device.compute_us + idle_us["launching"] + idle_us["sync"],
+        STRAGGLER: sum(idle_us[cause] for cause in (*HOST_WORK_CAUSES, "compiling")),
+    }
+    return {kind: total_us / len(device.steps.step_us) for kind, total_us in totals_us.items()}
+
+
+def _traced_words(kind: Kind, late: DeviceTotals) -> tuple[str, Fix, Blame, str | None]:
+    """Return what the rank does for too long, the fix, the place to blame and the cause."""
+    if kind is INPUT_STRAGGLER:
+        blame = late.blames.get("input", Blame())._replace(range=None)
+        return "waits for data", traced_loader_fix(late.loader), blame, late.loader.cause
+    if kind is H2D_STRAGGLER:
+        fix = Fix("Check this rank's PCIe link, and its pinning to the GPU's NUMA node.")
+        return "copies data to the GPU", fix, late.blames["upload"], None
+    if kind is COMPUTE_STRAGGLER:
+        fix = Fix(
+            "Even out the ranks' batches. If they are even, check this GPU's clock and its host."
+        )
+        return "runs the model", fix, Blame(), None
+    idle_cause = max(HOST_WORK_CAUSES, key=late.idle_us.__getitem__)
+    cause = {"python": "user_code", "allocator": None}.get(idle_cause, idle_cause)
+    fix = Fix("Spread that work over the ranks, or move it off the training thread.")
+    return "does other work on the host", fix, late.blames.get(idle_cause, Blame()), cause

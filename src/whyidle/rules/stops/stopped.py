@@ -1,0 +1,82 @@
+"""Decides whether a job that stopped has hung, or lost a rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from whyidle.analysis.facts import Facts
+from whyidle.analysis.ranks.group import clock_offsets_s
+from whyidle.analysis.ranks.last_position import LastPosition, find_last_position
+from whyidle.model.claims import Claim
+from whyidle.model.run import Process
+from whyidle.rules.earlier import Earlier
+from whyidle.rules.stops.death import TOGETHER_S, death_claim, first_to_die
+from whyidle.rules.stops.hang import Hang, find_hang, hang_claim
+
+
+def hang_or_death(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
+    """Raise HANG or RANK_DIED for the last attempt, and then for the last failed one before it."""
+    if facts.run is None:
+        return
+    attempts = facts.selection.attempts
+    if facts.run.status != "complete":
+        trainers = [stats.process for stats in facts.selection.everyone if stats.trains]
+        if attempts:
+            yield from _judge(facts, attempts[-1].processes, attempts[-1].missing_ranks)
+        elif len(trainers) == 1:
+            yield from _judge(facts, trainers, [])
+    failed = [attempt for attempt in attempts[:-1] if attempt.failed]
+    if failed:
+        yield from _judge(facts, failed[-1].processes, failed[-1].missing_ranks, was_restarted=True)
+
+
+def _judge(
+    facts: Facts, processes: list[Process], missing_ranks: list[int], was_restarted: bool = False
+) -> Iterator[Claim]:
+    run = facts.run
+    assert run
+    offsets_s = _clock_offsets_s(facts, processes)
+    found = (find_last_position(process, offsets_s[process.host]) for process in processes)
+    positions = [position for position in found if position]
+    if not positions:
+        return
+    dead = []
+    if len(positions) > 1 or missing_ranks:
+        dead = first_to_die(positions)
+    is_live = run.status == "running" and not was_restarted
+    now_unix_s = None
+    if is_live:
+        hosts = {process.host for process in processes}
+        now_unix_s = max((run.on(host).ended_unix_s or 0) - offsets_s[host] for host in hosts)
+        # While the job runs, a rank that is silent may only be stuck.
+        dead = [rank for rank in dead if rank.process.failure or rank.process.error]
+    hang = find_hang(run, positions, missing_ranks, now_unix_s)
+    if hang and (is_live or not dead or not _died_before_the_hang(dead[0], hang, positions)):
+        yield hang_claim(hang, was_restarted)
+    elif dead:
+        yield death_claim(dead, positions, was_restarted)
+
+
+def _clock_offsets_s(facts: Facts, processes: list[Process]) -> dict[str, float]:
+    """Return how far each host's clock is ahead, going by when its ranks met the others."""
+    members = {id(process) for process in processes}
+    everyone = facts.selection.everyone
+    offsets_s = clock_offsets_s([stats for stats in everyone if id(stats.process) in members])
+    if len(offsets_s) >= len({process.host for process in processes}):
+        return offsets_s
+    # Before ranks have met, their clocks cannot be aligned. So no host is taken to end first.
+    last_unix_s: dict[str, float] = {}
+    for process in processes:
+        seen_unix_s = process.last_seen_unix_s or 0
+        last_unix_s[process.host] = max(last_unix_s.get(process.host, 0), seen_unix_s)
+    earliest_unix_s = min(last_unix_s.values())
+    return {host: unix_s - earliest_unix_s for host, unix_s in last_unix_s.items()}
+
+
+def _died_before_the_hang(dead: LastPosition, hang: Hang, positions: list[LastPosition]) -> bool:
+    """Tell a rank that died and left the rest hanging from one that hung and was then killed."""
+    if not hang.waiting or dead.rank != hang.stuck[0].rank:
+        return False
+    victims_unix_s = [rank.until_unix_s for rank in positions if rank.failed_while_waiting]
+    others_unix_s = max(rank.until_unix_s for rank in positions) - TOGETHER_S
+    return dead.last_sign_unix_s < min(victims_unix_s, default=others_unix_s)

@@ -1,1 +1,0 @@
-"""From the accounts of profiler traces to a report."""
