@@ -35,13 +35,12 @@ class Summary(dict[str, Any]):
     _charts: Charts
 
     def _repr_html_(self) -> str:
-        """In a frame, so that its styles and the notebook's leave each other alone."""
-        from whyidle.render.html.markup import Html, tag
+        """Return the page in an iframe, so that its styles and the notebook's stay apart."""
         from whyidle.render.html.pages import render_html
 
-        text = Html(html.escape(render_html(cast(Report, self), self._charts)))
+        page = html.escape(render_html(cast(Report, self), self._charts))
         style = "width:100%;height:720px;border:0"
-        return tag("iframe", srcdoc=text, sandbox="allow-scripts", style=style)
+        return f'<iframe srcdoc="{page}" sandbox="allow-scripts" style="{style}"></iframe>'
 
     def __repr__(self) -> str:
         from whyidle.render.text import render_text

@@ -7,7 +7,8 @@ import importlib
 import sys
 
 import whyidle
-from whyidle.cli.output import Parser
+from whyidle.cli.output import Parser, say
+from whyidle.errors import WhyidleError
 
 COMMANDS = {
     "run": "run a job unedited, and say why it is slow",
@@ -46,5 +47,9 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"{words[0]!r} is not a command; try `whyidle {_meant(words[0])}`")
     # The rest is not parsed here: argparse would swallow the `--` that `run` needs to see.
     command = parser.parse_args(words[:1]).command
-    exit_code: int = importlib.import_module(f"whyidle.cli.{command}").main(words[1:])
+    try:
+        exit_code: int = importlib.import_module(f"whyidle.cli.{command}").main(words[1:])
+    except WhyidleError as error:
+        say(str(error))
+        return error.exit_code
     return exit_code

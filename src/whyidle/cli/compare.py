@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 
 from whyidle.cli.arguments import add_html, add_price, amount
-from whyidle.cli.output import Parser, say, showing_progress, write, write_page
+from whyidle.cli.output import Parser, showing_progress, write, write_page
 from whyidle.compare.verdict import compare
-from whyidle.errors import UnreadableError
 from whyidle.pipeline import report_on
 from whyidle.read_sources import runs_in
 from whyidle.render.comparison import render_comparison, render_comparison_as_markdown
@@ -57,20 +56,14 @@ def main(words: list[str]) -> int:
     if not options.vs and len(options.paths) != 2:
         parser.error("give BEFORE and AFTER, or put --vs between the two sides' runs")
     sides = (options.paths, options.vs) if options.vs else ([path] for path in options.paths)
-    try:
-        with showing_progress() as progress:
-            before, after = (
-                [priced(report_on(run, progress=progress), options.price_per_hour) for run in runs]
-                for runs in map(runs_in, sides)
-            )
-    except UnreadableError as error:
-        say(str(error))
-        return 2
+    with showing_progress() as progress:
+        before, after = (
+            [priced(report_on(run, progress=progress), options.price_per_hour) for run in runs]
+            for runs in map(runs_in, sides)
+        )
     found = compare(before, after, options.max_step_time_regression_pct)
     if options.html:
-        page = render_comparison_as_html(found, chart_sides(before, after))
-        if not write_page(options.html, page):
-            return 2
+        write_page(options.html, render_comparison_as_html(found, chart_sides(before, after)))
     if options.json:
         write(render_json(found))
     elif options.markdown:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from whyidle.cli.output import Parser, say
+from whyidle.errors import WhyidleError
 from whyidle.escaping import printable
 from whyidle.launch.job import run_job
 from whyidle.launch.recording import Recording
@@ -22,8 +23,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("--out", type=Path, metavar="DIR", help="where to keep the two runs")
     out = parser.parse_args(words).out
     if importlib.util.find_spec("torch") is None:
-        say("the demo trains a model, so it needs PyTorch here: pip install torch")
-        return 2
+        raise WhyidleError("the demo trains a model, so it needs PyTorch here: pip install torch")
 
     relay = Relay()  # Before NumPy starts its threads.
     from whyidle.pipeline import diagnose_paths
@@ -45,8 +45,9 @@ def main(words: list[str]) -> int:
             found[f"{speed} input"] = diagnosis.report
             save(diagnosis.report, diagnosis.charts(), recording.folder)
     except OSError as error:
-        say(f"cannot write to {error.filename or out} ({error.strerror}); try another --out")
-        return 2
+        raise WhyidleError(
+            f"cannot write to {error.filename or out} ({error.strerror}); try another --out"
+        ) from None
 
     print("\n" + render_side_by_side(found, Style.of(sys.stdout)))
     print("Same model both times. The slow run wastes 5 ms of CPU on each sample.")

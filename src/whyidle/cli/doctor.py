@@ -6,9 +6,10 @@ import json
 import sys
 from pathlib import Path
 
-from whyidle.cli.output import Parser, say, write
+from whyidle.cli.output import Parser, write
 from whyidle.doctor.checks import checks_of
 from whyidle.doctor.inventory import take_inventory
+from whyidle.errors import WhyidleError
 from whyidle.render.checks import render_checks
 from whyidle.render.style import Style
 
@@ -30,8 +31,7 @@ def main(words: list[str]) -> int:
     try:
         checks = checks_of(take_inventory(options.data))
     except OSError as error:
-        say(f"{error.filename}: {error.strerror}")
-        return 2
+        raise WhyidleError(f"{error.filename}: {error.strerror}") from None
     as_json = json.dumps({"checks": checks}, indent=2) + "\n"
     write(as_json if options.json else render_checks(checks, Style.of(sys.stdout)))
     return 0

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from whyidle.cli.output import Parser, say, show, would_be_lost, write
-from whyidle.errors import UnreadableError
+from whyidle.errors import WhyidleError
 from whyidle.export import formats
 from whyidle.model.summary import SUMMARY_JSON
 from whyidle.save_report import save_whole
@@ -41,19 +41,15 @@ def main(words: list[str]) -> int:
         if out.is_symlink() or (out.exists() and not out.is_file()):  # Such as /dev/stdout.
             out.write_bytes(data)
         elif out.name == SUMMARY_JSON and out.exists():
-            say(f"{out} is a run's summary; choose another --out")
-            return 2
+            raise WhyidleError(f"{out} is a run's summary; choose another --out")
         elif would_be_lost(out, (Path(name).suffix,)):
-            say(f"{out} exists and is no {Path(name).suffix} file; choose another --out")
-            return 2
+            raise WhyidleError(
+                f"{out} exists and is no {Path(name).suffix} file; choose another --out"
+            )
         else:
             save_whole(data, out)
-    except UnreadableError as error:
-        say(str(error))
-        return 2
     except OSError as error:
-        say(f"{out or error.filename}: {error.strerror}")
-        return 2
+        raise WhyidleError(f"{out or error.filename}: {error.strerror}") from None
     say(f"wrote {out}")
     show(contents)
     return 0

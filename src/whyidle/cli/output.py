@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from whyidle.errors import WhyidleError
 from whyidle.escaping import printable
 
 QUIET_FOR_S = 1.0
@@ -50,16 +51,13 @@ def would_be_lost(path: Path, suffixes: tuple[str, ...]) -> bool:
     return path.is_file() and path.suffix.lower() not in suffixes and path.stat().st_size > 0
 
 
-def write_page(path: Path, text: str) -> bool:
+def write_page(path: Path, text: str) -> None:
     try:
         if would_be_lost(path, (".html", ".htm")):
-            say(f"{path} exists and is no .html file; give --html another name")
-            return False
+            raise WhyidleError(f"{path} exists and is no .html file; give --html another name")
         path.write_text(text, encoding="utf-8")
     except OSError as error:
-        say(f"cannot write to {path} ({error.strerror})")
-        return False
-    return True
+        raise WhyidleError(f"cannot write to {path} ({error.strerror})") from None
 
 
 @contextlib.contextmanager

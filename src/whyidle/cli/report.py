@@ -7,7 +7,6 @@ from pathlib import Path
 
 from whyidle.cli.arguments import add_html, add_price, positive
 from whyidle.cli.output import Parser, say, showing_progress, write, write_page
-from whyidle.errors import UnreadableError
 from whyidle.model.gaps import GapId
 from whyidle.model.log import Layout
 from whyidle.pipeline import diagnose_paths
@@ -52,19 +51,15 @@ def main(words: list[str]) -> int:
     )
     options = parser.parse_args(words)
     columns = tuple(name.strip() for name in options.columns.split(",") if options.columns)
-    try:
-        with showing_progress() as progress:
-            layout = Layout(columns, options.gpus)
-            diagnosis = diagnose_paths(*options.paths, layout=layout, progress=progress)
-    except UnreadableError as error:
-        say(str(error))
-        return 2
+    with showing_progress() as progress:
+        layout = Layout(columns, options.gpus)
+        diagnosis = diagnose_paths(*options.paths, layout=layout, progress=progress)
     report = priced(diagnosis.report, options.price_per_hour)
     for gap in report["not_measured"]:
         if gap["id"] == GapId.TRUNCATED_FILE:
             say(f"warning: could not read {gap['what']}")
-    if options.html and not write_page(options.html, render_html(report, diagnosis.charts())):
-        return 2
+    if options.html:
+        write_page(options.html, render_html(report, diagnosis.charts()))
     if options.markdown:
         write(render_markdown(report))
     else:

@@ -14,7 +14,7 @@ from whyidle.cli.output import Parser, say, show
 from whyidle.escaping import printable
 from whyidle.journal import marks
 from whyidle.launch.command import job_command, job_name, torchrun_command
-from whyidle.launch.job import CannotStartError, run_job
+from whyidle.launch.job import run_job
 from whyidle.launch.recording import Recording
 from whyidle.launch.run_folder import job_key
 from whyidle.launch.signals import Relay, exit_as
@@ -38,12 +38,8 @@ def main(words: list[str]) -> int:
     options, command = _parse(words)
     relay = Relay()
     recording = _start_recording(options, command)
-    try:
-        with announcing_hangs(recording.folder) if recording else contextlib.nullcontext():
-            returncode = run_job(command, recording, relay, _profile_after(options))
-    except CannotStartError as error:
-        say(str(error))
-        return error.exit_code
+    with announcing_hangs(recording.folder) if recording else contextlib.nullcontext():
+        returncode = run_job(command, recording, relay, _profile_after(options))
     if recording:
         try:
             _report(recording, options.price_per_hour)

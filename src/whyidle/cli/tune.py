@@ -15,6 +15,7 @@ from pathlib import Path
 
 from whyidle.cli.arguments import own_and_the_jobs, time_span
 from whyidle.cli.output import Parser, say, show, write
+from whyidle.errors import WhyidleError
 from whyidle.escaping import printable
 from whyidle.launch.command import job_command
 from whyidle.render.data import render_json
@@ -90,11 +91,11 @@ def main(words: list[str]) -> int:
     options, rest = own_and_the_jobs(_parser(), words)
     command = job_command(rest)
     if (program := os.path.basename(command[0])) in ELSEWHERE:
-        say(f"trials started by {program} could not be guarded or stopped; put it before whyidle")
-        return 2
+        raise WhyidleError(
+            f"trials started by {program} could not be guarded or stopped; put it before whyidle"
+        )
     if not shutil.which(command[0]):
-        say(f"{command[0]}: command not found")
-        return 2
+        raise WhyidleError(f"{command[0]}: command not found")
     named = [os.path.realpath(path) for path in options.writable]
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -102,19 +103,16 @@ def main(words: list[str]) -> int:
     refusals = _Refusals()
     try:
         guards = _guards(options)
-        if guards is None:
-            return 2
         show("\n".join(paragraph("whyidle: ", _notice(guards, named))) + "\n")
         with bounds_of(guards, named, refusals.tell) as bounds, _showing_trials() as progress:
             series = TrialLog(Job(command, bounds), options.budget, progress)
             tuning = tune(series, options.numerics)
     except FailedError as error:
-        assert guards
-        _explain(error, guards, refusals.first)
-        return 2
+        lines = error.output.strip().splitlines()[-SHOWN_LINES:]
+        show("".join(f"  | {printable(line)}\n" for line in lines))
+        raise WhyidleError(_explain(error, guards, refusals.first)) from None
     except OSError as error:
-        say(f"cannot set a trial up: {error.filename}: {error.strerror}")
-        return 2
+        raise WhyidleError(f"cannot set a trial up: {error.filename}: {error.strerror}") from None
     except KeyboardInterrupt:
         say("stopped; no trial is left running")
         return 128 + signal.SIGINT
@@ -140,8 +138,8 @@ class _Refusals:
             say(f"the trial was kept from {address}; --network allows that")
 
 
-def _guards(options: argparse.Namespace) -> Guards | None:
-    """Return the guards that trials get, or None after saying why they are too few."""
+def _guards(options: argparse.Namespace) -> Guards:
+    """Return the guards that trials get. Raise WhyidleError if they are too few."""
     with tempfile.TemporaryDirectory(prefix="whyidle-") as name:
         scratch = os.path.realpath(name)
         no_mounts = why_not(Guards(has_read_only_mounts=True), scratch)
@@ -151,11 +149,10 @@ def _guards(options: argparse.Namespace) -> Guards | None:
     has_opted_out = options.no_lock or (options.partial_lock and (has_landlock or not no_mounts))
     if why and not has_opted_out:
         way = "--partial-lock guards files' contents" if has_landlock else "--no-lock guards less"
-        say(
+        raise WhyidleError(
             f"cannot guard a trial here, since the kernel gives it no namespaces ({why}); "
             f"allow those, or opt out: {way}, and only Python's own network calls"
         )
-        return None
     return Guards(
         has_read_only_mounts=not (no_mounts or options.no_lock),
         has_landlock=has_landlock and not options.no_lock,
@@ -179,9 +176,7 @@ def _notice(guards: Guards, named: list[str]) -> str:
     return f"{text} Not guarded: {'; '.join(unguarded)}." if unguarded else text
 
 
-def _explain(error: FailedError, guards: Guards, refused_server: str | None) -> None:
-    lines = error.output.strip().splitlines()[-SHOWN_LINES:]
-    show("".join(f"  | {printable(line)}\n" for line in lines))
+def _explain(error: FailedError, guards: Guards, refused_server: str | None) -> str:
     output, hints = error.output.lower(), []
     is_locked = guards.has_read_only_mounts or guards.has_landlock
     if is_locked and any(sign in output for sign in ("denied", "read-only", "busy")):
@@ -194,7 +189,7 @@ def _explain(error: FailedError, guards: Guards, refused_server: str | None) -> 
         hints.append("Give a larger --budget")
     if guards.is_offline and (refused_server or isinstance(error, CrashedError)):
         hints.append("If it needs the network, --network allows that, uploads included")
-    say(". ".join([f"cannot tune the job, since as a trial {error}", *hints]))
+    return ". ".join([f"cannot tune the job, since as a trial {error}", *hints])
 
 
 @contextlib.contextmanager

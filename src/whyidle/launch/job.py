@@ -5,12 +5,15 @@ from __future__ import annotations
 import signal
 import subprocess
 
+from whyidle.errors import WhyidleError
 from whyidle.launch.recording import Recording
 from whyidle.launch.signals import Relay, Supervisor
 from whyidle.probe.writer import warn
 
 
-class CannotStartError(Exception):
+class CannotStartError(WhyidleError):
+    """The job's program could not be run. The exit codes are those that a shell gives."""
+
     def __init__(self, program: str, error: OSError) -> None:
         missing = isinstance(error, FileNotFoundError)
         super().__init__(f"{program}: {'command not found' if missing else error.strerror}")

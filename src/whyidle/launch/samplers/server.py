@@ -12,6 +12,7 @@ import time
 from dataclasses import replace
 from urllib.parse import unquote, urlsplit
 
+from whyidle.errors import WhyidleError
 from whyidle.model.serving import Scrape
 from whyidle.readers.serving.metrics import read_scrapes
 
@@ -26,8 +27,8 @@ _HINTS = {
 }
 
 
-class ScrapeError(Exception):
-    """The message is one line that names the cause."""
+class ScrapeError(WhyidleError):
+    """A server's metrics could not be fetched."""
 
 
 class Endpoint:
