@@ -1,4 +1,7 @@
-"""Means and extremes of readings over time. What was never read is None."""
+"""Array helpers: scans over a timeline's marks, and statistics of readings over time.
+
+A statistic of something that was never read is None.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +11,26 @@ import numpy as np
 
 from whyidle.model.run import Floats, Ints, Mask, Series
 
-PIECE = 1 << 16
+Window = tuple[float, float] | None  # The steady state, in Unix time.
+
+PIECE = 1 << 16  # The rows in one slice of `in_pieces`.
+FEWEST_SAMPLES = 3  # A window with fewer readings is not judged.
 
 
 def latest(where: Mask, value: Mask) -> Mask:
-    """At each mark, `value` as it was at the last mark of `where` up to here; False before any."""
+    """Return, for each mark, `value` at the last mark of `where` up to it, or else False."""
     values = np.concatenate(([False], value[where]))
-    return _held(where, values)
+    return _forward_fill(where, values)
 
 
 def upcoming(where: Mask, value: Mask) -> Mask:
-    """At each mark, `value` as it will be at the next mark of `where` after it; else False."""
+    """Return, for each mark, `value` at the next mark of `where` after it, or else False."""
     values = np.concatenate((value[where], [False]))
-    return _held(where, values)
+    return _forward_fill(where, values)
 
 
-def _held(where: Mask, values: Mask) -> Mask:
-    """Starts as the first value, and moves on to the next at each mark of `where`."""
+def _forward_fill(where: Mask, values: Mask) -> Mask:
+    """Return a mask that starts as `values[0]` and takes the next value at each `where`."""
     if values.all() or not values.any():
         return np.full(len(where), values[0])
     flips = np.zeros(len(where), dtype=bool)
@@ -34,44 +40,45 @@ def _held(where: Mask, values: Mask) -> Mask:
 
 
 def durations(times_us: Floats | Ints) -> Floats:
-    """From each mark to the next. The last lasts no time."""
+    """Return the time from each mark to the next, and 0 for the last."""
     lengths_us = np.zeros(len(times_us))
     np.subtract(times_us[1:], times_us[:-1], out=lengths_us[:-1])
     return lengths_us
 
 
 def in_pieces(count: int) -> Iterator[slice]:
-    """So that what a sum over a long run needs on the way stays small."""
+    """Return slices that cover `count` rows, so that temporary arrays stay small."""
     return (slice(at, min(at + PIECE, count)) for at in range(0, count, PIECE))
 
 
 def any_between(where: Mask, after: Ints, before: Ints) -> Mask:
-    """For each pair of indices, whether a mark of `where` lies strictly between them."""
+    """Return, for each pair of indices, whether a mark of `where` lies strictly between them."""
     at = np.flatnonzero(where)
     return np.searchsorted(at, before, "left") > np.searchsorted(at, after, "right")
 
 
 def sum_between(edges: Ints, positions: Ints, values: Ints) -> Floats:
-    """The sum of the values from each edge up to, but not at, the next."""
-    stretch = np.searchsorted(edges, positions, "right")
-    return np.bincount(stretch, values, len(edges) + 1)[1:-1].astype(float, copy=False)
-
-
-Window = tuple[float, float] | None  # The steady state, in Unix time.
-
-FEWEST_SAMPLES = 3
+    """Return the sum of the values from each edge up to, but not at, the next."""
+    interval = np.searchsorted(edges, positions, "right")
+    return np.bincount(interval, values, len(edges) + 1)[1:-1].astype(float, copy=False)
 
 
 def during(series: Series, window: Window) -> Mask | None:
+    """Return which readings lie in the window, or None if too few do."""
     if window is None:
         return None
     inside = (series.unix_s > window[0]) & (series.unix_s <= window[1])
-    return inside if np.count_nonzero(inside) >= FEWEST_SAMPLES else None
+    if np.count_nonzero(inside) < FEWEST_SAMPLES:
+        return None
+    return inside
 
 
 def mean_of(series: Series, name: str, where: Mask | None = None) -> float | None:
+    """Return a column's mean, weighted by time."""
     values = series.column(name)
-    known = ~np.isnan(values) if where is None else ~np.isnan(values) & where
+    known = ~np.isnan(values)
+    if where is not None:
+        known &= where
     if not known.any():
         return None
     periods_s = _periods_s(series)[known]
@@ -79,28 +86,35 @@ def mean_of(series: Series, name: str, where: Mask | None = None) -> float | Non
 
 
 def _periods_s(series: Series) -> Floats:
-    """Sampling slows down as a run goes on, so each sample counts for the time that it covers."""
+    """Return the time that each reading covers. Sampling slows down as a run goes on."""
     periods_s = series.column("period_s")
     return np.where(np.isnan(periods_s), 1.0, periods_s)
 
 
 def max_of(series: Series, name: str, where: Mask | None = None) -> float | None:
-    values = series.column(name) if where is None else series.column(name)[where]
-    return None if np.isnan(values).all() else float(np.nanmax(values))
+    values = series.column(name)
+    if where is not None:
+        values = values[where]
+    if np.isnan(values).all():
+        return None
+    return float(np.nanmax(values))
 
 
 def known_at_s(series: Series, name: str) -> Floats:
+    """Return the Unix times at which a column has a reading."""
     return series.unix_s[~np.isnan(series.column(name))]
 
 
 def last_of(series: Series, name: str) -> float | None:
     values = series.column(name)
     known = values[~np.isnan(values)]
-    return float(known[-1]) if len(known) else None
+    if not len(known):
+        return None
+    return float(known[-1])
 
 
 def growth_of(series: Series, counter: str, window: Window) -> tuple[float, float] | None:
-    """How much a counter grew, and in how many seconds."""
+    """Return how much a counter grew in the window, and over how many seconds."""
     inside = during(series, window)
     if inside is None:
         return None

@@ -1,4 +1,4 @@
-"""What it costs to make one batch, in whichever thread or worker makes it."""
+"""Measures what it costs to produce one batch, in whichever thread or worker produces it."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from whyidle.model.run import Fetches, Ints, Mask, Samples
 from whyidle.model.stack import Stack
 
 STAGES = ("storage", "preprocessing", "collate")
-MOST_PARTS = 8
-MOST_BATCHES_A_ROW = 32  # Past that, the row before was another loader's.
+MAX_BATCH_PARTS = 8
+MAX_BATCHES_PER_ROW = 32  # Past that, the row before was another loader's.
 
 
 class BatchProducer(NamedTuple):
+    """A thread or worker that produces batches, and which of its fetches count."""
+
     fetches: Fetches
     counted: Mask
     samples: Samples | None
@@ -32,13 +34,18 @@ class BatchProducer(NamedTuple):
 
     @property
     def batches(self) -> Ints:
-        """How many each row stands for. Of the trainer's quick fetches, only some have one."""
+        """Return how many batches each row stands for.
+
+        Of the trainer's quick fetches, only some are given a row.
+        """
         since = np.diff(self.fetches.index, prepend=self.fetches.index[:1])
-        return np.where(self.counted, since.clip(1, MOST_BATCHES_A_ROW), 0)
+        return np.where(self.counted, since.clip(1, MAX_BATCHES_PER_ROW), 0)
 
 
 @dataclass(frozen=True)
 class BatchCost:
+    """The mean time that one batch takes to produce."""
+
     stages_ms: dict[str, float]
     cpu_ms: float
     queue_ms: float  # Waiting for a core, which is in none of the stages.
@@ -54,13 +61,16 @@ class BatchCost:
         return self.cpu_ms > self.ms / 2
 
 
-def measure_batch_cost(makers: list[BatchProducer]) -> BatchCost | None:
-    count = sum(maker.batches.sum() for maker in makers)
+def measure_batch_cost(producers: list[BatchProducer]) -> BatchCost | None:
+    """Return the mean over all the producers, or None if no batch counts."""
+    count = sum(producer.batches.sum() for producer in producers)
     if not count:
         return None
 
     def mean_ms(column: str) -> float:
-        total_us = sum((getattr(m.fetches, column) * m.batches).sum() for m in makers)
+        total_us = sum(
+            (getattr(producer.fetches, column) * producer.batches).sum() for producer in producers
+        )
         return float(total_us / count / 1000)
 
     # CPU time is capped, since a kernel that counts it in ticks can overshoot.
@@ -68,7 +78,10 @@ def measure_batch_cost(makers: list[BatchProducer]) -> BatchCost | None:
     collate_ms = max(mean_ms("collate_wall_us") - mean_ms("collate_queue_us"), 0)
     read_cpu_ms = min(mean_ms("read_cpu_us"), read_ms)
     stages_ms = dict(zip(STAGES, (read_ms - read_cpu_ms, read_cpu_ms, collate_ms), strict=True))
-    weights = {stage: [w for m in makers for w in _weights(m, stage)] for stage in STAGES}
+    weights = {
+        stage: [pair for producer in producers for pair in _stage_weights(producer, stage)]
+        for stage in STAGES
+    }
     parts_ms: dict[str, float] = {}
     for stage, time_ms in stages_ms.items():
         by_name = totals(weights[stage], label_of)
@@ -80,21 +93,25 @@ def measure_batch_cost(makers: list[BatchProducer]) -> BatchCost | None:
         cpu_ms=read_cpu_ms + min(mean_ms("collate_cpu_us"), collate_ms),
         queue_ms=mean_ms("read_queue_us") + mean_ms("collate_queue_us"),
         spots={stage: hottest(weights[stage]) for stage in STAGES},
-        parts_ms=dict(sorted(parts_ms.items(), key=lambda item: -item[1])[:MOST_PARTS]),
+        parts_ms=dict(sorted(parts_ms.items(), key=lambda item: -item[1])[:MAX_BATCH_PARTS]),
     )
 
 
 def ready_us(fetches: Fetches) -> Ints:
+    """Return when each batch was finished."""
     return fetches.start_us + fetches.read_wall_us + fetches.collate_wall_us
 
 
-def _weights(maker: BatchProducer, stage: str) -> Weights:
-    fetches, counted, samples, sampled = maker
+def _stage_weights(producer: BatchProducer, stage: str) -> Weights:
+    """Return the producer's sampled time in one stage, by stack."""
+    fetches, counted, samples, sampled = producer
     if samples is None:
         return []
-    row = np.searchsorted(fetches.start_us, samples.host_us, "right") - 1
-    chosen = (row >= 0) & counted[row] & (samples.host_us <= ready_us(fetches)[row])
-    chosen = chosen if sampled is None else sampled.copy()
+    if sampled is None:
+        row = np.searchsorted(fetches.start_us, samples.host_us, "right") - 1
+        chosen = (row >= 0) & counted[row] & (samples.host_us <= ready_us(fetches)[row])
+    else:
+        chosen = sampled.copy()
     if stage != "collate":
         chosen &= (samples.state == marks.BLOCKED) == (stage == "storage")
     weights = weights_by_stack(samples.stacks, samples.stack[chosen], samples.elapsed_us[chosen])

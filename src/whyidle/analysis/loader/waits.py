@@ -1,4 +1,9 @@
-"""Splits the wait for a loader: for a batch to be made or handed over, or for workers to start."""
+"""Splits the trainer's wait for a DataLoader by what it waited for.
+
+A batch is first made, and then handed over to the trainer. Workers also have to start, and the
+sampler runs in the trainer itself. With workers, each wait is matched to the worker's own record
+of that batch. Without them, the wait is split by the batch's cost and by stack samples.
+"""
 
 from __future__ import annotations
 
@@ -28,30 +33,162 @@ from whyidle.model.stack import Stack
 WAITS = ("making", "handoff", "worker_startup", "sampling")
 MAKING, HANDOFF, STARTUP, SAMPLING = range(len(WAITS))
 
-
-class WorkerWaits(NamedTuple):
-    totals_us: Floats  # Exposed, by WAITS.
-    # Busy workers also answer slowly. This much of the hand-off would remain if they were idle.
-    lasting_handoff_share: float
+MAX_PASSES = 50  # Only the workers of this many last passes are looked at.
+# The quickest hand-offs show how long one takes when the worker has nothing else to do.
+IDLE_HANDOFF_QUANTILE = 0.05
 
 
-def split_waits(
+@dataclass(frozen=True)
+class LoaderWaits:
+    """What one loader's batches cost, and what the trainer waited for."""
+
+    loader: Loader
+    batches_per_step: float
+    cost: BatchCost
+    waits_ms: dict[str, float]  # Exposed time per step, by WAITS.
+    passing_handoff_ms: float  # The part of the hand-off that workers with time to spare avoid.
+    batches_per_pass: float
+    sampling_spot: Hotspot | None
+    workers: list[Worker]
+
+    @property
+    def step_ms(self) -> float:
+        """Return the shortest step that the workers could keep up with."""
+        if not self.loader.workers:
+            return 0.0
+        return self.batches_per_step * self.cost.ms / self.loader.workers
+
+
+class _LoaderCalls(NamedTuple):
+    """A loader's calls, on the timeline of the thread that made most of them."""
+
+    timeline: Timeline
+    steady: Mask  # The calls in the steady state.
+    delivers: Mask  # Those of them that gave a batch.
+
+
+def measure_loader_waits(
+    table: StepTable, samples: StackSamples, process: Process, loader: Loader | None
+) -> LoaderWaits | None:
+    """Return None unless the loader gave batches in the steady state, and their cost is known."""
+    if loader is None:
+        return None
+    calls = _find_calls(table, process, loader)
+    passes = [int(key) for key in np.unique(calls.timeline.key[calls.steady])]
+    watched = [key for key in passes if any(process.workers.get(key, ()))][-MAX_PASSES:]
+    workers_by_pass = {key: process.workers[key] for key in watched}
+    workers = _distinct_workers(workers_by_pass)
+    cost = measure_batch_cost(_producers(table, calls, loader, workers))
+    batch_count = np.count_nonzero(calls.delivers)
+    if cost is None or not batch_count:
+        return None
+
+    outside_fetch = (samples.phase == phases.INPUT) & samples.where(_is_outside_a_fetch)
+    receiving = outside_fetch & samples.where(classify.hands_a_batch_over)
+    sampling = outside_fetch & ~receiving
+    lasting_share = 1.0
+    if calls.timeline is not table.timeline:
+        waits_us = np.zeros(len(WAITS))
+        waits_us[MAKING] = table.phases_us[table.timed, phases.INPUT].sum()
+    elif loader.workers:
+        waits_us, lasting_share = _split_with_workers(table, calls, workers_by_pass, loader.workers)
+        sampler_us = samples.own_us[sampling & samples.where(_runs_user_code)].sum()
+        _move_to_sampling(waits_us, sampler_us)
+    else:
+        receiving_us = samples.own_us[receiving].sum()
+        pinning_share = receiving_us / max(samples.own_us[outside_fetch].sum(), 1)
+        waits_us = _split_without_workers(table, calls, cost, pinning_share)
+    return LoaderWaits(
+        loader=loader,
+        batches_per_step=batch_count / table.timed_count,
+        cost=cost,
+        waits_ms={name: table.per_step_ms(us) for name, us in zip(WAITS, waits_us, strict=True)},
+        passing_handoff_ms=table.per_step_ms(waits_us[HANDOFF] * (1 - lasting_share)),
+        batches_per_pass=batch_count / len(passes),
+        sampling_spot=hottest(samples.weights(sampling)),
+        workers=workers,
+    )
+
+
+def _find_calls(table: StepTable, process: Process, loader: Loader) -> _LoaderCalls:
+    keys = [key for key, other in process.loaders.items() if other == loader]
+    timeline = max(process.timelines, key=lambda t: np.count_nonzero(_input_of(t, keys)))
+    steady = _input_of(timeline, keys)
+    if timeline is table.timeline:
+        steady &= table.in_steady & ~table.validation
+    else:
+        steady &= _within(timeline.host_us, table.window_us)
+    delivers = steady & ~timeline.has(marks.OPENING) & ~np.roll(timeline.has(marks.RAISED), -1)
+    return _LoaderCalls(timeline, steady, delivers)
+
+
+def _distinct_workers(workers_by_pass: dict[int, list[Worker | None]]) -> list[Worker]:
+    """Return each worker once, though a persistent one serves every pass."""
+    by_id = {}
+    for workers in workers_by_pass.values():
+        by_id.update({id(worker): worker for worker in workers if worker})
+    return list(by_id.values())
+
+
+def _producers(
+    table: StepTable, calls: _LoaderCalls, loader: Loader, workers: list[Worker]
+) -> list[BatchProducer]:
+    """Return the workers or, for a loader that has none, the thread that calls it."""
+    timeline = calls.timeline
+    if loader.workers or timeline.fetches is None:
+        return [
+            BatchProducer(worker.fetches, _typical_fetches(worker.fetches, table), worker.samples)
+            for worker in workers
+        ]
+    sampled = None
+    if timeline.samples:
+        sampled = calls.steady[timeline.samples.mark]
+    counted = calls.steady[timeline.fetches.mark]
+    return [BatchProducer(timeline.fetches, counted, timeline.samples, sampled)]
+
+
+def _split_without_workers(
+    table: StepTable, calls: _LoaderCalls, cost: BatchCost, pinning_share: float
+) -> Floats:
+    """Return the exposed time by WAITS. `pinning_share` is of the time outside the fetch."""
+    host_us = table.host_duration_us[calls.steady].sum()
+    made_us = (cost.ms + cost.queue_ms) * 1000 * np.count_nonzero(calls.delivers)
+    making_share = min(made_us / max(host_us, 1), 1)
+    waits_us = np.zeros(len(WAITS))
+    waits_us[MAKING] = making_share
+    waits_us[HANDOFF] = (1 - making_share) * pinning_share
+    waits_us[SAMPLING] = (1 - making_share) * (1 - pinning_share)
+    waits_us *= table.duration_us[calls.steady].sum()
+    return waits_us
+
+
+def _move_to_sampling(waits_us: Floats, sampler_us: float) -> None:
+    """Move the user's sampler's time, which passes for hand-off or start-up, to its own wait."""
+    for wait in (HANDOFF, STARTUP):
+        moved_us = min(waits_us[wait], sampler_us - waits_us[SAMPLING])
+        waits_us[wait] -= moved_us
+        waits_us[SAMPLING] += moved_us
+
+
+def _split_with_workers(
     table: StepTable,
-    passes: dict[int, list[Worker | None]],
-    workers: int,
-    steady: Mask,
-    delivers: Mask,
-) -> WorkerWaits:
-    """`steady` marks the loader's calls that count, and `delivers` those that gave a batch."""
-    timeline = table.timeline
-    asks = np.flatnonzero(timeline.begins(marks.INPUT) & ~timeline.has(marks.OPENING))
+    calls: _LoaderCalls,
+    workers_by_pass: dict[int, list[Worker | None]],
+    worker_count: int,
+) -> tuple[Floats, float]:
+    """Return the exposed time by WAITS, and the share of the hand-off that idle workers need too.
+
+    Busy workers also answer slowly, so not all of the hand-off would remain if they were idle.
+    """
+    timeline, steady, delivers = calls
+    requests = np.flatnonzero(timeline.begins(marks.INPUT) & ~timeline.has(marks.OPENING))
     is_first = np.zeros(len(timeline), dtype=bool)
-    keys, firsts = np.unique(timeline.key[asks], return_index=True)
-    is_first[asks[firsts]] = [not timeline.trimmed.fetches.get(key) for key in keys]
+    keys, firsts = np.unique(timeline.key[requests], return_index=True)
+    is_first[requests[firsts]] = [not timeline.trimmed.fetches.get(key) for key in keys]
 
     observed_us = np.zeros((2, len(WAITS)))  # For later batches, and for each pass's first.
     handoffs_us = []
-    for at, split_us in _observed(timeline, asks, passes, workers):
+    for at, split_us in _observed_waits(timeline, requests, workers_by_pass, worker_count):
         exposure = table.duration_us[at] * delivers[at] / np.maximum(split_us.sum(axis=1), 1)
         np.add.at(observed_us, is_first[at].astype(int), split_us * exposure[:, None])
         handoffs_us += split_us[delivers[at], HANDOFF].tolist()
@@ -59,32 +196,46 @@ def split_waits(
     totals_us = np.zeros(len(WAITS))
     totals_us[STARTUP] = table.duration_us[steady & ~delivers].sum()  # Starting and stopping.
     for first, shares in enumerate(observed_us):
-        shares[MAKING] += not shares.any()
+        if not shares.any():
+            shares[MAKING] = 1
         totals_us += table.duration_us[delivers & (is_first == first)].sum() * shares / shares.sum()
-    lasting = np.quantile(handoffs_us, 0.05) / np.mean(handoffs_us) if any(handoffs_us) else 1
-    return WorkerWaits(totals_us, min(float(lasting), 1))
+    if not any(handoffs_us):
+        return totals_us, 1.0
+    lasting_share = np.quantile(handoffs_us, IDLE_HANDOFF_QUANTILE) / np.mean(handoffs_us)
+    return totals_us, min(float(lasting_share), 1)
 
 
-def _observed(
-    timeline: Timeline, asks: Ints, passes: dict[int, list[Worker | None]], workers: int
+def _observed_waits(
+    timeline: Timeline,
+    requests: Ints,
+    workers_by_pass: dict[int, list[Worker | None]],
+    worker_count: int,
 ) -> Iterator[tuple[Ints, Floats]]:
+    """Yield, for each worker of each pass, the marks that ask for its batches, and their waits."""
     openings = np.flatnonzero(timeline.begins(marks.INPUT) & timeline.has(marks.OPENING))
     opened_us = dict(zip(timeline.key[openings].tolist(), timeline.host_us[openings], strict=True))
-    for key, its_workers in passes.items():
-        own = asks[(timeline.key[asks] == key) & (asks < len(timeline) - 1)]
+    for key, workers in workers_by_pass.items():
+        of_pass = requests[(timeline.key[requests] == key) & (requests < len(timeline) - 1)]
         trimmed = timeline.trimmed.fetches.get(key)
-        if not len(own) or (key not in opened_us and trimmed is None):
+        if not len(of_pass) or (key not in opened_us and trimmed is None):
             continue
-        for worker_id, fetches in enumerate(its and its.fetches for its in its_workers):
-            if fetches:
-                rows = _rows_of_a_pass(fetches, opened_us.get(key), timeline.host_us[own[0]])
-                turns = fetches.index[rows] * workers + worker_id - (trimmed or 0)
-                is_seen = (turns >= 0) & (turns < len(own))
-                yield _split(timeline, own[turns[is_seen]], fetches, rows[is_seen])
+        for worker_id, worker in enumerate(workers):
+            if worker is None:
+                continue
+            fetches = worker.fetches
+            rows = _rows_of_a_pass(fetches, opened_us.get(key), timeline.host_us[of_pass[0]])
+            # The loader takes its workers' batches round-robin.
+            batch = fetches.index[rows] * worker_count + worker_id - (trimmed or 0)
+            was_requested = (batch >= 0) & (batch < len(of_pass))
+            at = of_pass[batch[was_requested]]
+            yield at, _split_waits_us(timeline, at, fetches, rows[was_requested])
 
 
 def _rows_of_a_pass(fetches: Fetches, opened_us: int | None, asked_us: int) -> Ints:
-    """The first pass since the opening or, if that was forgotten, the one under way."""
+    """Return a worker's rows for the first pass after iter(loader) was called.
+
+    If a live view has dropped that call, they are those of the pass under way at `asked_us`.
+    """
     firsts = np.flatnonzero(fetches.index == 0)
     bounds = np.concatenate([[0], firsts, [len(fetches.index)] * 2])
     if opened_us is None:
@@ -94,131 +245,59 @@ def _rows_of_a_pass(fetches: Fetches, opened_us: int | None, asked_us: int) -> I
     return np.arange(bounds[which], bounds[which + 1])
 
 
-def _split(timeline: Timeline, at: Ints, fetches: Fetches, rows: Ints) -> tuple[Ints, Floats]:
-    """The trainer's waits for some of a worker's batches: a row each, a column per wait."""
-    asked_us, given_us = timeline.host_us[at], timeline.host_us[at + 1]
+def _split_waits_us(timeline: Timeline, at: Ints, fetches: Fetches, rows: Ints) -> Floats:
+    """Return the waits for some of a worker's batches: a row for each, and a column per wait."""
+    asked_us = timeline.host_us[at]
+    given_us = timeline.host_us[at + 1]
     made_us = np.clip(ready_us(fetches)[rows], asked_us, given_us)
     walls_us = ready_us(fetches) - fetches.start_us
-    usual_us = np.mean(walls_us[fetches.index > 0]) if fetches.index.any() else np.inf
+    usual_us = np.inf
+    if fetches.index.any():
+        usual_us = np.mean(walls_us[fetches.index > 0])
+    # What a worker's first batch takes beyond the usual time is start-up.
     warm_us = np.maximum(fetches.start_us[rows], ready_us(fetches)[rows] - usual_us)
     began_us = np.where(fetches.index[rows] == 0, np.clip(warm_us, asked_us, made_us), asked_us)
     split_us = np.zeros((len(at), len(WAITS)))
-    split_us[:, STARTUP], split_us[:, MAKING] = began_us - asked_us, made_us - began_us
+    split_us[:, STARTUP] = began_us - asked_us
+    split_us[:, MAKING] = made_us - began_us
     split_us[:, HANDOFF] = given_us - made_us
-    return at, split_us
-
-
-MOST_PASSES = 50
-
-
-@dataclass(frozen=True)
-class LoaderWaits:
-    loader: Loader
-    batches_per_step: float
-    cost: BatchCost
-    waits_ms: dict[str, float]  # Exposed time per step.
-    passing_handoff_ms: float  # The part of the hand-off that workers with time to spare avoid.
-    batches_per_pass: float
-    sampling_spot: Hotspot | None
-    workers: list[Worker]
-
-    @property
-    def step_ms(self) -> float:
-        """The shortest step that the workers could keep up with."""
-        workers = self.loader.workers
-        return self.batches_per_step * self.cost.ms / workers if workers else 0.0
-
-
-def measure_loader_waits(
-    table: StepTable, profile: StackSamples, process: Process, loader: Loader | None
-) -> LoaderWaits | None:
-    if loader is None:
-        return None
-    keys = [key for key, its in process.loaders.items() if its == loader]
-    timeline = max(process.timelines, key=lambda t: np.count_nonzero(_input_of(t, keys)))
-    steady = _input_of(timeline, keys)
-    if timeline is table.timeline:
-        steady &= table.in_steady & ~table.validation
-    else:
-        steady &= _within(timeline.host_us, table.window_us)
-    delivers = steady & ~timeline.has(marks.OPENING) & ~np.roll(timeline.has(marks.RAISED), -1)
-    passes = [int(key) for key in np.unique(timeline.key[steady])]
-    watched = [key for key in passes if any(process.workers.get(key, ()))][-MOST_PASSES:]
-    workers = list({id(w): w for key in watched for w in process.workers[key] if w}.values())
-
-    makers = [BatchProducer(w.fetches, _typical(w.fetches, table), w.samples) for w in workers]
-    if timeline.fetches is not None and not loader.workers:
-        sampled = steady[timeline.samples.mark] if timeline.samples else None
-        makers = [
-            BatchProducer(
-                timeline.fetches, steady[timeline.fetches.mark], timeline.samples, sampled
-            )
-        ]
-    cost = measure_batch_cost(makers)
-    if cost is None or not delivers.any():
-        return None
-
-    beside = (profile.phase == phases.INPUT) & profile.where(_beside_the_fetch)
-    receiving = beside & profile.where(classify.hands_a_batch_over)
-    waits_us, lasting_share = np.zeros(len(WAITS)), 1.0
-    if timeline is not table.timeline:
-        waits_us[MAKING] = table.phases_us[table.timed, phases.INPUT].sum()
-    elif loader.workers:
-        by_pass = {key: process.workers[key] for key in watched}
-        waits_us, lasting_share = split_waits(table, by_pass, loader.workers, steady, delivers)
-        # The user's sampler runs in the trainer, where it passes for one of these.
-        sampling_us = profile.own_us[beside & ~receiving & profile.where(_is_the_users)].sum()
-        for wait in (HANDOFF, STARTUP):
-            moved_us = min(waits_us[wait], sampling_us - waits_us[SAMPLING])
-            waits_us[[wait, SAMPLING]] += -moved_us, moved_us
-    else:
-        host_us = table.host_duration_us[steady].sum()
-        made_us = (cost.ms + cost.queue_ms) * 1000 * np.count_nonzero(delivers)
-        making = min(made_us / max(host_us, 1), 1)
-        pins = profile.own_us[receiving].sum() / max(profile.own_us[beside].sum(), 1)
-        waits_us[[MAKING, HANDOFF, SAMPLING]] = (
-            making,
-            (1 - making) * pins,
-            (1 - making) * (1 - pins),
-        )
-        waits_us *= table.duration_us[steady].sum()
-    return LoaderWaits(
-        loader=loader,
-        batches_per_step=np.count_nonzero(delivers) / table.timed_count,
-        cost=cost,
-        waits_ms={name: table.per_step_ms(us) for name, us in zip(WAITS, waits_us, strict=True)},
-        passing_handoff_ms=table.per_step_ms(waits_us[HANDOFF] * (1 - lasting_share)),
-        batches_per_pass=np.count_nonzero(delivers) / len(passes),
-        sampling_spot=hottest(profile.weights(beside & ~receiving)),
-        workers=workers,
-    )
+    return split_us
 
 
 def _input_of(timeline: Timeline, keys: list[int]) -> Mask:
-    found = timeline.begins(marks.INPUT)
-    found[found] = np.isin(timeline.key[found], keys)
-    return found
+    begins = timeline.begins(marks.INPUT)
+    begins[begins] = np.isin(timeline.key[begins], keys)
+    return begins
 
 
 def _within(times_us: Ints, window_us: tuple[int, int]) -> Mask:
     return (times_us >= window_us[0]) & (times_us < window_us[1])
 
 
-def _typical(fetches: Fetches, table: StepTable) -> Mask:
-    """A worker's first batch also pays for opening files and filling caches."""
+def _typical_fetches(fetches: Fetches, table: StepTable) -> Mask:
+    """Return a worker's fetches in the steady state, or else the best that there are.
+
+    Its first batch is left out if possible, since that also opens files and fills caches.
+    """
     later = fetches.index > 0
     steady = later & _within(fetches.start_us, table.window_us)
-    return steady if steady.any() else later if later.any() else ~later
+    if steady.any():
+        return steady
+    if later.any():
+        return later
+    return ~later
 
 
 def _after_the_timed_call(stack: Stack) -> Stack:
     timed = [i for i, frame in enumerate(stack) if frame.function == marks.CALL_BOUNDARY]
-    return stack[timed[-1] :] if timed else ()
+    if not timed:
+        return ()
+    return stack[timed[-1] :]
 
 
-def _beside_the_fetch(stack: Stack) -> bool:
+def _is_outside_a_fetch(stack: Stack) -> bool:
     return bool(stack) and not is_in_a_fetch(stack)
 
 
-def _is_the_users(stack: Stack) -> bool:
+def _runs_user_code(stack: Stack) -> bool:
     return bool(users_frames(_after_the_timed_call(stack)))

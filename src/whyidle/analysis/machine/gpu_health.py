@@ -1,4 +1,4 @@
-"""How a GPU fared over a stretch of its readings, whether sampled live or read from a log."""
+"""Measures how busy a GPU was and whether it throttled, from live readings or from a log."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import numpy as np
 from whyidle.analysis.arrays import max_of, mean_of
 from whyidle.model.run import Floats, Gpu, Mask, Series
 
-IDLE_PCT, BUSY_PCT = 20, 70
+IDLE_PCT = 20
+BUSY_PCT = 70
 # Stray readings, as from a desktop or a look at the card, lie this far from the job's,
 STRAY_AFTER_SAMPLES = 30
 # and hold less than this share of all its utilization.
-STRAY_SHARE = 0.01
+STRAY_UTIL_SHARE = 0.01
 # With less of its peak memory taken, a card holds no job, and low readings are a desktop's.
 NO_JOB_MEMORY_SHARE = 0.1
 
@@ -22,12 +23,15 @@ LOWERED_SHARE = 0.85
 # Data-centre cards begin to slow down at 83 to 89 C.
 HOT_C = 83
 AT_THE_LIMIT_SHARE = 0.95
-# NVML's bits, in software and in hardware. The last says only that the hardware stepped in.
-REASONS, ANY_SLOWDOWN = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}, 0x8
+# NVML's clock event reasons. Each cause has one bit for software and one for hardware.
+THROTTLE_BITS = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}
+ANY_SLOWDOWN_BIT = 0x8  # It says only that the hardware stepped in.
 
 
 @dataclass(frozen=True)
 class Throttle:
+    """The busy readings in which heat or the power limit held a GPU's clock down."""
+
     cause: str
     share: float  # Of the busy readings.
     clock_mhz: float
@@ -39,6 +43,8 @@ class Throttle:
 
 @dataclass(frozen=True)
 class GpuHealth:
+    """How busy one GPU was over some of its readings, and what held it back."""
+
     gpu: Gpu
     samples: int
     util_pct: float | None
@@ -62,29 +68,36 @@ class GpuHealth:
 
 
 def busy_pct(series: Series) -> Floats:
-    """Under MIG, utilization is absent or a false zero, and the engine's activity stands in."""
-    util, engine = series.column("util_pct"), series.column("engine_active_pct")
-    return engine if not (util > 0).any() and not np.isnan(engine).all() else util
+    """Return utilization or, under MIG, where that is absent or a false 0, engine activity."""
+    util = series.column("util_pct")
+    engine = series.column("engine_active_pct")
+    if (util > 0).any() or np.isnan(engine).all():
+        return util
+    return engine
 
 
 def active_stretch(series: Series) -> Mask:
-    """All but the idle head and tail. It is everything if the GPU never worked."""
+    """Return all readings but the idle head and tail, or all if the GPU never worked."""
     util = busy_pct(series)
     peak_bytes = max_of(series, "memory_used_bytes") or 0
     has_no_job = series.column("memory_used_bytes") < NO_JOB_MEMORY_SHARE * peak_bytes
-    working, active = np.flatnonzero(util > BUSY_PCT * has_no_job), np.ones(len(util), dtype=bool)
+    working = np.flatnonzero(util > BUSY_PCT * has_no_job)
+    active = np.ones(len(util), dtype=bool)
     if len(working):
         groups = np.split(working, np.flatnonzero(np.diff(working) > STRAY_AFTER_SAMPLES) + 1)
-        least = STRAY_SHARE * util[working].sum()
+        least = STRAY_UTIL_SHARE * util[working].sum()
         groups = [rows for rows in groups if util[rows].sum() >= least] or groups
-        active[: groups[0][0]] = active[groups[-1][-1] + 1 :] = False
+        active[: groups[0][0]] = False
+        active[groups[-1][-1] + 1 :] = False
     return active
 
 
 def measure_health(gpu: Gpu, judged: Mask) -> GpuHealth:
+    """Return the GPU's health over the readings in `judged`."""
     util = busy_pct(gpu.series)
     series = Series(gpu.series.unix_s, {**gpu.series.columns, "util_pct": util})
     known = util[judged & ~np.isnan(util)]
+    # Of the readings that are clearly idle or clearly busy, these are True for the busy ones.
     extremes = known[(known <= IDLE_PCT) | (known >= BUSY_PCT)] >= BUSY_PCT
     busy = judged & (util >= BUSY_PCT)
     return GpuHealth(
@@ -102,28 +115,34 @@ def measure_health(gpu: Gpu, judged: Mask) -> GpuHealth:
 
 
 def _throttle(series: Series, busy: Mask) -> Throttle | None:
-    clock_mhz, reasons = series.column("sm_clock_mhz"), series.column("clock_reasons")
+    clock_mhz = series.column("sm_clock_mhz")
+    reasons = series.column("clock_reasons")
     full_mhz = max_of(series, "max_sm_clock_mhz") or max_of(series, "sm_clock_mhz")
     if not full_mhz or not busy.any():
         return None
     is_hot = series.column("temperature_c") >= HOT_C
     is_capped = series.column("power_w") >= AT_THE_LIMIT_SHARE * series.column("power_limit_w")
-    is_told, bits = ~np.isnan(reasons), np.nan_to_num(reasons).astype(np.int64)
-    slowed = bits & ANY_SLOWDOWN > 0
-    thermal = np.where(is_told, (bits & REASONS["thermal"] > 0) | (slowed & is_hot), is_hot)
-    power = np.where(is_told, (bits & REASONS["power"] > 0) | slowed, is_capped) & ~thermal
+    has_reasons = ~np.isnan(reasons)
+    bits = np.nan_to_num(reasons).astype(np.int64)
+    slowed = bits & ANY_SLOWDOWN_BIT > 0
+    thermal = np.where(
+        has_reasons, (bits & THROTTLE_BITS["thermal"] > 0) | (slowed & is_hot), is_hot
+    )
+    power = (
+        np.where(has_reasons, (bits & THROTTLE_BITS["power"] > 0) | slowed, is_capped) & ~thermal
+    )
     lowered = busy & (clock_mhz < LOWERED_SHARE * full_mhz)
-    cause, held = max(
+    cause, throttled = max(
         (("thermal", lowered & thermal), ("power", lowered & power)), key=lambda pair: pair[1].sum()
     )
-    if not held.any():
+    if not throttled.any():
         return None
     return Throttle(
         cause=cause,
-        share=np.count_nonzero(held) / np.count_nonzero(busy),
-        clock_mhz=max(mean_of(series, "sm_clock_mhz", held) or 0, 1),
+        share=np.count_nonzero(throttled) / np.count_nonzero(busy),
+        clock_mhz=max(mean_of(series, "sm_clock_mhz", throttled) or 0, 1),
         full_clock_mhz=full_mhz,
-        is_inferred=not is_told[held].any(),
-        temperature_c=mean_of(series, "temperature_c", held),
-        power_w=mean_of(series, "power_w", held),
+        is_inferred=not has_reasons[throttled].any(),
+        temperature_c=mean_of(series, "temperature_c", throttled),
+        power_w=mean_of(series, "power_w", throttled),
     )

@@ -1,4 +1,4 @@
-"""What joins a job's GPUs, and how fast each one's clock runs."""
+"""Finds the slowest link between a job's GPUs, and measures how fast each one's clock runs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.arrays import Window, during, mean_of
-from whyidle.analysis.machine.gpu_health import REASONS
+from whyidle.analysis.machine.gpu_health import THROTTLE_BITS
 from whyidle.model.run import Gpu
 
 # In one direction. NVLink's is that of Volta to Hopper; Blackwell's is twice as much.
@@ -17,6 +17,8 @@ PCIE_3_LANE_BYTES_PER_S = 0.985e9
 
 @dataclass(frozen=True)
 class Link:
+    """A connection between GPUs, with its nominal bandwidth where that is known."""
+
     name: str
     bytes_per_s: float | None
     is_pcie: bool = False
@@ -24,6 +26,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Clocks:
+    """A GPU's SM clock in the steady state, and how often it was throttled."""
+
     mean_mhz: float
     held_down_share: dict[str, float]  # Of the readings, by reason.
 
@@ -34,7 +38,8 @@ def slowest_link(host_count: int, gpus: list[Gpu]) -> Link | None:
     if not gpus:
         return None
     are_joined = not any(other.index in gpu.no_nvlink_to for gpu in gpus for other in gpus)
-    if are_joined and (links := min(gpu.nvlinks or 0 for gpu in gpus)):
+    links = min(gpu.nvlinks or 0 for gpu in gpus)
+    if are_joined and links:
         return Link("NVLink", links * NVLINK_BYTES_PER_S)
     slots = [(gpu.pcie_generation or 0, gpu.pcie_lanes or 0) for gpu in gpus]
     generation, lanes = min(slots, key=lambda slot: 2 ** slot[0] * slot[1])
@@ -45,10 +50,12 @@ def slowest_link(host_count: int, gpus: list[Gpu]) -> Link | None:
 
 
 def measure_clocks(gpu: Gpu, window: Window) -> Clocks | None:
-    steadily = during(gpu.series, window)
-    mean_mhz = None if steadily is None else mean_of(gpu.series, "sm_clock_mhz", steadily)
+    in_window = during(gpu.series, window)
+    if in_window is None:
+        return None
+    mean_mhz = mean_of(gpu.series, "sm_clock_mhz", in_window)
     if mean_mhz is None:
         return None
-    bits = np.nan_to_num(gpu.series.column("clock_reasons")[steadily]).astype(np.int64)
-    shares = {why: float(np.mean(bits & mask > 0)) for why, mask in REASONS.items()}
+    bits = np.nan_to_num(gpu.series.column("clock_reasons")[in_window]).astype(np.int64)
+    shares = {why: float(np.mean(bits & mask > 0)) for why, mask in THROTTLE_BITS.items()}
     return Clocks(mean_mhz, shares)

@@ -1,4 +1,4 @@
-"""Sums up the GPU and host readings."""
+"""Picks a job's GPUs, and sums up their readings and the host's for the summary."""
 
 from __future__ import annotations
 
@@ -15,22 +15,25 @@ IDLE_UTIL_PCT = 0
 
 
 def gpu_readings(run: Run, steady: Window) -> list[GpuReadings]:
-    """The GPUs that the job named by UUID; failing that, all that it could see."""
-    named = {_bare(uuid) for process in run.processes for uuid in process.gpu_uuids}
-    used = [gpu for gpu in run.gpus if gpu.uuid and _bare(gpu.uuid) in named]
+    """Return the readings of the GPUs that the job named by UUID, or else of all it could see."""
+    named = {_bare_uuid(uuid) for process in run.processes for uuid in process.gpu_uuids}
+    used = [gpu for gpu in run.gpus if gpu.uuid and _bare_uuid(gpu.uuid) in named]
     if used:
         return [readings_of(gpu, True, steady) for gpu in used]
-    visible = [p.visible_gpus for p in run.processes if p.has_marks] or [run.visible_gpus]
-    on_cpu = any(p.has_marks for p in run.processes) and not any(p.device for p in run.processes)
+    recorded = [process for process in run.processes if process.has_marks]
+    visible = [process.visible_gpus for process in recorded] or [run.visible_gpus]
+    is_used = None  # Unknown, unless the job was seen to run on the CPU.
+    if recorded and not any(process.device for process in run.processes):
+        is_used = False
     return [
-        readings_of(gpu, False if on_cpu else None, steady)
+        readings_of(gpu, is_used, steady)
         for gpu in run.gpus
         if any(_is_visible(gpu, setting) for setting in visible)
     ]
 
 
 def all_gpu_readings(run: Run, steady: dict[str, Window]) -> list[GpuReadings]:
-    """`steady` has each host's steady state, on its own clock."""
+    """Return the readings on every node. `steady` has each host's window, on its own clock."""
     if not run.nodes:
         return gpu_readings(run, next(iter(steady.values()), None))
     return [
@@ -41,28 +44,32 @@ def all_gpu_readings(run: Run, steady: dict[str, Window]) -> list[GpuReadings]:
 
 
 def gpus_of(node: Node | Run, process: Process) -> list[Gpu]:
-    cards = {_bare(gpu.uuid): gpu for gpu in node.gpus if gpu.uuid}
-    return [cards[uuid] for uuid in map(_bare, process.gpu_uuids) if uuid in cards]
+    """Return the GPUs that this process named by UUID."""
+    cards = {_bare_uuid(gpu.uuid): gpu for gpu in node.gpus if gpu.uuid}
+    return [cards[uuid] for uuid in map(_bare_uuid, process.gpu_uuids) if uuid in cards]
 
 
 def spare_gpus(run: Run, used: list[GpuReadings]) -> list[int]:
-    """The cards that the job could see, did not use, and found idle throughout."""
+    """Return the indices of the cards that the job could see, did not use, and found idle."""
     if not used or not used[0]["used_by_job"]:
         return []
     return [
         gpu.index
         for gpu in run.gpus
         if gpu.index not in {readings["index"] for readings in used}
-        and any(_is_visible(gpu, p.visible_gpus) for p in run.processes if p.has_marks)
+        and any(
+            _is_visible(gpu, process.visible_gpus) for process in run.processes if process.has_marks
+        )
         and max_of(gpu.series, "util_pct") == IDLE_UTIL_PCT
     ]
 
 
-def _bare(uuid: str) -> str:
+def _bare_uuid(uuid: str) -> str:
     return uuid.lower().removeprefix("gpu-")
 
 
 def _is_visible(gpu: Gpu, setting: str | None) -> bool:
+    """Return whether a value of CUDA_VISIBLE_DEVICES includes this card."""
     if setting is None or "MIG-" in setting:  # An instance's id does not tell its card.
         return True
     entries = [entry.strip() for entry in setting.split(",")]
@@ -73,10 +80,11 @@ def _is_visible(gpu: Gpu, setting: str | None) -> bool:
 
 def readings_of(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
     series = gpu.series
-    active, in_steady = active_stretch(series), during(series, steady)
-    energy_j = series.column("energy_j")
-    # The counter starts again when the driver does.
-    used_j = np.maximum(np.diff(energy_j[~np.isnan(energy_j)]), 0)
+    active = active_stretch(series)
+    steady_mean_pct = None
+    in_steady = during(series, steady)
+    if in_steady is not None:
+        steady_mean_pct = mean_of(series, "util_pct", in_steady)
     return GpuReadings(
         index=gpu.index,
         host=gpu.host,
@@ -86,7 +94,7 @@ def readings_of(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
         samples=len(series.unix_s),
         util_pct_mean=mean_of(series, "util_pct"),
         active_util_pct_mean=mean_of(series, "util_pct", active),
-        steady_util_pct_mean=None if in_steady is None else mean_of(series, "util_pct", in_steady),
+        steady_util_pct_mean=steady_mean_pct,
         memory_used_bytes_max=max_of(series, "memory_used_bytes"),
         memory_total_bytes=max_of(series, "memory_total_bytes"),
         power_w_mean=mean_of(series, "power_w"),
@@ -95,12 +103,21 @@ def readings_of(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:
         temperature_c_max=max_of(series, "temperature_c"),
         sm_clock_mhz_mean=mean_of(series, "sm_clock_mhz", active),
         memory_clock_mhz_mean=mean_of(series, "memory_clock_mhz", active),
-        energy_j=float(used_j.sum()) if len(used_j) else None,
+        energy_j=_energy_used_j(series),
         engine_active_pct_mean=mean_of(series, "engine_active_pct", active),
         sm_active_pct_mean=mean_of(series, "sm_active_pct", active),
         tensor_active_pct_mean=mean_of(series, "tensor_active_pct", active),
         dram_active_pct_mean=mean_of(series, "dram_active_pct", active),
     )
+
+
+def _energy_used_j(series: Series) -> float | None:
+    energy_j = series.column("energy_j")
+    # The counter starts again when the driver does.
+    used_j = np.maximum(np.diff(energy_j[~np.isnan(energy_j)]), 0)
+    if not len(used_j):
+        return None
+    return float(used_j.sum())
 
 
 def steady_util_pct(gpus: list[GpuReadings]) -> float | None:
@@ -115,15 +132,15 @@ def steady_util_pct(gpus: list[GpuReadings]) -> float | None:
 
 
 def host_readings(series: Series, steady: Window) -> HostReadings:
-    steadily = during(series, steady)
+    in_steady = during(series, steady)
     return HostReadings(
         samples=len(series.unix_s),
         usable_cores=max_of(series, "usable_cores"),
-        job_cores_mean=mean_of(series, "job_cores", steadily),
-        cpu_pct_mean=mean_of(series, "cpu_pct", steadily),
-        io_wait_pct_mean=mean_of(series, "io_wait_pct", steadily),
+        job_cores_mean=mean_of(series, "job_cores", in_steady),
+        cpu_pct_mean=mean_of(series, "cpu_pct", in_steady),
+        io_wait_pct_mean=mean_of(series, "io_wait_pct", in_steady),
         ram_used_bytes_max=max_of(series, "ram_used_bytes"),
         ram_total_bytes=max_of(series, "ram_total_bytes"),
-        disk_read_bytes_per_s=mean_of(series, "disk_read_bytes_per_s", steadily),
-        disk_write_bytes_per_s=mean_of(series, "disk_write_bytes_per_s", steadily),
+        disk_read_bytes_per_s=mean_of(series, "disk_read_bytes_per_s", in_steady),
+        disk_write_bytes_per_s=mean_of(series, "disk_write_bytes_per_s", in_steady),
     )

@@ -1,7 +1,7 @@
 """Cuts one rank's time where all ranks meet: at the end of each step's last collective.
 
-Steps will not do for comparing ranks. One that logs after its update ends its own step late, and
-the others pay in their next. A round holds both, and is as long on every rank.
+Ordinary steps will not do for comparing ranks. A rank that logs after its update ends its own step
+late, and the others pay in their next. An aligned step holds both, and is as long on every rank.
 """
 
 from __future__ import annotations
@@ -18,40 +18,59 @@ from whyidle.journal import marks
 from whyidle.model.run import Collective, Floats, Ints, Mask, Process
 
 _UNKNOWN = Collective("collective", None)
-_BY_ROUND = ("timed", "steps", "phases_us", "input_elements", "updates", "ended_unix_s", "calls")
-_BY_CALL = ("call_us", "call_kind", "call_kib")
+_STEP_COLUMNS = (
+    "timed",
+    "steps",
+    "phases_us",
+    "input_elements",
+    "updates",
+    "ended_unix_s",
+    "calls",
+)
+_CALL_COLUMNS = ("call_us", "call_kind", "call_kib")
 
 
 @dataclass(frozen=True)
 class AlignedSteps:
-    """A row for each round, and then one for each call in which the rank could wait."""
+    """One rank's aligned steps, and the collective calls in which it could wait."""
 
+    # These have a row for each aligned step.
     timed: Mask
-    steps: Ints
+    steps: Ints  # How many ordinary steps it spans.
     phases_us: NDArray[np.float32]
     input_elements: Floats
     updates: Floats
     ended_unix_s: Floats
     calls: Ints
+    # These have a row for each call.
     call_us: NDArray[np.float32]
     call_kind: Ints  # An index into `kinds`.
     call_kib: Ints
     kinds: list[Collective]
-    first: int  # How many rounds were forgotten.
+    first: int  # How many earlier aligned steps a live view has dropped.
 
     def since(self, first: int) -> AlignedSteps:
+        """Return the aligned steps from number `first` on."""
         skipped = first - self.first
-        columns = {name: getattr(self, name)[skipped:] for name in _BY_ROUND}
-        columns |= {name: getattr(self, name)[self.calls[:skipped].sum() :] for name in _BY_CALL}
+        columns = {name: getattr(self, name)[skipped:] for name in _STEP_COLUMNS}
+        columns |= {
+            name: getattr(self, name)[self.calls[:skipped].sum() :] for name in _CALL_COLUMNS
+        }
         return AlignedSteps(**columns, kinds=self.kinds, first=first)
 
     @property
     def reduces_gradients(self) -> bool:
-        return any(k.operation in (marks.DDP_GRADIENTS, marks.FSDP_REDUCE) for k in self.kinds)
+        return any(
+            kind.operation in (marks.DDP_GRADIENTS, marks.FSDP_REDUCE) for kind in self.kinds
+        )
 
 
 def align_steps(table: StepTable, process: Process) -> AlignedSteps | None:
-    timeline, edges = table.timeline, table.steps.edges
+    """Return None unless the process is a rank, and at least two of its steps had a collective."""
+    if not process.world_size:
+        return None
+    timeline = table.timeline
+    edges = table.steps.edges
     # Lost marks may have held whole steps, after which the ranks' counts no longer agree.
     lost = np.flatnonzero(timeline.about(marks.BREAK)[edges[0] :]) + edges[0]
     at = np.flatnonzero(table.phase == phases.COLLECTIVE)
@@ -60,11 +79,13 @@ def align_steps(table: StepTable, process: Process) -> AlignedSteps | None:
     last = np.flatnonzero(np.diff(step, append=-1))
     if len(last) < 2:
         return None
-    ends, end_step, at = at[last] + 1, step[last], at[last[0] + 1 :]
+    ends = at[last] + 1
+    end_step = step[last]
+    at = at[last[0] + 1 :]
 
     untimed = np.append(0, np.cumsum(~table.timed))
-    learning = timeline.has(marks.WEIGHTS) & ~table.validation
-    inputs = np.flatnonzero(timeline.ends(marks.FORWARD, marks.COMPILED) & learning)
+    in_training = timeline.has(marks.WEIGHTS) & ~table.validation
+    inputs = np.flatnonzero(timeline.ends(marks.FORWARD, marks.COMPILED) & in_training)
     updates = np.flatnonzero(timeline.completes(marks.OPTIMIZER))
     keys, kind = np.unique(timeline.key[at], return_inverse=True)
     closes = timeline.ends(marks.COLLECTIVE)[at + 1]

@@ -1,4 +1,4 @@
-"""Where one process was when its recording ends, and how long it had been there."""
+"""Finds where one process was when its recording ends, and how long it had been there."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from whyidle.analysis.stacks.hotspots import (
     weights_by_stack,
     where_of,
 )
+from whyidle.analysis.steps.step_ends import StepEnds
 from whyidle.analysis.steps.step_stats import trainer_of
 from whyidle.journal import marks
 from whyidle.model.run import Collective, Ints, Process, Timeline
@@ -23,17 +24,22 @@ from whyidle.model.stack import Stack
 
 # An exception that ends a wait unwinds through this many timed calls at most.
 UNWINDING_MARKS = 6
+# In a failed process, a last fetch that raised after this long was interrupted, and not empty.
 LONG_FETCH_S = 2
 RECENT_S = 10
 # A thread that has lately been at more places than this is at work.
 STUCK_PLACES = 3
-PASSING_SHARE, STAYING_SHARE = 0.03, 0.8
+# Stacks with less than this share of the recent samples were only passed through,
+PASSING_SHARE = 0.03
+# provided that the others have this share.
+STAYING_SHARE = 0.8
+# Pauses up to the end of the step with this index are start-up, and say nothing of the usual ones.
 UNSETTLED_STEPS = 2
 
 
 @dataclass(frozen=True)
 class LastPosition:
-    """Its times have the offset of the host's clock taken off."""
+    """Where a process was last seen. Its times have the offset of the host's clock taken off."""
 
     process: Process
     steps: int
@@ -58,7 +64,7 @@ class LastPosition:
 
     @property
     def finished(self) -> bool:
-        """It ended of its own accord."""
+        """Return whether the process ended of its own accord."""
         failed = self.was_interrupted or self.process.error or self.process.failure
         return bool(self.ended_unix_s) and not failed
 
@@ -71,75 +77,117 @@ class LastPosition:
 
 
 def find_last_position(packed: Process, offset_s: float) -> LastPosition | None:
+    """Return None if the process made no mark. `offset_s` is how far its clock is ahead."""
     process = packed.unpacked()
     if not process.timelines:
         return None
-    timeline, turns = trainer_of(process)
-    host_us, at = timeline.host_us, _last_before_unwinding(timeline, bool(process.error))
-    interrupted = at + 1 < len(timeline)
+    timeline, step_ends = trainer_of(process)
+    host_us = timeline.host_us
+    at = _last_before_unwinding(timeline, bool(process.error))
     last_sign_unix_s = max(process.unix_s(int(host_us[-1])), process.last_seen_unix_s or 0)
-    weights, recent = _sampled(timeline, at)
-    settled = turns.done[UNSETTLED_STEPS:]
-    pauses_us = np.diff(host_us[settled[0] : at + 1]) if len(settled) else np.zeros(0)
-    waits = timeline.begins(marks.COLLECTIVE)
+    until_unix_s = last_sign_unix_s
+    interrupted = at + 1 < len(timeline)
+    if interrupted:
+        until_unix_s = process.unix_s(int(host_us[at + 1]))
+    weights, recent = _stacks_since(timeline, at)
     spot = hottest(recent)
+    waits = timeline.begins(marks.COLLECTIVE)
     held = _collective_that_holds(timeline, at, process, spot)
-    fetched = np.flatnonzero(timeline.ends(marks.INPUT)[: at + 1])
-    in_a_pass = len(fetched) > 0 and not timeline.has(marks.RAISED)[fetched[-1]]
-    endings = [at_s for at_s in (process.left_unix_s, process.ended_unix_s) if at_s]
+    waits_in = None
+    if held is not None:
+        waits_in = process.collectives.get(int(timeline.key[held]))
+    key = timeline.key[held or at]
     trimmed = timeline.trimmed
     return LastPosition(
         process=packed,
-        steps=len(turns.done) + trimmed.steps,
-        trains=turns.train,
+        steps=len(step_ends.at) + trimmed.steps,
+        trains=step_ends.trains,
         since_unix_s=process.unix_s(int(host_us[at])) - offset_s,
-        until_unix_s=(process.unix_s(int(host_us[at + 1])) if interrupted else last_sign_unix_s)
-        - offset_s,
+        until_unix_s=until_unix_s - offset_s,
         last_sign_unix_s=last_sign_unix_s - offset_s,
-        ended_unix_s=min(endings) - offset_s if endings else None,
-        longest_pause_s=float(pauses_us.max(initial=trimmed.longest_pause_us) / 1e6),
-        waits_in=None if held is None else process.collectives.get(int(timeline.key[held])),
-        times_waited_there=int(
-            np.count_nonzero(waits & (timeline.key == timeline.key[held or at]))
-        ),
+        ended_unix_s=_ended_unix_s(process, offset_s),
+        longest_pause_s=_longest_pause_s(timeline, step_ends, at),
+        waits_in=waits_in,
+        times_waited_there=int(np.count_nonzero(waits & (timeline.key == key))),
         collectives=int(np.count_nonzero(waits[: at + 1])) + trimmed.collectives,
         was_interrupted=interrupted,
-        in_the_loop=bool(timeline.activity[at] != marks.OTHER or in_a_pass),
+        in_the_loop=bool(timeline.activity[at] != marks.OTHER or _is_in_a_pass(timeline, at)),
         spot=spot,
         is_at_work=len(totals(recent, _place_of)) > STUCK_PLACES,
-        chore=_chore(timeline, at, weights),
+        chore=_slow_task(timeline, at, weights),
     )
+
+
+def _ended_unix_s(process: Process, offset_s: float) -> float | None:
+    endings = [at_s for at_s in (process.left_unix_s, process.ended_unix_s) if at_s]
+    if not endings:
+        return None
+    return min(endings) - offset_s
+
+
+def _longest_pause_s(timeline: Timeline, step_ends: StepEnds, at: int) -> float:
+    """Return the longest time between two marks, from after the first steps up to mark `at`."""
+    pauses_us = np.zeros(0)
+    if len(step_ends.at) > UNSETTLED_STEPS:
+        pauses_us = np.diff(timeline.host_us[step_ends.at[UNSETTLED_STEPS] : at + 1])
+    return float(pauses_us.max(initial=timeline.trimmed.longest_pause_us) / 1e6)
+
+
+def _is_in_a_pass(timeline: Timeline, at: int) -> bool:
+    """Return whether the last fetch up to mark `at` left its loader unfinished."""
+    fetched = np.flatnonzero(timeline.ends(marks.INPUT)[: at + 1])
+    return len(fetched) > 0 and not timeline.has(marks.RAISED)[fetched[-1]]
 
 
 def _collective_that_holds(
     timeline: Timeline, at: int, process: Process, spot: Hotspot | None
 ) -> int | None:
-    """On a GPU the host runs past a collective, and blocks at its next sync or copy."""
+    """Return the mark of the collective that the process is waiting for, if any.
+
+    On a GPU the host runs past a collective, and blocks at its next sync or copy.
+    """
     waits = timeline.begins(marks.COLLECTIVE)[: at + 1]
     if waits[at]:
         return at
-    sync_line = process.lines.get(int(timeline.key[at])) if timeline.about(marks.SYNC)[at] else None
-    is_blocked = timeline.begins(marks.H2D)[at] or (sync_line and spot and spot.where == sync_line)
+    is_blocked = timeline.begins(marks.H2D)[at] or _is_at_a_sync(timeline, at, process, spot)
     if timeline.stamps is None or not is_blocked or not waits.any():
         return None
     last = int(np.flatnonzero(waits)[-1])
-    return last if timeline.stamps.mark[-1] <= last else None
+    if timeline.stamps.mark[-1] > last:  # The device got past it.
+        return None
+    return last
+
+
+def _is_at_a_sync(timeline: Timeline, at: int, process: Process, spot: Hotspot | None) -> bool:
+    """Return whether mark `at` is a sync, and the samples still show its line."""
+    if spot is None or not timeline.about(marks.SYNC)[at]:
+        return False
+    sync_line = process.lines.get(int(timeline.key[at]))
+    return bool(sync_line) and spot.where == sync_line
 
 
 def _last_before_unwinding(timeline: Timeline, failed: bool) -> int:
-    """A time-out or Ctrl+C ends the stuck call, and those around it."""
+    """Return the last mark, less those that an exception made on its way out.
+
+    A time-out or Ctrl+C ends the stuck call, and those around it.
+    """
     tail = np.arange(max(len(timeline) - UNWINDING_MARKS, 1), len(timeline))
     runs_out = timeline.about(marks.INPUT)[tail]  # StopIteration is no failure.
     if failed and len(tail) and np.ptp(timeline.host_us[-2:]) > LONG_FETCH_S * 1e6:
         runs_out[-1] = False
     raised = timeline.has(marks.RAISED)[tail] & ~runs_out
-    return int(tail[raised][0]) - 1 if raised.any() else len(timeline) - 1
+    if raised.any():
+        return int(tail[raised][0]) - 1
+    return len(timeline) - 1
 
 
-def _sampled(timeline: Timeline, at: int) -> tuple[Weights, Weights]:
-    """The stacks seen since a mark, and those of the last few seconds."""
+def _stacks_since(timeline: Timeline, at: int) -> tuple[Weights, Weights]:
+    """Return the stacks sampled since mark `at`, and those of the last few seconds."""
     samples = timeline.samples
-    if samples is None or not (since := samples.mark == at).any():
+    if samples is None:
+        return [], []
+    since = samples.mark == at
+    if not since.any():
         return [], []
     recent = since & (samples.host_us >= samples.host_us[since][-1] - RECENT_S * 1e6)
     ones: Ints = np.ones(len(since), dtype=int)
@@ -150,19 +198,28 @@ def _sampled(timeline: Timeline, at: int) -> tuple[Weights, Weights]:
     # The way into the pause, and out of it as the job is killed, is not where it is stuck.
     count = np.count_nonzero(recent)
     often = [pair for pair in lately if pair[1] >= PASSING_SHARE * count]
-    return everything, often if sum(n for _, n in often) >= STAYING_SHARE * count else lately
+    if sum(weight for _, weight in often) >= STAYING_SHARE * count:
+        return everything, often
+    return everything, lately
 
 
 def _place_of(stack: Stack) -> tuple[str | None, str | None]:
-    return where_of(stack), stack[-1].function if stack else None
+    if not stack:
+        return None, None
+    return where_of(stack), stack[-1].function
 
 
-def _chore(timeline: Timeline, at: int, weights: Weights) -> str | None:
+def _slow_task(timeline: Timeline, at: int, weights: Weights) -> str | None:
+    """Return what the process is doing, if that is known to take long."""
     if timeline.about(marks.BREAK)[at]:
         return classify.PAUSED
-    if chore := next(filter(None, (classify.long_chore(stack) for stack, _ in weights)), None):
-        return chore
+    for stack, _ in weights:
+        task = classify.slow_task(stack)
+        if task:
+            return task
     # Scores are worked out after the last validation batch.
     calls = np.flatnonzero(timeline.about(marks.FORWARD, marks.BACKWARD)[: at + 1])[-1:]
     validated = timeline.ends(marks.FORWARD)[calls] & ~timeline.has(marks.GRAD)[calls]
-    return "validation" if validated.any() and timeline.activity[at] == marks.OTHER else None
+    if validated.any() and timeline.activity[at] == marks.OTHER:
+        return "validation"
+    return None

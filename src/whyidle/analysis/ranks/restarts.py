@@ -9,12 +9,14 @@ from whyidle.model.run import Process
 
 @dataclass(frozen=True)
 class Attempt:
+    """The ranks that were started together, and joined one process group."""
+
     world_size: int
     processes: list[Process]  # By rank.
 
     @property
     def failed(self) -> bool:
-        """A script that runs one job after another has attempts too, and none of them did."""
+        """Return whether a rank failed. A script that runs job after job has attempts too."""
         return any(process.failure or process.error for process in self.processes)
 
     @property
@@ -23,31 +25,45 @@ class Attempt:
 
 
 def find_attempts(processes: list[Process]) -> list[Attempt]:
-    """The last comes last. There are none if several jobs ran at once, and cannot be told apart."""
+    """Return the attempts, oldest first.
+
+    There are none if several jobs ran at once, since their ranks cannot be told apart.
+    """
+    # Hosts' clocks may disagree, and their restart counts do. But most end together, so attempts
+    # are counted from the end. The key is that count and the world size.
+    groups: dict[tuple[int, int], dict[int | None, Process]] = {}
+    for on_one_host in _by_host(processes):
+        from_the_end = 0
+        for generation in reversed(_generations(on_one_host)):
+            by_rank = {process.rank: process for process in generation}
+            if len(by_rank) < len(generation):
+                return []
+            size = generation[0].world_size or 0
+            # If another host holds one of these ranks, this generation is of an earlier attempt.
+            while by_rank.keys() & groups.get((from_the_end, size), {}).keys():
+                later = groups[from_the_end, size]
+                rank = (by_rank.keys() & later.keys()).pop()
+                if _overlap(by_rank[rank], later[rank]):
+                    return []
+                from_the_end += 1
+            groups.setdefault((from_the_end, size), {}).update(by_rank)
+            from_the_end += 1
+    return [
+        Attempt(world_size, sorted(group.values(), key=lambda process: process.rank or 0))
+        for (_, world_size), group in sorted(groups.items(), key=_oldest_first)
+    ]
+
+
+def _by_host(processes: list[Process]) -> list[list[Process]]:
+    """Return each host's ranks, starting with the host that joined last.
+
+    Where a node was replaced, that is the one which holds its ranks at the end.
+    """
     by_host: dict[str, list[Process]] = {}
     for process in processes:
         if process.world_size:
             by_host.setdefault(process.host, []).append(process)
-    # Hosts' clocks may disagree, and their restart counts do. But most end together.
-    groups: dict[tuple[int, int], dict[int | None, Process]] = {}
-    # The last host to join comes first: where a node was replaced, it holds the ranks at the end.
-    for its in sorted(by_host.values(), key=lambda its: -max(map(_joined_unix_s, its))):
-        from_the_end = 0
-        for generation in reversed(_generations(its)):
-            own, size = {process.rank: process for process in generation}, generation[0].world_size
-            while taken := own.keys() & groups.get((from_the_end, size or 0), {}).keys():
-                rank = taken.pop()
-                if _overlap(own[rank], groups[from_the_end, size or 0][rank]):
-                    return []
-                from_the_end += 1
-            if len(own) < len(generation):
-                return []
-            groups.setdefault((from_the_end, size or 0), {}).update(own)
-            from_the_end += 1
-    return [
-        Attempt(world_size, sorted(its.values(), key=lambda process: process.rank or 0))
-        for (_, world_size), its in sorted(groups.items(), key=_oldest_first)
-    ]
+    return sorted(by_host.values(), key=lambda ranks: -max(map(_joined_unix_s, ranks)))
 
 
 def _joined_unix_s(process: Process) -> float:
@@ -55,7 +71,7 @@ def _joined_unix_s(process: Process) -> float:
 
 
 def _overlap(earlier: Process, later: Process) -> bool:
-    """By over half of the earlier one's time, which leaves room for skew."""
+    """Return whether they share over half of the earlier one's time, which allows for skew."""
     return _joined_unix_s(later) < (_joined_unix_s(earlier) + (earlier.last_seen_unix_s or 0)) / 2
 
 
@@ -66,6 +82,7 @@ def _oldest_first(group: tuple[tuple[int, int], dict[int | None, Process]]) -> t
 
 
 def _generations(on_one_host: list[Process]) -> list[list[Process]]:
+    """Return one host's ranks in the sets that ran together, oldest first."""
     generations: list[list[Process]] = []
     for process in sorted(on_one_host, key=_joined_unix_s):
         current = generations[-1] if generations else []

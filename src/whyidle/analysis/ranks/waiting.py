@@ -1,4 +1,7 @@
-"""Finds the ranks that keep the others waiting, or that the late one changes from step to step."""
+"""Compares the ranks' aligned steps, to tell communication from waiting for a late rank.
+
+It finds the ranks that are always late, and measures the loss where the late one keeps changing.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,27 @@ from whyidle.analysis.steps import phases
 from whyidle.journal import marks
 from whyidle.model.run import Collective, Floats, Ints, Mask
 
-FEWEST_ROUNDS = 3
-# Ranks leave a collective together. Rounds that differ by this share are not the same rounds.
-MISALIGNED_SHARE, JITTER_MS = 0.25, 10
+MIN_ALIGNED_STEPS = 3
+# Ranks leave a collective together. Aligned steps that differ in length by this share,
+MISALIGNED_SHARE = 0.25
+# and by this much more, are not the same steps.
+JITTER_MS = 10
+
+# A rank is late if it is behind by this share of the step,
+LATE_STEP_SHARE = 0.05
+# and that is this many standard errors from chance,
+LATE_STANDARD_ERRORS = 4
+# or, for pauses too rare to tell so, if it is behind this many times as much as it is ahead
+ONE_SIDED_RATIO = 5
+# and such ranks cause this share of all the waiting.
+RARE_PAUSE_LOSS_SHARE = 0.5
+# Below this correlation, the size of a rank's batch does not explain its time.
+MIN_SIZE_CORRELATION = 0.5
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """One line's collectives of one kind, per step."""
+    """One line's collectives of one kind. All figures are per step."""
 
     collective: Collective
     calls: float
@@ -31,16 +47,17 @@ class Traffic:
 
 @dataclass(frozen=True)
 class RankComparison:
-    """Arrays have a row for each rank. Times are per step."""
+    """The ranks' common aligned steps. Arrays have a row per rank, and times are per step."""
 
     step_count: int
-    phases_ms: NDArray[np.float32]  # By rank, round and phase.
-    input_elements: Floats  # By rank and round.
+    phases_ms: NDArray[np.float32]  # By rank, aligned step and phase.
+    input_elements: Floats  # By rank and aligned step.
     traffic: list[Traffic]
     updates: float
 
     @functools.cached_property
     def own_ms(self) -> Floats:
+        """Return each rank's time outside collectives, in each aligned step."""
         own_ms: Floats = self.phases_ms.sum(axis=2, dtype=float)
         return own_ms - self.phases_ms[:, :, phases.COLLECTIVE]
 
@@ -50,34 +67,38 @@ class RankComparison:
 
     @functools.cached_property
     def communication_ms(self) -> float:
-        return sum(each.communication_ms for each in self.traffic)
+        return sum(traffic.communication_ms for traffic in self.traffic)
 
     @property
     def size_bytes(self) -> float:
-        return sum(each.size_bytes for each in self.traffic)
+        return sum(traffic.size_bytes for traffic in self.traffic)
 
     @property
     def calls(self) -> float:
-        """Those that start an exchange, and do not only wait for one."""
-        operations = {each.collective.operation for each in self.traffic}
-        waits = (marks.WAIT_FOR_WORK, marks.DDP_GRADIENTS if marks.DDP_HOOK in operations else None)
-        return sum(each.calls for each in self.traffic if each.collective.operation not in waits)
+        """Return the calls per step that start an exchange, and do not only wait for one."""
+        waits = {marks.WAIT_FOR_WORK}
+        if any(traffic.collective.operation == marks.DDP_HOOK for traffic in self.traffic):
+            waits.add(marks.DDP_GRADIENTS)
+        return sum(
+            traffic.calls for traffic in self.traffic if traffic.collective.operation not in waits
+        )
 
     @functools.cached_property
     def waiting_ms(self) -> Floats:
+        """Return each rank's time in collectives beyond what communication takes."""
         inside_ms: Floats = self.phases_ms[:, :, phases.COLLECTIVE].mean(axis=1, dtype=float)
         return (inside_ms - self.communication_ms).clip(min=0)
 
 
 def compare(ranks: list[AlignedSteps]) -> RankComparison | None:
-    """None if the ranks have too few rounds in common, or those do not line up."""
-    count = min(len(rounds.timed) for rounds in ranks)
-    shared = np.all([rounds.timed[:count] for rounds in ranks], axis=0)
-    if np.count_nonzero(shared) < FEWEST_ROUNDS:
+    """Return None if the ranks have too few aligned steps in common, or those do not line up."""
+    count = min(len(aligned.timed) for aligned in ranks)
+    shared = np.all([aligned.timed[:count] for aligned in ranks], axis=0)
+    if np.count_nonzero(shared) < MIN_ALIGNED_STEPS:
         return None
     step_count = int(ranks[0].steps[:count][shared].sum())
     per_step = np.count_nonzero(shared) / step_count
-    phases_ms = np.stack([rounds.phases_us[:count][shared] for rounds in ranks])
+    phases_ms = np.stack([aligned.phases_us[:count][shared] for aligned in ranks])
     phases_ms *= per_step / 1000
     lengths_ms = phases_ms.sum(axis=2)
     apart_ms = np.median(np.abs(lengths_ms - lengths_ms[0]), axis=1)
@@ -86,26 +107,33 @@ def compare(ranks: list[AlignedSteps]) -> RankComparison | None:
     return RankComparison(
         step_count=step_count,
         phases_ms=phases_ms,
-        input_elements=np.stack([r.input_elements[:count][shared] for r in ranks]) * per_step,
+        input_elements=np.stack([aligned.input_elements[:count][shared] for aligned in ranks])
+        * per_step,
         traffic=_traffic(ranks, shared, step_count),
         updates=float(ranks[0].updates[:count][shared].sum() / step_count),
     )
 
 
 def _traffic(ranks: list[AlignedSteps], shared: Mask, step_count: int) -> list[Traffic]:
-    def calls_of(rounds: AlignedSteps, chosen: Mask) -> Mask:
-        return np.repeat(np.pad(chosen, (0, len(rounds.calls) - len(chosen))), rounds.calls)
+    """Return each collective's traffic. Its time is the least that any rank spent in it."""
+
+    def calls_of(aligned: AlignedSteps, chosen: Mask) -> Mask:
+        return np.repeat(np.pad(chosen, (0, len(aligned.calls) - len(chosen))), aligned.calls)
 
     count = len(shared)
-    totals_us = np.stack([rounds.phases_us[:count, phases.COLLECTIVE] for rounds in ranks])
+    totals_us = np.stack([aligned.phases_us[:count, phases.COLLECTIVE] for aligned in ranks])
     quickest = int(totals_us[:, shared].sum(axis=1).argmin())
     least = ranks[quickest]
-    # Where ranks made different calls in a round, only their totals can be compared.
-    left = totals_us.min(axis=0) / np.maximum(totals_us[quickest], 1)
-    time_us = least.call_us * np.repeat(np.pad(left, (0, len(least.calls) - count)), least.calls)
-    alike = shared & np.all([r.calls[:count] == least.calls[:count] for r in ranks], axis=0)
-    each_us = (rounds.call_us[calls_of(rounds, alike)] for rounds in ranks)
-    time_us[calls_of(least, alike)] = functools.reduce(np.minimum, each_us)
+    # Where ranks made different calls in a step, only their totals can be compared.
+    communication_share = totals_us.min(axis=0) / np.maximum(totals_us[quickest], 1)
+    time_us = least.call_us * np.repeat(
+        np.pad(communication_share, (0, len(least.calls) - count)), least.calls
+    )
+    alike = shared & np.all(
+        [aligned.calls[:count] == least.calls[:count] for aligned in ranks], axis=0
+    )
+    calls_us_by_rank = (aligned.call_us[calls_of(aligned, alike)] for aligned in ranks)
+    time_us[calls_of(least, alike)] = functools.reduce(np.minimum, calls_us_by_rank)
 
     counted = calls_of(least, shared)
     calls, kib, us = (
@@ -119,20 +147,9 @@ def _traffic(ranks: list[AlignedSteps], shared: Mask, step_count: int) -> list[T
     ]
 
 
-LATE_SHARE = 0.05
-# A rank is late if that is this many standard errors from chance,
-CERTAIN = 4
-# or, for pauses too rare to tell so, if it is behind this many times as much as it is ahead
-ONE_SIDED = 5
-# and such ranks cause this share of all the waiting.
-MOST_OF_THE_LOSS = 0.5
-# Below this correlation, the size of a rank's batch does not explain its time.
-SIZES_EXPLAIN = 0.5
-
-
 @dataclass(frozen=True)
 class Late:
-    """Ranks go by their row in the comparison. Times are per step."""
+    """The ranks that keep the others waiting, by row in the comparison. Times are per step."""
 
     rows: Ints  # The latest first.
     typical_row: int
@@ -141,6 +158,8 @@ class Late:
 
 @dataclass(frozen=True)
 class Rotation:
+    """The loss from waiting for whichever rank happens to be slowest in each step."""
+
     lost_ms: float  # The slowest rank's own work in a step, over the mean.
     over_median_ms: Floats  # By phase: the slowest rank's time, over the step's median.
     most_often_share: float  # Of the steps, for the rank that is last most often.
@@ -149,21 +168,23 @@ class Rotation:
 
 
 def find_late(comparison: RankComparison) -> Late:
+    """Return the ranks whose own work takes clearly longer than a typical rank's."""
     own_ms = comparison.own_ms
     # Not the median: a slow node can be half the ranks, or more.
     typical = int(np.argsort(own_ms.mean(axis=1))[(len(own_ms) - 1) // 4])
     behind_ms = own_ms - own_ms[typical]
-    net_ms, ahead_ms = behind_ms.mean(axis=1), np.maximum(-behind_ms, 0).mean(axis=1)
+    net_ms = behind_ms.mean(axis=1)
+    ahead_ms = np.maximum(-behind_ms, 0).mean(axis=1)
     error_ms = behind_ms.std(axis=1) / np.sqrt(own_ms.shape[1])
-    matters = net_ms >= LATE_SHARE * comparison.step_ms
-    late = matters & (net_ms >= CERTAIN * error_ms)
-    rare = matters & ~late & (net_ms + ahead_ms >= ONE_SIDED * ahead_ms)
+    matters = net_ms >= LATE_STEP_SHARE * comparison.step_ms
+    late = matters & (net_ms >= LATE_STANDARD_ERRORS * error_ms)
+    rare = matters & ~late & (net_ms + ahead_ms >= ONE_SIDED_RATIO * ahead_ms)
     rest_ms = own_ms[~late]
     all_lost_ms = (rest_ms.max(axis=0) - _lower_median(rest_ms)).mean()
     # Where most ranks have such pauses, the others have only been lucky so far.
     if np.count_nonzero(rare) <= max(len(own_ms) / 4, 1):
         rare_ms = (rest_ms.max(axis=0) - own_ms[~late & ~rare].max(axis=0)).mean()
-        late |= rare & (rare_ms >= MOST_OF_THE_LOSS * all_lost_ms)
+        late |= rare & (rare_ms >= RARE_PAUSE_LOSS_SHARE * all_lost_ms)
     rows = np.flatnonzero(late)[np.argsort(-net_ms[late], kind="stable")]
     means_ms = comparison.phases_ms.mean(axis=1, dtype=float)
     means_ms[:, phases.COLLECTIVE] = 0
@@ -171,24 +192,25 @@ def find_late(comparison: RankComparison) -> Late:
 
 
 def gain_without_ms(comparison: RankComparison, rows: Ints) -> float:
-    """If these ranks kept up, each step would wait for the slowest of the rest."""
+    """Return the time saved per step if these ranks kept up with the slowest of the rest."""
     own_ms = comparison.own_ms
     return float((own_ms.max(axis=0) - np.delete(own_ms, rows, axis=0).max(axis=0)).mean())
 
 
 def gain_if_shared_ms(own_ms: Floats) -> float:
-    """If each step's work were spread evenly over these ranks."""
+    """Return the time saved per step if its work were spread evenly over these ranks."""
     return float((own_ms.max(axis=0) - own_ms.mean(axis=0)).mean())
 
 
 def find_rotation(comparison: RankComparison, late: Late) -> Rotation:
-    """Among the ranks that are not late throughout."""
+    """Return the loss among the ranks that are not late throughout."""
     rows = np.delete(np.arange(len(comparison.own_ms)), late.rows)
-    own_ms, phases_ms = comparison.own_ms[rows], comparison.phases_ms[rows]
+    own_ms = comparison.own_ms[rows]
+    phases_ms = comparison.phases_ms[rows]
     slowest = own_ms.argmax(axis=0)
     over_ms = phases_ms[slowest, np.arange(len(slowest))] - _lower_median(phases_ms)
     over_ms[:, phases.COLLECTIVE] = 0
-    sizes = _sizes(
+    sizes = _sizes_that_explain_the_time(
         comparison.input_elements[rows], phases_ms[:, :, phases.IN_THE_MODEL].sum(axis=2)
     )
     lost_ms = gain_if_shared_ms(own_ms)
@@ -209,9 +231,10 @@ def _lower_median(by_rank: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.partition(by_rank, middle, axis=0)[middle])
 
 
-def _sizes(elements: Floats, model_ms: Floats) -> tuple[float, float] | None:
+def _sizes_that_explain_the_time(elements: Floats, model_ms: Floats) -> tuple[float, float] | None:
+    """Return a step's least and most input elements, if larger inputs go with slower ranks."""
     larger, slower = (values - values.mean(axis=0) for values in (elements, model_ms))
     spread = np.sqrt((larger**2).sum() * (slower**2).sum())
-    if not spread or (larger * slower).sum() < SIZES_EXPLAIN * spread:
+    if not spread or (larger * slower).sum() < MIN_SIZE_CORRELATION * spread:
         return None
     return float(elements.min(axis=0).mean()), float(elements.max(axis=0).mean())

@@ -1,13 +1,18 @@
-"""Sorts the stacks sampled outside the model by cause, and by the line of the loop behind them."""
+"""Recognises what a sampled stack is doing, and groups stacks by cause or by line of the loop."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from whyidle.analysis.stacks.hotspots import beneath_the_user, owner_of, users_frames
 from whyidle.journal import marks
 from whyidle.model.stack import Frame, Stack
+
+PAUSED = "a pause"  # The slow task of a job that sits in a debugger or a notebook.
+BATCHES = "batches"  # The cause for code outside any DataLoader whose result goes into the model.
+NEIGHBOURING_LINES = 3  # Lines of the loop that lie this close form one group.
 
 _CHECKPOINT_MODULES = (
     *("torch.serialization", "torch.distributed.checkpoint", "safetensors", "joblib"),
@@ -39,7 +44,7 @@ _THIN_WRAPPERS = (
 _HANDOFF_MODULES = ("multiprocessing", "queue", "torch.utils.data._utils.pin_memory")
 _COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._functorch")
 _DEBUGGER_MODULES = ("pdb", "bdb", "ipdb", "debugpy", "pydevd")
-_SLOW_BY_NAME = {
+_SLOW_TASK_NAMES = {
     "a checkpoint": re.compile("checkpoint|ckpt|save|upload", re.IGNORECASE),
     "validation": re.compile("validat|(?<![a-z])eval", re.IGNORECASE),
 }
@@ -47,156 +52,187 @@ _SLOW_BY_NAME = {
 _LISTENING_MODULES = ("selectors", "socketserver", "queue", "concurrent.futures", "zmq", "redis")
 _LISTENING_CALLS = {"input", "stdin", "accept", "select"}
 
-PAUSED = "a pause"
 
-
-def is_in(stack: Iterable[Frame], modules: tuple[str, ...]) -> bool:
+def _is_in(stack: Iterable[Frame], modules: tuple[str, ...]) -> bool:
+    """Return whether any frame belongs to one of these modules, or to a submodule."""
     dotted = tuple(f"{module}." for module in modules)
     return any(f"{frame.module}.".startswith(dotted) for frame in stack)
 
 
 def direct_cause(stack: Stack) -> str | None:
-    """From the calls that are under way."""
+    """Return the cause that the calls under way show, if any."""
     users = users_frames(stack)
     in_libraries = {frame.function.rpartition(".")[2] for frame in stack if frame.module}
     # A line that is calling into Python shows what it calls; names matter for calls into C.
-    on_the_line = users[-1].uses if users else frozenset()
+    on_the_line: frozenset[str] = frozenset()
+    if users:
+        on_the_line = users[-1].uses
     if "empty_cache" in in_libraries | on_the_line:
         return "empty_cache"
-    if is_in(stack, _CHECKPOINT_MODULES):
+    if _is_in(stack, _CHECKPOINT_MODULES):
         return "checkpoint"
-    if is_in(stack, _LOGGING_MODULES):
+    if _is_in(stack, _LOGGING_MODULES):
         return "logging"
     if {"gc", "collect"} <= on_the_line:
         return "gc"
-    saves = not _CHECKPOINT_CALLS.isdisjoint(in_libraries | on_the_line)
-    return "checkpoint" if saves else None
+    if not _CHECKPOINT_CALLS.isdisjoint(in_libraries | on_the_line):
+        return "checkpoint"
+    return None
 
 
-def purpose(helpers: list[Frame], line: Frame | None) -> str | None:
-    """From what else the functions called by the loop's `line` do, innermost first."""
+def _cause_by_purpose(helpers: list[Frame], line: Frame | None) -> str | None:
+    """Return the cause suggested by what else `helpers` do. The loop's `line` calls them."""
     uses = [frame.function_uses for frame in reversed(helpers)]
     if any(not _CHECKPOINT_CALLS.isdisjoint(names) for names in uses):
         return "checkpoint"
-    uses += [line.uses] if line else []
-    return "logging" if any(not _LOGGING_CALLS.isdisjoint(names) for names in uses) else None
+    if line:
+        uses.append(line.uses)
+    if any(not _LOGGING_CALLS.isdisjoint(names) for names in uses):
+        return "logging"
+    return None
 
 
-def long_chore(stack: Stack) -> str | None:
-    """Names do count here, since all that a wrong guess does is put off an alarm."""
-    if is_in(stack, _DEBUGGER_MODULES):
+def slow_task(stack: Stack) -> str | None:
+    """Return the task that the stack is in, if that is known to take long.
+
+    Function names count as evidence here, since a wrong guess only puts off a hang alarm.
+    """
+    if _is_in(stack, _DEBUGGER_MODULES):
         return PAUSED
-    if is_in(stack, _COMPILER_MODULES):
+    if _is_in(stack, _COMPILER_MODULES):
         return "the compiler"
     helpers = [frame for frame in users_frames(stack)[1:] if "backward" not in frame.function_uses]
-    if "checkpoint" in (direct_cause(stack), purpose(helpers[-2:], None)):
+    if "checkpoint" in (direct_cause(stack), _cause_by_purpose(helpers[-2:], None)):
         return "a checkpoint"
-    # Activation checkpointing is torch's, and no chore.
-    names = " ".join(frame.function for frame in stack if not is_in([frame], ("torch",)))
-    return next((chore for chore, words in _SLOW_BY_NAME.items() if words.search(names)), None)
+    # Activation checkpointing is torch's, and saves no file.
+    names = " ".join(frame.function for frame in stack if not _is_in([frame], ("torch",)))
+    return next((task for task, words in _SLOW_TASK_NAMES.items() if words.search(names)), None)
 
 
 def may_wait_for_the_device(stack: Stack) -> bool:
-    users, below = users_frames(stack), beneath_the_user(stack)
+    """Return whether the stack is in a call that can sync without any hook seeing it."""
+    users = users_frames(stack)
+    below = beneath_the_user(stack)
     if any(frame.function.endswith("synchronize") for frame in below):
         return True
     if not users or _SYNCING_CALLS.isdisjoint(users[-1].uses):
         return False
-    return all(is_in([frame], _THIN_WRAPPERS) for frame in below)
+    return all(_is_in([frame], _THIN_WRAPPERS) for frame in below)
 
 
 def is_own_python(stack: Stack) -> bool:
-    """Running the user's code, or a library that it called, and not torch's."""
+    """Return whether the stack runs the user's code, or a library of theirs other than torch."""
     inside = [i for i, frame in enumerate(stack) if frame.function == marks.CALL_BOUNDARY]
-    called = stack[inside[0] :] if inside else stack
+    called = stack
+    if inside:
+        called = stack[inside[0] :]
     below = beneath_the_user(called)
-    return bool(users_frames(called)) and not is_in(below, ("torch", "whyidle", "importlib"))
+    return bool(users_frames(called)) and not _is_in(below, ("torch", "whyidle", "importlib"))
 
 
 def captures_a_traceback(stack: Stack) -> bool:
-    """Anomaly detection does, for every operator."""
-    return is_in(stack, ("traceback", "torch.fx.traceback"))
+    """Return whether the stack records a traceback, as anomaly detection does at each operator."""
+    return _is_in(stack, ("traceback", "torch.fx.traceback"))
 
 
 def hands_a_batch_over(stack: Stack) -> bool:
-    return is_in(stack, _HANDOFF_MODULES)
+    return _is_in(stack, _HANDOFF_MODULES)
 
 
 def listens(stack: Stack) -> bool:
-    """Of a blocked thread: it waits on a socket or a queue."""
-    users, below = users_frames(stack), beneath_the_user(stack) or stack[-1:]
-    if is_in(below, _LISTENING_MODULES) and not is_in(below, _LOGGING_MODULES):
+    """Return whether a blocked thread's stack waits on a socket or a queue."""
+    users = users_frames(stack)
+    below = beneath_the_user(stack) or stack[-1:]
+    if _is_in(below, _LISTENING_MODULES) and not _is_in(below, _LOGGING_MODULES):
         return True
     return not users or not _LISTENING_CALLS.isdisjoint(users[-1].uses)
 
 
-def pauses(stack: Stack) -> bool:
+def sleeps(stack: Stack) -> bool:
     return any("sleep" in frame.uses for frame in users_frames(stack)[-1:])
 
 
 def generates(stack: Stack) -> bool:
-    return is_in(stack, ("transformers.generation", "transformers.tokenization_utils_base"))
+    return _is_in(stack, ("transformers.generation", "transformers.tokenization_utils_base"))
 
 
 def is_one_requests_thread(stack: Stack) -> bool:
-    """It ends with its request, so the wait for the next is never sampled."""
+    """Return whether the thread ends with its request, so that no wait for the next is sampled."""
     return any(frame.function.endswith("process_request_thread") for frame in stack)
 
 
 def uses_autocast(stack: Stack) -> bool:
-    return is_in(stack, ("torch.amp",)) or any("autocast" in f.function_uses for f in stack)
+    return _is_in(stack, ("torch.amp",)) or any("autocast" in f.function_uses for f in stack)
 
 
-BATCHES = "batches"  # Code outside any DataLoader whose result goes into the model.
-NEIGHBOURING_LINES = 3
+class _Group(NamedTuple):
+    """What the stacks of one group have in common."""
+
+    cause: str
+    code: object = None  # The user's function, where the cause is only "user_code".
+    line: int = 0  # Only for code in the loop itself.
+
+    def includes(self, other: _Group) -> bool:
+        is_same_code = self.cause == other.cause and self.code == other.code
+        return is_same_code and abs(self.line - other.line) <= NEIGHBOURING_LINES
 
 
 class Classifier:
     """Puts stacks into groups: one for each known cause, and one for each other piece of code."""
 
     def __init__(self, model_calls: list[Frame]) -> None:
-        self._calling: dict[tuple[str | None, str], list[Frame]] = {}
+        self._model_calls: dict[tuple[str | None, str], list[Frame]] = {}
         for frame in model_calls:
-            self._calling.setdefault((frame.file, frame.function), []).append(frame)
-        self._groups: list[tuple[str, object, int]] = []  # Cause, code and line.
+            self._model_calls.setdefault((frame.file, frame.function), []).append(frame)
+        self._groups: list[_Group] = []
 
-    def cause_of(self, group: int) -> str:
-        return self._groups[group][0]
+    def cause_of(self, number: int) -> str:
+        return self._groups[number].cause
 
     def groups_of(self, cause: str) -> list[int]:
-        return [group for group, its in enumerate(self._groups) if its[0] == cause]
+        return [number for number, group in enumerate(self._groups) if group.cause == cause]
 
     def group_of(self, stack: Stack) -> int:
-        cause, code, line = self._describe(stack)
-        for group, (its_cause, its_code, its_line) in enumerate(self._groups):
-            if (cause, code) == (its_cause, its_code) and abs(
-                line - its_line
-            ) <= NEIGHBOURING_LINES:
-                return group
-        self._groups.append((cause, code, line))
+        """Return the number of the stack's group, which is added if it is new."""
+        described = self._describe(stack)
+        for number, group in enumerate(self._groups):
+            if group.includes(described):
+                return number
+        self._groups.append(described)
         return len(self._groups) - 1
 
-    def _describe(self, stack: Stack) -> tuple[str, object, int]:
+    def _describe(self, stack: Stack) -> _Group:
         direct = direct_cause(stack)
         if any(frame.function == marks.CALL_BOUNDARY for frame in stack):
-            return (direct, None, 0) if direct else ("user_code", owner_of(stack), 0)
-        users = users_frames(stack)
-        drivers = [i for i, f in enumerate(users) if (f.file, f.function) in self._calling]
-        loop = users[drivers[-1]] if drivers else None
-        helpers = users[drivers[-1] + 1 :] if drivers else users[1:]
-        if loop and helpers and helpers[0].function.endswith(">"):
-            helpers = helpers[1:]  # A comprehension is part of its line.
+            if direct:
+                return _Group(direct)
+            return _Group("user_code", owner_of(stack))
+        loop, helpers = self._split_at_the_loop(stack)
         if loop and self._makes_a_batch(loop):
-            return (direct if direct in ("gc", "empty_cache") else BATCHES), None, 0
-        if cause := direct or purpose(helpers, loop):
-            return cause, None, 0
+            if direct in ("gc", "empty_cache"):
+                return _Group(direct)
+            return _Group(BATCHES)
+        cause = direct or _cause_by_purpose(helpers, loop)
+        if cause:
+            return _Group(cause)
         if helpers or loop is None:
-            return "user_code", owner_of(tuple(helpers[:1]) or stack), 0
-        return "user_code", (loop.file, loop.function), loop.line
+            return _Group("user_code", owner_of(tuple(helpers[:1]) or stack))
+        return _Group("user_code", (loop.file, loop.function), loop.line)
+
+    def _split_at_the_loop(self, stack: Stack) -> tuple[Frame | None, list[Frame]]:
+        """Return the innermost frame that also calls the model, and the user's frames below it."""
+        users = users_frames(stack)
+        callers = [i for i, f in enumerate(users) if (f.file, f.function) in self._model_calls]
+        if not callers:
+            return None, users[1:]
+        loop, *helpers = users[callers[-1] :]
+        if helpers and helpers[0].function.endswith(">"):
+            helpers = helpers[1:]  # A comprehension is part of its line.
+        return loop, helpers
 
     def _makes_a_batch(self, frame: Frame) -> bool:
-        """Its result goes into the model, and does not come out of it."""
-        calls = self._calling[frame.file, frame.function]
+        """Return whether the line's result goes into the model, and does not come out of it."""
+        calls = self._model_calls[frame.file, frame.function]
         if any(call.line == frame.line for call in calls):  # An argument, or else a consumer.
             return any(call.line == frame.line and frame.offset < call.offset for call in calls)
         lines = {call.line for call in calls}

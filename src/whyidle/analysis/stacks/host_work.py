@@ -18,17 +18,19 @@ from whyidle.model.run import Floats, Ints, Mask, Process
 from whyidle.model.stack import Stack
 from whyidle.model.summary import PHASES
 
-FEWEST_SAMPLES = 3
-MOST_PARTS = 12
+MIN_PHASE_SAMPLES = 3  # With fewer, a phase's time is not shared out.
+MAX_HOST_WORK_GROUPS = 12
 
 
 @dataclass(frozen=True)
 class HostWork:
+    """One piece of host work that is not the model's, and what it costs per step."""
+
     cause: str
     spot: Hotspot | None
     phases_ms: dict[str, float]  # Exposed time per step, by the phase that it was counted in.
-    host_ms: float  # With what the device's queue hides.
-    every_steps: float
+    host_ms: float  # Including the time that the device's queue hides.
+    every_steps: float  # It recurs once in this many steps.
     blocked_share: float = 0.0
     in_a_module: bool = False
 
@@ -45,130 +47,151 @@ class HostWork:
 
 
 def find_host_work(
-    table: StepTable, idle: DeviceIdle, profile: StackSamples, process: Process, awaiting: Mask
+    table: StepTable,
+    idle: DeviceIdle,
+    samples: StackSamples,
+    process: Process,
+    awaits_a_request: Mask,
 ) -> list[HostWork]:
-    """Largest first. The samples that await a request belong to none."""
-    shares = _Shares(table, idle, profile)
-    sorter = Classifier(process.model_calls)
-    groups = profile.each(sorter.group_of, int)
-    outside = table.timeline.activity[profile.segment] == marks.OTHER
-    usable = profile.working & ~profile.validating & ~profile.where(classify.captures_a_traceback)
-    usable &= ~awaiting
+    """Return the host's work, largest first. Samples that await a request are left out."""
+    sampled_time = _SampledTime(table, idle, samples)
+    classifier = Classifier(process.model_calls)
+    groups = samples.map_stacks(classifier.group_of, int)
+    outside = table.timeline.activity[samples.segment] == marks.OTHER
+    usable = samples.working & ~samples.validating & ~samples.where(classify.captures_a_traceback)
+    usable &= ~awaits_a_request
 
-    # In forward, most time is the model's by right. Operators let the GIL go, and Python holds it.
-    holds_the_gil = marks.IN_PYTHON if table.device else marks.BETWEEN_OPERATORS
-    intrudes = (profile.state >= holds_the_gil) & profile.where(classify.is_own_python)
-    makes_a_batch = np.isin(groups, sorter.groups_of(BATCHES))
-    intrudes |= outside & ((profile.state == marks.BLOCKED) | makes_a_batch)
-    intrudes |= profile.where(lambda stack: classify.direct_cause(stack) is not None)
-    in_forward = (profile.phase == phases.FORWARD) & intrudes
-    counted = usable & ((profile.phase == phases.RESIDUAL) | in_forward)
+    # Most of forward is rightly the model's. Operators release the GIL, and Python holds it.
+    holds_the_gil = marks.BETWEEN_OPERATORS
+    if table.device:
+        holds_the_gil = marks.IN_PYTHON
+    is_not_the_model = (samples.state >= holds_the_gil) & samples.where(classify.is_own_python)
+    makes_a_batch = np.isin(groups, classifier.groups_of(BATCHES))
+    is_not_the_model |= outside & ((samples.state == marks.BLOCKED) | makes_a_batch)
+    is_not_the_model |= samples.where(lambda stack: classify.direct_cause(stack) is not None)
+    in_forward = (samples.phase == phases.FORWARD) & is_not_the_model
+    counted = usable & ((samples.phase == phases.RESIDUAL) | in_forward)
 
-    parts = [
-        shares.part(sorter.cause_of(group), counted & (groups == group))
-        for group in _largest(groups[counted], shares.exposed_us[counted])
+    works = [
+        sampled_time.work_of(classifier.cause_of(group), counted & (groups == group))
+        for group in _largest_groups(groups[counted], sampled_time.exposed_us[counted])
     ]
-    parts = [part for part in parts if part.cause != "gc"]  # Pauses are timed, not sampled.
-    parts += [shares.collector(), _validation(table, profile)]
-    return sorted((part for part in parts if part.ms > 0), key=lambda part: -part.ms)
+    works = [work for work in works if work.cause != "gc"]  # Collections are timed, not sampled.
+    works += [sampled_time.garbage_collection(), _validation_work(table, samples)]
+    return sorted((work for work in works if work.ms > 0), key=lambda work: -work.ms)
 
 
-def _largest(groups: Ints, time_us: Floats) -> list[int]:
-    totals_us, counts = np.bincount(groups, time_us), np.bincount(groups)
-    order = np.argsort(-totals_us)[:MOST_PARTS]
+def _largest_groups(groups: Ints, time_us: Floats) -> list[int]:
+    totals_us = np.bincount(groups, time_us)
+    counts = np.bincount(groups)
+    order = np.argsort(-totals_us)[:MAX_HOST_WORK_GROUPS]
     return [int(group) for group in order if counts[group]]
 
 
-class _Shares:
-    """Marks give each phase's time exactly, so samples need only say how it is shared."""
+class _SampledTime:
+    """Turns samples into time per step.
 
-    def __init__(self, table: StepTable, idle: DeviceIdle, profile: StackSamples) -> None:
-        self._step_table, self._profile = table, profile
-        segment = profile.segment
+    Marks give each phase's time exactly, so the samples need only say how it is shared.
+    """
+
+    def __init__(self, table: StepTable, idle: DeviceIdle, samples: StackSamples) -> None:
+        self._table = table
+        self._samples = samples
+        segment = samples.segment
         busy_us = np.maximum(idle.host_us[segment] - idle.waited_us[segment], 1)
         self._scale = np.ones(len(segment))
         self._exposure = np.minimum(idle.bound_us[segment] / busy_us, 1)
-        sampled_us = self._exposure * (profile.own_us + profile.gc_us)
+        sampled_us = self._exposure * (samples.own_us + samples.gc_us)
         for phase in (phases.RESIDUAL, phases.FORWARD):
-            own = (profile.phase == phase) & ~profile.validating
-            own &= profile.working | (profile.in_a_hidden_sync & (phase == phases.FORWARD))
+            own = (samples.phase == phase) & ~samples.validating
+            own &= samples.working | (samples.in_a_hidden_sync & (phase == phases.FORWARD))
             segments = (table.phase == phase) & table.in_steady & ~table.validation
-            if np.count_nonzero(own) < FEWEST_SAMPLES:
+            if np.count_nonzero(own) < MIN_PHASE_SAMPLES:
                 self._scale[own] = 0
             elif sampled_us[own].sum():
                 self._scale[own] = idle.bound_us[segments].sum() / sampled_us[own].sum()
-        self.exposed_us = profile.own_us * self._exposure * self._scale
+        self.exposed_us = samples.own_us * self._exposure * self._scale
         if table.device is not None:
             # Kernels launched earlier in the same segment may have covered it.
             self.exposed_us[(idle.in_model & ~idle.starved)[segment]] *= UNCLEAR_IDLE_SHARE
 
-    def part(self, cause: str, chosen: Mask) -> HostWork:
-        profile = self._profile
-        blocked = chosen & (profile.state == marks.BLOCKED)
-        blocked_share = float(profile.own_us[blocked].sum() / max(profile.own_us[chosen].sum(), 1))
+    def work_of(self, cause: str, chosen: Mask) -> HostWork:
+        """Return the work that the chosen samples show."""
+        samples = self._samples
+        table = self._table
+        blocked = chosen & (samples.state == marks.BLOCKED)
+        blocked_share = float(samples.own_us[blocked].sum() / max(samples.own_us[chosen].sum(), 1))
+        blamed = chosen
+        if blocked_share > 0.5:
+            blamed = blocked
+        module_share = np.mean(table.timeline.activity[samples.segment[chosen]] != marks.OTHER)
         return HostWork(
-            cause,
-            hottest(profile.weights(blocked if blocked_share > 0.5 else chosen)),
-            self._by_phase(chosen, self.exposed_us),
-            self._step_table.per_step_ms((profile.own_us * self._scale)[chosen].sum()),
-            self._every_steps(chosen),
-            blocked_share,
-            bool(
-                np.mean(self._step_table.timeline.activity[profile.segment[chosen]] != marks.OTHER)
-                > 0.5
-            ),
+            cause=cause,
+            spot=hottest(samples.weights(blamed)),
+            phases_ms=self._by_phase(chosen, self.exposed_us),
+            host_ms=table.per_step_ms((samples.own_us * self._scale)[chosen].sum()),
+            every_steps=self._every_steps(chosen),
+            blocked_share=blocked_share,
+            in_a_module=bool(module_share > 0.5),
         )
 
-    def collector(self) -> HostWork:
-        profile = self._profile
-        chosen = (profile.gc_us > 0) & ~profile.validating
+    def garbage_collection(self) -> HostWork:
+        samples = self._samples
+        chosen = (samples.gc_us > 0) & ~samples.validating
         # The short collections of the young generations say nothing of the period.
-        long = chosen & (profile.gc_us >= profile.gc_us.max(initial=0) / 4)
+        long = chosen & (samples.gc_us >= samples.gc_us.max(initial=0) / 4)
         return HostWork(
             "gc",
-            hottest(profile.weights(chosen, profile.gc_us)),
-            self._by_phase(chosen, profile.gc_us * self._exposure),
-            self._step_table.per_step_ms(profile.gc_us[chosen].sum()),
-            _period(np.unique(self._steps(long)), self._step_table.timed_count),
+            hottest(samples.weights(chosen, samples.gc_us)),
+            self._by_phase(chosen, samples.gc_us * self._exposure),
+            self._table.per_step_ms(samples.gc_us[chosen].sum()),
+            _period_in_steps(np.unique(self._steps(long)), self._table.timed_count),
         )
 
     def _by_phase(self, chosen: Mask, time_us: Floats) -> dict[str, float]:
-        totals_us = np.bincount(self._profile.phase[chosen], time_us[chosen])
-        return {PHASES[i]: self._step_table.per_step_ms(us) for i, us in enumerate(totals_us) if us}
+        totals_us = np.bincount(self._samples.phase[chosen], time_us[chosen])
+        return {PHASES[i]: self._table.per_step_ms(us) for i, us in enumerate(totals_us) if us}
 
     def _steps(self, chosen: Mask) -> Ints:
-        return self._step_table.step_of(self._profile.segment[chosen])
+        return self._table.step_of(self._samples.segment[chosen])
 
     def _every_steps(self, chosen: Mask) -> float:
-        table, profile = self._step_table, self._profile
+        table = self._table
+        samples = self._samples
         steps = np.unique(self._steps(chosen))
         if np.count_nonzero(chosen) < 2 * len(steps):
             # It is short enough to fall between samples, so count the pauses that are as long.
-            phase = np.bincount(profile.phase[chosen]).argmax()
+            phase = np.bincount(samples.phase[chosen]).argmax()
             pauses_us = table.phases_us[:, phase]
             usual_us = np.median(pauses_us[self._steps(chosen)])
             steps = np.union1d(steps, np.flatnonzero(table.timed & (pauses_us >= usual_us / 2)))
-        return _period(steps, table.timed_count)
+        return _period_in_steps(steps, table.timed_count)
 
 
-def _period(steps: Ints, timed_count: int) -> float:
-    return float(np.diff(steps).mean()) if len(steps) > 2 else timed_count / max(len(steps), 1)
+def _period_in_steps(steps: Ints, timed_count: int) -> float:
+    if len(steps) > 2:
+        return float(np.diff(steps).mean())
+    return timed_count / max(len(steps), 1)
 
 
-def _validation(table: StepTable, profile: StackSamples) -> HostWork:
+def _validation_work(table: StepTable, samples: StackSamples) -> HostWork:
     time_ms = table.mean_ms(table.validation)
     steps = np.unique(table.step_of(np.flatnonzero(table.validation & table.in_steady)))
     calls: Weights = [
         (_up_to_the_timed_call(stack), time_us)
-        for stack, time_us in profile.weights(profile.validating)
+        for stack, time_us in samples.weights(samples.validating)
     ]
     spot = hottest([pair for pair in calls if users_frames(pair[0])])
     return HostWork(
-        "validation", spot, {"residual": time_ms}, time_ms, _period(steps, table.timed_count)
+        "validation",
+        spot,
+        {"residual": time_ms},
+        time_ms,
+        _period_in_steps(steps, table.timed_count),
     )
 
 
 def _up_to_the_timed_call(stack: Stack) -> Stack:
-    """The line that runs the model is to blame, and not the model's own."""
+    """Return the stack above the model, so that the line which calls the model is blamed."""
     timed = (i for i, frame in enumerate(stack) if frame.function in marks.BOUNDARIES)
     return stack[: next(timed, len(stack))]

@@ -13,19 +13,23 @@ from whyidle.journal import marks
 from whyidle.model.run import Floats, Ints
 from whyidle.model.stack import Frame, Stack
 
-Weights = list[tuple[Stack, float]]
+Weights = list[tuple[Stack, float]]  # Stacks, each with the time that was sampled in it.
 Key = TypeVar("Key", bound=Hashable)
 
+# A framework's calls are followed for as long as this share of the time takes the same path,
 DOMINANT_SHARE = 0.7
+# and the function at the end is named if it lies at least this deep.
 FRAMEWORK_DEPTH = 4
 
 _CALLABLE_METHODS = (".forward", ".__call__")
 _CONTAINERS = ("Compose.", "Sequential.")
-_NAMELESS = ("torch.utils.data._utils.fetch", "whyidle", marks.DEVICE_MODULE)
+_UNNAMED_MODULES = ("torch.utils.data._utils.fetch", "whyidle", marks.DEVICE_MODULE)
 
 
 @dataclass(frozen=True)
 class Hotspot:
+    """The line and function that take most of some sampled time."""
+
     where: str | None
     name: str | None  # The user's function, or what it calls in a library.
     called_from: str | None
@@ -40,6 +44,7 @@ def weights_by_stack(stacks: dict[int, Stack], keys: Ints, time_us: Floats | Int
 
 
 def totals(weights: Iterable[tuple[Stack, float]], key: Callable[[Stack], Key]) -> Counter[Key]:
+    """Return the time summed by what `key` says of each stack."""
     summed: Counter[Key] = Counter()
     for stack, time_us in weights:
         summed[key(stack)] += time_us  # type: ignore[assignment]
@@ -47,7 +52,10 @@ def totals(weights: Iterable[tuple[Stack, float]], key: Callable[[Stack], Key]) 
 
 
 def hottest(weights: Weights) -> Hotspot | None:
-    """Chooses a function first, so that work spread over its lines is not outvoted."""
+    """Return the hottest line of the hottest function.
+
+    The function is chosen first, so that work spread over its lines is not outvoted.
+    """
     total_us = sum(time_us for _, time_us in weights)
     if total_us <= 0:
         return None
@@ -57,21 +65,27 @@ def hottest(weights: Weights) -> Hotspot | None:
     weights = [pair for pair in weights if where_of(pair[0]) == where]
     name = totals(weights, name_of).most_common(1)[0][0]
     caller = totals(weights, _caller_of).most_common(1)[0][0]
-    if inner := _deep_in_a_framework(weights):
+    inner = _framework_function(weights)
+    if inner:
         name = f"{name} (in {inner})"
     line_us = sum(time_us for _, time_us in weights)
     return Hotspot(where, name, caller, owner_us / total_us, line_us / total_us)
 
 
-def _deep_in_a_framework(weights: Weights) -> str | None:
-    """`trainer.train()` says little, so follow its calls for as long as most of the time does."""
+def _framework_function(weights: Weights) -> str | None:
+    """Return the deepest framework function that has most of the time.
+
+    A line such as `trainer.train()` says little by itself.
+    """
     enough_us = DOMINANT_SHARE * sum(time_us for _, time_us in weights)
-    paths = totals(weights, lambda stack: tuple(_in_the_first_package(beneath_the_user(stack))))
+    paths = totals(
+        weights, lambda stack: tuple(_functions_in_the_first_package(beneath_the_user(stack)))
+    )
     deepest = None
     for depth in range(FRAMEWORK_DEPTH, max(map(len, paths), default=0) + 1):
         shared: Counter[tuple[str, ...]] = Counter()
         for path, time_us in paths.items():
-            shared[path[:depth]] += time_us * (len(path) >= depth)
+            shared[path[:depth]] += time_us * (len(path) >= depth)  # A shorter path counts for 0.
         path, time_us = shared.most_common(1)[0]
         if time_us < enough_us:
             break
@@ -79,7 +93,7 @@ def _deep_in_a_framework(weights: Weights) -> str | None:
     return deepest
 
 
-def _in_the_first_package(frames: Stack) -> Iterator[str]:
+def _functions_in_the_first_package(frames: Stack) -> Iterator[str]:
     packages = [(frame.module or "").partition(".")[0] for frame in frames]
     for frame, package in zip(frames, packages, strict=True):
         if package == packages[0] and package not in ("torch", "whyidle"):
@@ -91,23 +105,36 @@ def users_frames(stack: Stack) -> list[Frame]:
 
 
 def beneath_the_user(stack: Stack) -> Stack:
-    """The library frames that the user's innermost one has called."""
+    """Return the library frames that the user's innermost frame has called."""
     users = [i for i, frame in enumerate(stack) if frame.file is not None]
-    return stack[users[-1] + 1 :] if users else stack
+    if not users:
+        return stack
+    return stack[users[-1] + 1 :]
 
 
 def where_of(stack: Stack) -> str | None:
+    """Return the file and line of the user's innermost frame."""
     return next((frame.where for frame in reversed(stack) if frame.file is not None), None)
 
 
 def owner_of(stack: Stack) -> tuple[str | None, str | None]:
+    """Return the file and the function, or the transform, that the stack's time belongs to."""
+    function = _transform_of(stack) or _function_of(stack)
     users = users_frames(stack)
-    return users[-1].file if users else None, _transform_of(stack) or _function_of(stack)
+    if not users:
+        return None, function
+    return users[-1].file, function
 
 
 def name_of(stack: Stack) -> str | None:
+    """Return the name to show: a transform, else the user's function, else what it calls."""
+    transform = _transform_of(stack)
+    if transform:
+        return transform
     function = _function_of(stack)
-    return _transform_of(stack) or (function if function != "<module>" else None) or _callee(stack)
+    if function and function != "<module>":
+        return function
+    return _callee(stack)
 
 
 def label_of(stack: Stack) -> str:
@@ -115,17 +142,19 @@ def label_of(stack: Stack) -> str:
 
 
 def _function_of(stack: Stack) -> str | None:
-    """Comprehensions and lambdas go by the function that holds them."""
+    """Return the user's innermost function. A comprehension or lambda goes by its holder."""
     users = users_frames(stack)
     for frame in reversed(users):
         name = frame.function.partition(".<locals>.<")[0]
         if name == "<module>" or not name.startswith("<"):
             return name
-    return "<module>" if users else _callee(stack)
+    if users:
+        return "<module>"
+    return _callee(stack)
 
 
 def _transform_of(stack: Stack) -> str | None:
-    """A library's callable object, such as one transform of a composition."""
+    """Return the class of a library's callable object, such as one transform of a Compose."""
     for frame in beneath_the_user(stack):
         name = frame.function
         if name.endswith(_CALLABLE_METHODS) and not name.startswith(_CONTAINERS):
@@ -134,13 +163,15 @@ def _transform_of(stack: Stack) -> str | None:
 
 
 def _callee(stack: Stack) -> str | None:
+    """Return the library function that the user's code has called."""
     for frame in beneath_the_user(stack):
-        if frame.module and not frame.module.startswith(_NAMELESS):
+        if frame.module and not frame.module.startswith(_UNNAMED_MODULES):
             return f"{frame.module.partition('.')[0]}.{frame.function}"
     return None
 
 
 def _caller_of(stack: Stack) -> str | None:
+    """Return the user's line that called their innermost function."""
     users = users_frames(stack)
     outer = (f.where for f in reversed(users) if not users[-1].function.startswith(f.function))
     return next((where for where in outer if where != users[-1].where), None)

@@ -17,28 +17,32 @@ from whyidle.model.run import Mask, Process
 
 
 class RequestWaits(NamedTuple):
+    """Which samples wait for a request, and what share of the time they stand for."""
+
     samples: Mask
     residual_share: float
     between_requests_share: float | None  # Of the time outside generate() and the tokenizer.
 
 
-def find_request_waits(table: StepTable, profile: StackSamples, process: Process) -> RequestWaits:
-    timeline, residual = table.timeline, profile.phase == phases.RESIDUAL
+def find_request_waits(table: StepTable, samples: StackSamples, process: Process) -> RequestWaits:
+    timeline = table.timeline
+    residual = samples.phase == phases.RESIDUAL
     trains = timeline.about(marks.BACKWARD, marks.OPTIMIZER).any()
     if trains or process.loaders or not timeline.about(*MODEL).any():
         return RequestWaits(np.zeros_like(residual), 0.0, 0.0)
-    if profile.where(classify.is_one_requests_thread).any():
+    if samples.where(classify.is_one_requests_thread).any():
         return RequestWaits(residual, 1.0, 1.0)
-    generating, pauses = profile.where(classify.generates), profile.where(classify.pauses)
-    if not generating.any():  # A pause in the code that makes a batch is slow input.
-        sorter = Classifier(process.model_calls)
-        groups = profile.each(sorter.group_of, int)
-        pauses &= ~np.isin(groups, sorter.groups_of(BATCHES))
-    idle = residual & (profile.state == marks.BLOCKED)
-    idle &= pauses | profile.where(classify.listens)
-    idle_us, between_us = profile.own_us[idle].sum(), profile.own_us[~generating | idle].sum()
-    return RequestWaits(
-        idle,
-        float(idle_us / max(profile.own_us[residual].sum(), 1)),
-        float(idle_us / between_us) if between_us else None,
-    )
+    generating = samples.where(classify.generates)
+    sleeping = samples.where(classify.sleeps)
+    if not generating.any():  # A sleep in the code that makes a batch is slow input.
+        classifier = Classifier(process.model_calls)
+        groups = samples.map_stacks(classifier.group_of, int)
+        sleeping &= ~np.isin(groups, classifier.groups_of(BATCHES))
+    idle = residual & (samples.state == marks.BLOCKED)
+    idle &= sleeping | samples.where(classify.listens)
+    idle_us = samples.own_us[idle].sum()
+    between_us = samples.own_us[~generating | idle].sum()
+    residual_share = float(idle_us / max(samples.own_us[residual].sum(), 1))
+    if not between_us:
+        return RequestWaits(idle, residual_share, None)
+    return RequestWaits(idle, residual_share, float(idle_us / between_us))

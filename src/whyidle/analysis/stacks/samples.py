@@ -1,4 +1,4 @@
-"""The training thread's stack samples in the steady state, weighted by the time they stand for."""
+"""Picks the training thread's stack samples in the steady state, and weights them by time."""
 
 from __future__ import annotations
 
@@ -18,18 +18,27 @@ from whyidle.model.stack import Stack
 
 # A line that was still running this long after the device had caught up was not waiting for it.
 CAUGHT_UP_MARGIN_US = 1000
-MOST_LATE_SHARE = 0.25
+# A stack with more than this share of such samples does not sync at all.
+MAX_LATE_SHARE = 0.25
 
 _NO_SAMPLES = Samples(*np.zeros((6, 0), dtype=int), stacks={})  # type: ignore[misc]
 
 
 class StackSamples:
+    """The steady state's samples, as arrays with a row for each sample.
+
+    `own_us` is the time that a sample stands for, less `gc_us`, the garbage collector's part.
+    `working` leaves out the samples that wait for the device.
+    """
+
     def __init__(self, table: StepTable, idle: DeviceIdle) -> None:
         samples = table.timeline.samples or _NO_SAMPLES
         kept = (samples.mark >= 0) & table.in_steady[samples.mark]
-        self.stacks, self.stack = samples.stacks, samples.stack[kept]
+        self.stacks = samples.stacks
+        self.stack = samples.stack[kept]
         self._keys, self._which = np.unique(self.stack, return_inverse=True)
-        self.segment, self.state = samples.mark[kept], samples.state[kept]
+        self.segment = samples.mark[kept]
+        self.state = samples.state[kept]
         self.phase = table.phase[self.segment]
         self.validating = table.validation[self.segment]
         self.gc_us = np.minimum(samples.gc_us, samples.elapsed_us)[kept].astype(float)
@@ -43,25 +52,33 @@ class StackSamples:
         self.working = ~in_a_sync & ~self.in_a_hidden_sync
 
     def _hidden_syncs(self, idle: DeviceIdle, ahead_us: Floats) -> Mask:
-        """Functions and indexing cannot be hooked without harm, so their waits are sampled."""
+        """Return the samples that wait for the device in a call that has no mark.
+
+        Functions and indexing cannot be hooked without harm, so their waits are sampled.
+        """
         candidate = self.where(classify.may_wait_for_the_device) & ~self.validating
         candidate &= np.isin(self.state, (marks.HELD_UP, marks.BLOCKED)) & (self.phase > phases.H2D)
         late = candidate & ~idle.in_model[self.segment] & (ahead_us < -CAUGHT_UP_MARGIN_US)
         for key in np.unique(self.stack[late]):
-            own = candidate & (self.stack == key)
-            if np.count_nonzero(own & late) > MOST_LATE_SHARE * np.count_nonzero(own):
-                candidate &= ~own
+            of_this_stack = candidate & (self.stack == key)
+            if np.count_nonzero(of_this_stack & late) > MAX_LATE_SHARE * np.count_nonzero(
+                of_this_stack
+            ):
+                candidate &= ~of_this_stack
         return candidate & ~late
 
-    def each(self, describe: Callable[[Stack], Any], kind: type = object) -> Any:
-        """An array of what `describe` says of each sample's stack."""
+    def map_stacks(self, describe: Callable[[Stack], Any], kind: type = object) -> Any:
+        """Return an array of what `describe` says of each sample's stack."""
         described = [describe(self.stacks.get(key, ())) for key in self._keys]
         return np.array(described, dtype=kind)[self._which]
 
     def where(self, test: Callable[[Stack], bool]) -> Mask:
-        found: Mask = self.each(test, bool)
-        return found
+        """Return which samples have a stack that passes the test."""
+        passes: Mask = self.map_stacks(test, bool)
+        return passes
 
     def weights(self, chosen: Mask, time_us: Floats | None = None) -> Weights:
-        time_us = self.own_us if time_us is None else time_us
+        """Return the chosen samples' time by stack. It is `own_us` unless another is given."""
+        if time_us is None:
+            time_us = self.own_us
         return weights_by_stack(self.stacks, self.stack[chosen], time_us[chosen])

@@ -1,4 +1,4 @@
-"""Puts the device's clock on the host's axis, and reads from their gap who waited for whom."""
+"""Aligns the device's clock with the host's, and tells from the lag whether its queue ran dry."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from whyidle.analysis.arrays import in_pieces
 from whyidle.model.run import Floats, Ints, Mask, Stamps, Timeline
 
 # The most that NTP may slew the host's clock; crystals differ by less.
-MOST_DRIFT = 500e-6
+MAX_DRIFT = 500e-6
 
 # A device this close behind the host at the end of a phase had nothing left in its queue.
 CAUGHT_UP_SHARE = 0.01
@@ -20,27 +20,36 @@ CAUGHT_UP_US = 50
 FAR_BEHIND_SHARE = 0.2
 # A full launch queue caps the lag, however long the phase is.
 FULL_QUEUE_US = 2000
+# A queue that keeps this share of its lag through a segment has stayed full.
+STILL_FULL_SHARE = 0.8
 
 
 class DeviceTimes(NamedTuple):
+    """The device's progress through a timeline."""
+
     reached_us: Floats  # When the device reached each mark, on the host's clock.
     drift_us: NDArray[np.float32]  # How much of its lag at each mark was put down to drift.
 
 
-def device_times(timeline: Timeline, stamps: Stamps) -> DeviceTimes:
+def device_times(timeline: Timeline, events: Stamps) -> DeviceTimes:
+    """Return when the device reached each mark, from the times of its events."""
     # The device reaches no mark before the host does, nor while its event still reads as
-    # pending. So each stamp gives a lower bound on the offset, which drift loosens with distance.
-    bound_us = (timeline.host_us[stamps.mark] + stamps.pending_us - stamps.device_us).astype(float)
+    # pending. So each event gives a lower bound on the offset, which drift loosens with distance.
+    bound_us = (timeline.host_us[events.mark] + events.pending_us - events.device_us).astype(float)
     highest_us = bound_us.max()
-    offset_us = _loosened(bound_us, stamps.device_us.astype(float) * MOST_DRIFT)
-    reached_us, drift_us = timeline.host_us.astype(float), np.zeros(len(timeline), np.float32)
-    reached_us[stamps.mark] = stamps.device_us + offset_us
-    drift_us[stamps.mark] = highest_us - offset_us
+    offset_us = _tightest_bound_us(bound_us, events.device_us.astype(float) * MAX_DRIFT)
+    reached_us = timeline.host_us.astype(float)
+    drift_us = np.zeros(len(timeline), np.float32)
+    reached_us[events.mark] = events.device_us + offset_us
+    drift_us[events.mark] = highest_us - offset_us
     return DeviceTimes(np.maximum.accumulate(reached_us, out=reached_us), drift_us)
 
 
-def _loosened(bound_us: Floats, slack_us: Floats) -> Floats:
-    """The highest of all bounds at each stamp. In place, since a long run has millions."""
+def _tightest_bound_us(bound_us: Floats, slack_us: Floats) -> Floats:
+    """Return the highest lower bound at each event, given every other event's bound.
+
+    It overwrites `bound_us`, since a long run has millions of events.
+    """
     from_earlier = bound_us + slack_us
     np.maximum.accumulate(from_earlier, out=from_earlier)
     from_earlier -= slack_us
@@ -50,29 +59,33 @@ def _loosened(bound_us: Floats, slack_us: Floats) -> Floats:
     return np.maximum(from_earlier, bound_us, out=bound_us)
 
 
-class Supply(NamedTuple):
-    """For each segment: how long the device can have idled, and what its lag says of that."""
+class KernelSupply(NamedTuple):
+    """For each segment, how long the device can have idled, and whether it had kernels queued."""
 
     idle_bound_us: Floats
-    starved: Mask
-    unclear: Mask
+    starved: Mask  # The queue was empty at the segment's end.
+    unclear: Mask  # The device lagged too little to tell.
 
 
-def kernel_supply(host_us: Ints, device: DeviceTimes) -> Supply:
-    whole = Supply(*(np.empty(len(host_us), kind) for kind in (float, bool, bool)))
+def kernel_supply(host_us: Ints, device: DeviceTimes) -> KernelSupply:
+    """Return how well the host kept the device supplied with kernels in each segment."""
+    whole = KernelSupply(*(np.empty(len(host_us), kind) for kind in (float, bool, bool)))
     for piece in in_pieces(len(host_us)):
-        seen = slice(piece.start, piece.stop + 2)  # A segment is judged by the next one too.
-        its = _supply(host_us[seen], DeviceTimes(device.reached_us[seen], device.drift_us[seen]))
-        for column, values in zip(whole, its, strict=True):
+        rows = slice(piece.start, piece.stop + 2)  # A segment is judged by the next one too.
+        in_piece = _supply_in_piece(
+            host_us[rows], DeviceTimes(device.reached_us[rows], device.drift_us[rows])
+        )
+        for column, values in zip(whole, in_piece, strict=True):
             column[piece] = values[: piece.stop - piece.start]
     return whole
 
 
-def _supply(host_us: Ints, device: DeviceTimes) -> Supply:
+def _supply_in_piece(host_us: Ints, device: DeviceTimes) -> KernelSupply:
     def following(values: NDArray[Any]) -> Floats:
         return np.append(values[1:], values[-1]).astype(float)
 
-    device_us, end_us = device.reached_us, following(host_us)
+    device_us = device.reached_us
+    end_us = following(host_us)
     span_us = following(device_us) - device_us
     lag_before_us = device_us - host_us
     lag_us = following(lag_before_us)
@@ -85,7 +98,7 @@ def _supply(host_us: Ints, device: DeviceTimes) -> Supply:
     skips_the_pause = following(span_us) < following(end_us - host_us) / 4
     in_doubt = (lag_us + following(device.drift_us) > caught_up_us) & skips_the_pause
     starved = (lag_us <= caught_up_us) & ~in_doubt
-    fed = (lag_us >= FAR_BEHIND_SHARE * span_us) | (
-        (lag_before_us >= FULL_QUEUE_US) & (lag_us >= 0.8 * lag_before_us)
+    supplied = (lag_us >= FAR_BEHIND_SHARE * span_us) | (
+        (lag_before_us >= FULL_QUEUE_US) & (lag_us >= STILL_FULL_SHARE * lag_before_us)
     )
-    return Supply(idle_bound_us, starved, ~starved & ~fed)
+    return KernelSupply(idle_bound_us, starved, ~starved & ~supplied)

@@ -1,4 +1,4 @@
-"""The figures of the steady state."""
+"""Measures the steps after the warm-up: their time by phase, and their throughput."""
 
 from __future__ import annotations
 
@@ -15,55 +15,15 @@ from whyidle.journal import marks
 from whyidle.model.run import Floats, Ints, Loader, Mask, Process, Timeline
 from whyidle.model.summary import PHASES
 
-
-def declared(timeline: Timeline, steps: StepBoundaries, counts: Ints) -> Floats:
-    """What each whyidle.step() call was told."""
-    told = counts[timeline.begins(marks.STEP)][: len(steps)].astype(float)
-    return told if len(told) else np.zeros(len(steps))
-
-
-def samples_per_step(timeline: Timeline, steps: StepBoundaries, validation: Mask) -> Floats:
-    told = declared(timeline, steps, timeline.size)
-    if told.any():
-        return told
-    fetched = _sum_per_step(timeline, steps, timeline.ends(marks.INPUT) & ~np.roll(validation, 1))
-    if fetched.all():
-        return fetched
-    given = _given_to_the_model(timeline, steps, validation)
-    if np.count_nonzero(fetched) * 2 <= len(steps):
-        return given
-    # Batches that were fetched ahead, or kept by itertools.cycle, outlast the loader.
-    after_the_loader = np.flatnonzero(fetched)[-1] + 1
-    fetched[after_the_loader:] = given[after_the_loader:]
-    return fetched
-
-
-def _given_to_the_model(timeline: Timeline, steps: StepBoundaries, validation: Mask) -> Floats:
-    """The first model call of each step counts, and that of each further micro-batch."""
-    calls = main_model_calls(timeline) & timeline.begins(*MODEL) & ~validation
-    learning = calls & timeline.has(marks.GRAD)
-    if learning.any() and timeline.about(marks.BACKWARD).any():
-        calls = learning  # Not a teacher's batch, or the one state that an agent acts on.
-    fresh = np.zeros(len(timeline), dtype=bool)
-    fresh[steps.edges] = True
-    updates = timeline.completes(marks.OPTIMIZER)
-    if np.count_nonzero(updates) <= len(steps):  # A GAN's several backward passes share a batch.
-        fresh |= timeline.ends(marks.BACKWARD)
-    first_since = fresh | np.roll(latest(fresh | calls, fresh & ~calls), 1)
-    return _sum_per_step(timeline, steps, calls & first_since)
-
-
-def _sum_per_step(timeline: Timeline, steps: StepBoundaries, where: Mask) -> Floats:
-    at = np.flatnonzero(where)
-    return sum_between(steps.edges, at, timeline.size[at])
+QUICK_STEP_QUANTILE = 0.1
 
 
 @dataclass(frozen=True)
 class SteadyState:
-    """Every `_ms` but `step_ms` is a mean per step."""
+    """The figures of the timed steps. Every `_ms` but `step_ms` is a mean per step."""
 
     step_ms: Floats
-    phases_ms: dict[str, float]  # Only the phases that were seen.
+    phases_ms: dict[str, float]  # Only the phases that occurred.
     host_input_ms: float  # Before overlap with the device's work is taken off.
     quickest_fed_ms: float  # The shortest step, less its input.
     quick_model_ms: float  # The model's time in its quickest tenth of steps.
@@ -71,7 +31,7 @@ class SteadyState:
     validation_ms: float
     compile_ms: float
     spans_ms: dict[str, float]
-    loader: Loader | None
+    loader: Loader | None  # The one that the steps waited for longest.
     samples_per_s: float | None
     tokens_per_s: float | None
     batch_size: int | None  # The samples in a typical step.
@@ -87,37 +47,94 @@ class SteadyState:
 
 
 def measure_steady(table: StepTable, process: Process, fed_by_a_thread: bool) -> SteadyState:
-    timeline, steps, validation = table.timeline, table.steps, table.validation
-    samples = samples_per_step(timeline, steps, validation)
+    """Return the figures of a table that has at least one timed step."""
+    timeline = table.timeline
+    samples = _samples_per_step(timeline, table.steps, table.validation)
     is_input = table.phase == phases.INPUT
-    seen = np.array([table.in_steady[table.phase == i].any() for i in range(len(PHASES))])
-    seen[phases.RESIDUAL] = True
-    seen[phases.INPUT] |= fed_by_a_thread
-    seen[phases.H2D] |= table.device is not None
+    has_phase = np.array([table.in_steady[table.phase == i].any() for i in range(len(PHASES))])
+    has_phase[phases.RESIDUAL] = True
+    has_phase[phases.INPUT] |= fed_by_a_thread
+    has_phase[phases.H2D] |= table.device is not None
     phases_us = table.timed_phases_us
-    means_ms, step_ms = phases_us.mean(axis=0) / 1000, phases_us.sum(axis=1) / 1000
+    means_ms = phases_us.mean(axis=0) / 1000
+    step_ms = phases_us.sum(axis=1) / 1000
     model_ms = sum(phases_us[:, phase] for phase in phases.IN_THE_MODEL) / 1000
-    background_loader = next(iter(process.loaders.values()), None) if fed_by_a_thread else None
-    calls = main_model_calls(timeline) & table.in_steady & ~validation
-    rows, elements = (
-        timeline.size[calls & (timeline.has(marks.END) == end)].sum() for end in (False, True)
-    )
+    loader = _slowest_loader(table, process.loaders)
+    if loader is None and fed_by_a_thread:
+        loader = next(iter(process.loaders.values()), None)
     return SteadyState(
         step_ms=step_ms,
-        phases_ms={PHASES[i]: float(means_ms[i]) for i in np.flatnonzero(seen)},
+        phases_ms={PHASES[i]: float(means_ms[i]) for i in np.flatnonzero(has_phase)},
         host_input_ms=table.mean(table.host_duration_us, is_input) / 1000,
         quickest_fed_ms=float((step_ms - phases_us[:, phases.INPUT] / 1000).min()),
-        quick_model_ms=float(np.quantile(model_ms, 0.1)),
+        quick_model_ms=float(np.quantile(model_ms, QUICK_STEP_QUANTILE)),
         opening_ms=table.mean_ms(is_input & _starts_a_pass(timeline)),
-        validation_ms=table.mean_ms(validation),
+        validation_ms=table.mean_ms(table.validation),
         compile_ms=float(table.compile_us[table.timed].mean() / 1000),
         spans_ms=_spans_ms(table, process.span_names),
-        loader=_slowest_loader(table, process.loaders) or background_loader,
+        loader=loader,
         samples_per_s=_per_s(table, samples),
         batch_size=int(np.median(samples[table.timed])) or None,
-        elements_per_sample=float(elements / rows) if rows and elements else None,
-        tokens_per_s=_per_s(table, declared(timeline, steps, timeline.key)),
+        elements_per_sample=_elements_per_sample(table),
+        tokens_per_s=_per_s(table, _declared_counts(timeline, table.steps, timeline.key)),
     )
+
+
+def _declared_counts(timeline: Timeline, steps: StepBoundaries, counts: Ints) -> Floats:
+    """Return the count that each whyidle.step() call was given, or zeros if none was made."""
+    declared_counts = counts[timeline.begins(marks.STEP)][: len(steps)].astype(float)
+    if not len(declared_counts):
+        return np.zeros(len(steps))
+    return declared_counts
+
+
+def _samples_per_step(timeline: Timeline, steps: StepBoundaries, validation: Mask) -> Floats:
+    """Return each step's samples: as declared, else as fetched, else as given to the model."""
+    declared_counts = _declared_counts(timeline, steps, timeline.size)
+    if declared_counts.any():
+        return declared_counts
+    fetched = _sum_per_step(timeline, steps, timeline.ends(marks.INPUT) & ~np.roll(validation, 1))
+    if fetched.all():
+        return fetched
+    given = _samples_given_to_the_model(timeline, steps, validation)
+    if np.count_nonzero(fetched) * 2 <= len(steps):
+        return given
+    # Batches that were fetched ahead, or kept by itertools.cycle, outlast the loader.
+    after_the_loader = np.flatnonzero(fetched)[-1] + 1
+    fetched[after_the_loader:] = given[after_the_loader:]
+    return fetched
+
+
+def _samples_given_to_the_model(
+    timeline: Timeline, steps: StepBoundaries, validation: Mask
+) -> Floats:
+    """Return each step's samples, counted at the first model call of each micro-batch."""
+    calls = main_model_calls(timeline) & timeline.begins(*MODEL) & ~validation
+    with_grad = calls & timeline.has(marks.GRAD)
+    if with_grad.any() and timeline.about(marks.BACKWARD).any():
+        calls = with_grad  # Not a teacher's batch, or the one state that an agent acts on.
+    new_batch = np.zeros(len(timeline), dtype=bool)
+    new_batch[steps.edges] = True
+    updates = timeline.completes(marks.OPTIMIZER)
+    if np.count_nonzero(updates) <= len(steps):  # A GAN's several backward passes share a batch.
+        new_batch |= timeline.ends(marks.BACKWARD)
+    is_first_call = new_batch | np.roll(latest(new_batch | calls, new_batch & ~calls), 1)
+    return _sum_per_step(timeline, steps, calls & is_first_call)
+
+
+def _sum_per_step(timeline: Timeline, steps: StepBoundaries, where: Mask) -> Floats:
+    at = np.flatnonzero(where)
+    return sum_between(steps.edges, at, timeline.size[at])
+
+
+def _elements_per_sample(table: StepTable) -> float | None:
+    timeline = table.timeline
+    calls = main_model_calls(timeline) & table.in_steady & ~table.validation
+    samples = timeline.size[calls & ~timeline.has(marks.END)].sum()
+    elements = timeline.size[calls & timeline.has(marks.END)].sum()
+    if not samples or not elements:
+        return None
+    return float(elements / samples)
 
 
 def _per_s(table: StepTable, counts: Floats) -> float | None:
@@ -125,7 +142,7 @@ def _per_s(table: StepTable, counts: Floats) -> float | None:
 
 
 def _starts_a_pass(timeline: Timeline) -> Mask:
-    """iter(loader) and its first fetch, which waits for the workers to start."""
+    """Return the segments of iter(loader) and its first fetch, which waits for the workers."""
     at = np.flatnonzero(timeline.begins(marks.INPUT))
     opening = timeline.has(marks.OPENING)[at]
     starts = np.zeros(len(timeline), dtype=bool)
@@ -134,11 +151,15 @@ def _starts_a_pass(timeline: Timeline) -> Mask:
 
 
 def _spans_ms(table: StepTable, names: dict[int, str]) -> dict[str, float]:
-    timeline, spans_ms = table.timeline, {}
+    """Return the time per step inside each named span."""
+    timeline = table.timeline
+    spans_ms = {}
     for key in np.unique(timeline.key[timeline.about(marks.SPAN)]):
-        own = timeline.key == key
-        opens, closes = own & timeline.begins(marks.SPAN), own & timeline.ends(marks.SPAN)
-        at, is_open = opens | closes, np.zeros(len(timeline), dtype=bool)
+        of_this_span = timeline.key == key
+        opens = of_this_span & timeline.begins(marks.SPAN)
+        closes = of_this_span & timeline.ends(marks.SPAN)
+        at = opens | closes
+        is_open = np.zeros(len(timeline), dtype=bool)
         is_open[at] = np.cumsum(opens[at]) > np.cumsum(closes[at])
         inside = latest(at, is_open)
         if (inside & table.in_steady).any():

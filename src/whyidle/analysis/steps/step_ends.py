@@ -1,4 +1,4 @@
-"""Finds each turn of the user's loop, as the mark at which its essential work was done."""
+"""Finds where each step of the user's loop ends: at its update, or else its last real work."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ MODEL = (marks.FORWARD, marks.COMPILED)
 
 
 class StepEnds(NamedTuple):
-    done: Ints
+    """The mark that ends each step's work, and the kind of evidence that it was found by."""
+
+    at: Ints
     found_by: str
 
     @property
-    def train(self) -> bool:
+    def trains(self) -> bool:
         return self.found_by in ("optimizer", "backward")
 
 
 def find_step_ends(timeline: Timeline) -> StepEnds:
-    """Go by the strongest evidence that the timeline has."""
+    """Return the step ends, going by the strongest evidence that the timeline has."""
     for found_by, find in (
         ("optimizer", _by_updates),
         ("backward", _by_backward),
@@ -32,17 +34,19 @@ def find_step_ends(timeline: Timeline) -> StepEnds:
         ("batches", _by_batches),
         ("model calls", _by_model_calls),
     ):
-        done = find(timeline)
-        if len(done):
-            return StepEnds(done, found_by)
+        at = find(timeline)
+        if len(at):
+            return StepEnds(at, found_by)
     return StepEnds(np.flatnonzero(timeline.completes(marks.INPUT) & _fetches(timeline)), "fetches")
 
 
 def main_model_calls(timeline: Timeline) -> Mask:
-    """The marks of model calls, less losses and transforms where those can be told apart."""
+    """Return the marks of model calls, less losses and transforms where those can be told."""
     calls = timeline.about(*MODEL)
     weighted = calls & timeline.has(marks.WEIGHTS)
-    return weighted if weighted.any() else calls
+    if weighted.any():
+        return weighted
+    return calls
 
 
 def _fetches(timeline: Timeline) -> Mask:
@@ -50,30 +54,38 @@ def _fetches(timeline: Timeline) -> Mask:
 
 
 def _by_updates(timeline: Timeline) -> Ints:
+    """Return the optimizer updates that end a step."""
     updates = np.flatnonzero(timeline.completes(marks.OPTIMIZER))
     keys = timeline.key[updates]
     then_fetches = np.append(any_between(_fetches(timeline), updates[:-1], updates[1:]), True)
-    ends_a_turn = np.ones(len(updates), dtype=bool)
+    ends_a_step = np.ones(len(updates), dtype=bool)
     for group in _interleaved(keys):
-        ends_a_turn[group] = _last_of_each_turn(keys[group], then_fetches[group])
-    return updates[ends_a_turn]
+        ends_a_step[group] = _last_update_of_each_step(keys[group], then_fetches[group])
+    return updates[ends_a_step]
 
 
-def _last_of_each_turn(keys: Ints, then_fetches: Mask) -> Mask:
-    """With several optimizers, a turn holds one update of the busiest and any of the others'."""
+def _last_update_of_each_step(keys: Ints, then_fetches: Mask) -> Mask:
+    """Return which updates end a step, where several optimizers alternate.
+
+    A step holds one update of the busiest optimizer, and any number of the others'.
+    """
     optimizers, counts = np.unique(keys, return_counts=True)
-    # Runs that stop mid-turn must not hand the lead to the second optimizer.
-    leads = np.count_nonzero(keys == keys[0]) == counts.max()
-    is_lead = keys == (keys[0] if leads else optimizers[counts.argmax()])
-    since_lead = np.cumsum(is_lead)
-    # Between two of the lead's updates, cut where a batch is fetched; failing that, so that
-    # turns keep the order of the first one.
-    position = np.arange(len(keys))
-    order = np.lexsort((position if leads else -position, then_fetches, since_lead))
-    best = order[np.append(np.diff(since_lead[order]) != 0, True)]
+    # On a tie the first optimizer wins, so that a run which stops mid-step is cut like any other.
+    first_is_busiest = np.count_nonzero(keys == keys[0]) == counts.max()
+    if first_is_busiest:
+        is_busiest = keys == keys[0]
+        position = np.arange(len(keys))
+    else:
+        is_busiest = keys == optimizers[counts.argmax()]
+        position = -np.arange(len(keys))
+    busiest_updates = np.cumsum(is_busiest)
+    # Between two updates of the busiest, cut where a batch is fetched. Failing that, cut so that
+    # the optimizers keep the order that they had in the first step.
+    order = np.lexsort((position, then_fetches, busiest_updates))
+    best = order[np.append(np.diff(busiest_updates[order]) != 0, True)]
     last = np.zeros(len(keys), dtype=bool)
-    last[best[(since_lead[best] > 0) & (since_lead[best] < since_lead[-1])]] = True
-    # Optimizers that each run several times in a row take turns in blocks, not within a step.
+    last[best[(busiest_updates[best] > 0) & (busiest_updates[best] < busiest_updates[-1])]] = True
+    # Optimizers that each run several times in a row alternate in blocks of steps.
     repeats = np.append(keys[1:] == keys[:-1], False)
     last |= repeats | (np.roll(repeats, 1) & np.roll(repeats, -1))
     if np.count_nonzero(then_fetches) >= max(counts.min(), 3):
@@ -83,12 +95,14 @@ def _last_of_each_turn(keys: Ints, then_fetches: Mask) -> Mask:
 
 
 def _by_backward(timeline: Timeline) -> Ints:
-    """Weights are updated by hand, or out of sight."""
+    """Return the backward passes that end a step, where no optimizer's update was recorded."""
     finished = timeline.completes(marks.BACKWARD)
     filled = finished & timeline.has(marks.GRAD)
-    passes = np.flatnonzero(filled if filled.any() else finished)
-    for sign_of_a_new_turn in (_fetches(timeline), timeline.about(*MODEL)):
-        follows = any_between(sign_of_a_new_turn, passes[:-1], passes[1:])
+    if filled.any():
+        finished = filled
+    passes = np.flatnonzero(finished)
+    for sign_of_a_new_step in (_fetches(timeline), timeline.about(*MODEL)):
+        follows = any_between(sign_of_a_new_step, passes[:-1], passes[1:])
         if follows.any():
             passes = passes[np.append(follows, True)]
             break
@@ -96,34 +110,37 @@ def _by_backward(timeline: Timeline) -> Ints:
 
 
 def _by_requests(timeline: Timeline) -> Ints:
-    """A call of generate() is one turn, however many tokens it makes."""
+    """Return the ends of generate() calls. Each is one step, however many tokens it makes."""
     return np.flatnonzero(timeline.about(marks.TICK) & (timeline.key == marks.GENERATED))
 
 
 def _by_batches(timeline: Timeline) -> Ints:
-    """Inference on a loader: a turn is a batch, however many model calls it takes."""
+    """Return the last model call on each batch, for inference over a loader."""
     fetches = _fetches(timeline)
     calls = np.flatnonzero(main_model_calls(timeline) & timeline.completes(*MODEL))
     calls = calls[calls > fetches.argmax()]
     then_fetches = any_between(fetches, calls[:-1], calls[1:])
-    return calls[np.append(then_fetches, True)] if then_fetches.any() else calls[:0]
+    if not then_fetches.any():
+        return calls[:0]
+    last_calls: Ints = calls[np.append(then_fetches, True)]
+    return last_calls
 
 
 def _by_model_calls(timeline: Timeline) -> Ints:
-    """Inference with no loader: a turn begins whenever the first of its models is called."""
+    """Return the model call before each call of the first model, for inference with no loader."""
     calls = np.flatnonzero(main_model_calls(timeline) & timeline.completes(*MODEL))
     _, model, counts = np.unique(timeline.key[calls], return_inverse=True, return_counts=True)
     if np.any(counts > 1):
         calls = calls[counts[model] > 1]  # A model that ran once is part of the set-up.
     keys = timeline.key[calls]
-    ends_a_turn = np.ones(len(calls), dtype=bool)
+    ends_a_step = np.ones(len(calls), dtype=bool)
     for group in _interleaved(keys):
-        ends_a_turn[group] = np.append(keys[group][1:] == keys[group][0], True)
-    return calls[ends_a_turn]
+        ends_a_step[group] = np.append(keys[group][1:] == keys[group][0], True)
+    return calls[ends_a_step]
 
 
 def _interleaved(keys: Ints) -> Iterator[slice]:
-    """The stretches in which several keys take turns, as opposed to one following another."""
+    """Yield the ranges in which several keys alternate, rather than one following another."""
     if not len(keys):
         return
     _, from_the_end, which = np.unique(keys[::-1], return_index=True, return_inverse=True)

@@ -1,4 +1,4 @@
-"""The account of one process: its steps, and where their time went."""
+"""Measures one process: picks its training thread, counts its steps, and times them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from whyidle.model.run import Process, Timeline
 
 @dataclass(frozen=True)
 class StepStats:
+    """The steps of one process, and where their time went."""
+
     process: Process
     count: int
     warmup_count: int
@@ -35,7 +37,7 @@ class StepStats:
     steps_on_other_threads: int
     work_outside_steps_s: float  # Loading and model calls before the first step or after the last.
     steady: SteadyState | None
-    rounds: AlignedSteps | None
+    aligned: AlignedSteps | None
     sampled: SampledSteps | None  # It is large, so it is kept only where it is asked for.
 
 
@@ -47,45 +49,50 @@ def with_samples(stats: StepStats) -> StepStats:
 
 
 def trainer_of(process: Process) -> tuple[Timeline, StepEnds]:
-    return _threads(process)[0]
+    """Return the timeline of the thread that trains, and its step ends."""
+    return _threads_trainer_first(process)[0]
 
 
-def _threads(process: Process) -> list[tuple[Timeline, StepEnds]]:
-    """The one that trains comes first."""
-    found = [(timeline, find_step_ends(timeline)) for timeline in process.timelines]
-    if len(found) > 1:
-        found.sort(key=lambda pair: _claim_to_be_the_trainer(*pair), reverse=True)
-    return found
+def _threads_trainer_first(process: Process) -> list[tuple[Timeline, StepEnds]]:
+    threads = [(timeline, find_step_ends(timeline)) for timeline in process.timelines]
+    if len(threads) > 1:
+        threads.sort(key=lambda pair: _trainer_score(*pair), reverse=True)
+    return threads
 
 
 def step_table_of(packed: Process) -> StepTable | None:
+    """Return the training thread's step table, or None if the process took no step."""
     process = packed.unpacked(with_causes=False)
-    return _step_table(process, *trainer_of(process)) if process.timelines else None
+    if not process.timelines:
+        return None
+    return _step_table(process, *trainer_of(process))
 
 
-def _step_table(process: Process, timeline: Timeline, turns: StepEnds) -> StepTable | None:
-    validation = find_validation(timeline, turns, process.span_names)
-    steps = find_steps(timeline, turns, validation)
-    return StepTable(process, timeline, turns, steps, validation) if len(steps) else None
+def _step_table(process: Process, timeline: Timeline, step_ends: StepEnds) -> StepTable | None:
+    validation = find_validation(timeline, step_ends, process.span_names)
+    steps = find_steps(timeline, step_ends, validation)
+    if not len(steps):
+        return None
+    return StepTable(process, timeline, step_ends, steps, validation)
 
 
 def measure_steps(given: Process, keep_samples: bool = False) -> StepStats | None:
-    """Return None if the process took no step."""
+    """Return the process's step stats, or None if it took no step."""
     if isinstance(given.digest, StepStats):
         return given.digest
     process = given.unpacked(with_causes=False)
     if not process.timelines:
         return None
-    (timeline, turns), *others = _threads(process)
-    table = _step_table(process, timeline, turns)
+    (timeline, step_ends), *others = _threads_trainer_first(process)
+    table = _step_table(process, timeline, step_ends)
     if table is None:
         return None
     steps = table.steps
     edges = steps.edges[[0, table.warmup_count, -1]]
-    first, warm, last = (process.unix_s(float(us)) for us in table.clock_us[edges])
+    first_unix_s, warm_unix_s, last_unix_s = (
+        process.unix_s(float(us)) for us in table.clock_us[edges]
+    )
     fed_by_a_thread = any(other.about(marks.INPUT).any() for other, _ in others)
-    outside = timeline.activity != marks.OTHER
-    outside[edges[0] : edges[-1]] = False
     steady = None
     sampled = None
     if table.steady_us:
@@ -104,33 +111,42 @@ def measure_steps(given: Process, keep_samples: bool = False) -> StepStats | Non
         warmup_count=timeline.trimmed.warmup_steps or table.warmup_count,
         late_compile_count=table.late_compile_count,
         found_by=steps.found_by,
-        trains=turns.train or steps.found_by == BY_HAND,
+        trains=step_ends.trains or steps.found_by == BY_HAND,
         on_device_clock=table.device is not None,
-        edges_unix_s=(first, warm, last),
+        edges_unix_s=(first_unix_s, warm_unix_s, last_unix_s),
         saw_modules=bool(timeline.about(*MODEL).any()),
         fed_by_a_thread=fed_by_a_thread,
         steps_on_other_threads=sum(
-            len(its.done)
-            for other, its in others
-            if its.found_by == steps.found_by and _runs_a_model(other) == _runs_a_model(timeline)
+            len(other_ends.at)
+            for other, other_ends in others
+            if other_ends.found_by == steps.found_by
+            and _runs_a_model(other) == _runs_a_model(timeline)
         ),
-        work_outside_steps_s=float(table.duration_us[outside].sum() / 1e6),
+        work_outside_steps_s=_work_outside_steps_s(table),
         steady=steady,
-        rounds=align_steps(table, process) if process.world_size else None,
+        aligned=align_steps(table, process),
         sampled=sampled,
     )
+
+
+def _work_outside_steps_s(table: StepTable) -> float:
+    edges = table.steps.edges
+    outside = table.timeline.activity != marks.OTHER
+    outside[edges[0] : edges[-1]] = False
+    return float(table.duration_us[outside].sum() / 1e6)
 
 
 def _runs_a_model(timeline: Timeline) -> bool:
     return bool((timeline.about(*MODEL) & timeline.has(marks.WEIGHTS)).any())
 
 
-def _claim_to_be_the_trainer(timeline: Timeline, turns: StepEnds) -> tuple[int, ...]:
+def _trainer_score(timeline: Timeline, step_ends: StepEnds) -> tuple[int, ...]:
+    """Return the signs that this thread is the one that trains, strongest first."""
     return (
         bool(timeline.about(marks.STEP).any()),
-        turns.train,
+        step_ends.trains,
         _runs_a_model(timeline),
-        turns.found_by != "fetches",
-        len(turns.done),
+        step_ends.found_by != "fetches",
+        len(step_ends.at),
         bool(timeline.about(marks.COLLECTIVE).any()),
     )

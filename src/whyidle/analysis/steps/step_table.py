@@ -1,4 +1,4 @@
-"""Puts a clock to a timeline's steps and phases, and picks the steps that count."""
+"""Times each phase of each step, and picks the steps that make up the steady state."""
 
 from __future__ import annotations
 
@@ -8,73 +8,95 @@ import numpy as np
 
 from whyidle.analysis.arrays import any_between, durations, sum_between
 from whyidle.analysis.steps.boundaries import StepBoundaries
-from whyidle.analysis.steps.device_clock import device_times
+from whyidle.analysis.steps.device_clock import DeviceTimes, device_times
 from whyidle.analysis.steps.phases import INPUT, RESIDUAL, assign_phases, phase_totals_us
 from whyidle.analysis.steps.step_ends import StepEnds
 from whyidle.journal import marks
 from whyidle.model.run import Floats, Ints, Mask, Process, Stamps, Timeline
 
-# Autotuning and the allocator can upset a step even after an ordinary one.
-UNSETTLED_STEPS = 5
+# Among this many first steps, autotuning and the allocator can slow one even after a normal one.
+EARLY_STEPS = 5
 # More than this share of a run is how the job runs, not how it starts.
-LONGEST_SHARE = 0.25
-MOST_LATE_COMPILES = 4
-# How far past its later high a phase must go, as a share of a typical step.
+MAX_WARMUP_SHARE = 0.25
+MAX_LATE_COMPILES = 4
+# An early step is unusual if one of its phases passes this quantile of the later steps,
+USUAL_QUANTILE = 0.98
+# by this share of a typical step.
 EXCESS_SHARE = 0.2
 
 
-def count_warmup(phases_us: Floats, compiles: Mask) -> int:
-    """`phases_us` has a row per step and a column per phase."""
+def _count_warmup(phases_us: Floats, compiles: Mask) -> int:
+    """Return how many steps are warm-up. `phases_us` has a row per step, a column per phase."""
     count = len(phases_us)
     if count < 3:
         return min(count, 1)
-    longest = max(min(UNSETTLED_STEPS, count // 2), int(count * LONGEST_SHARE))
-    # Measured against the worst that each phase does later, a recurring stall is not unusual.
+    longest = max(min(EARLY_STEPS, count // 2), int(count * MAX_WARMUP_SHARE))
+    # Measured against the worst that each phase does later, a recurring pause is not unusual.
     later_us = phases_us[count // 2 :]
-    usual_us = np.quantile(later_us, 0.98, axis=0, method="higher")
+    usual_us = np.quantile(later_us, USUAL_QUANTILE, axis=0, method="higher")
     margin_us = EXCESS_SHARE * np.median(later_us.sum(axis=1))
     unusual = (phases_us[:longest] > usual_us + margin_us).any(axis=1)
     unusual[0] = True
-    warmup = int(np.flatnonzero(unusual[:UNSETTLED_STEPS])[-1]) + 1
+    warmup = int(np.flatnonzero(unusual[:EARLY_STEPS])[-1]) + 1
     if compiles[:longest].any() and not compiles[count // 2 :].any():
         warmup = max(warmup, int(np.flatnonzero(compiles[:longest])[-1]) + 1)
     settled = warmup
     while settled < longest and unusual[settled]:
         settled += 1
     # Slow steps that outlast all the rest are a stage of the job, not its warm-up.
-    is_a_stage = phases_us[max(warmup, UNSETTLED_STEPS) : settled].sum() > phases_us[settled:].sum()
-    return warmup if is_a_stage else settled
+    is_a_stage = phases_us[max(warmup, EARLY_STEPS) : settled].sum() > phases_us[settled:].sum()
+    if is_a_stage:
+        return warmup
+    return settled
 
 
-def compiles_late(compiles: Mask) -> Mask:
-    """The few steady steps that compile once more, as for a short last batch. Many are a habit."""
+def _late_compiles(compiles: Mask) -> Mask:
+    """Return the few steady steps that compile once more, as for a short last batch.
+
+    If many do, compiling is part of the steady state, and none is returned.
+    """
     count = np.count_nonzero(compiles)
-    return compiles & (count <= MOST_LATE_COMPILES and count <= len(compiles) * LONGEST_SHARE)
+    if count > MAX_LATE_COMPILES or count > len(compiles) * MAX_WARMUP_SHARE:
+        return np.zeros_like(compiles)
+    return compiles
 
 
 class StepTable:
+    """A timeline's time by step and phase, on the device's clock where there is one.
+
+    `phase`, `validation`, `duration_us` and `in_steady` have a row for each segment.
+    `phases_us`, `compile_us` and `timed` have a row for each step. The timed steps are the
+    steady state.
+    """
+
     def __init__(
         self,
         process: Process,
         timeline: Timeline,
-        turns: StepEnds,
+        step_ends: StepEnds,
         steps: StepBoundaries,
         validation: Mask,
     ) -> None:
-        self.timeline, self.steps, self.validation = timeline, steps, validation
-        self.phase = assign_phases(timeline, turns, validation)
+        self.timeline = timeline
+        self.steps = steps
+        self.validation = validation
+        self.phase = assign_phases(timeline, step_ends, validation)
 
         edges = steps.edges
         self.timed = ~any_between(timeline.about(marks.BREAK), edges[:-1], edges[1:])
         self.timed[-1] &= steps.last_is_whole
-        # CUPTI slows a job even after it is stopped. If every step came later, they must do.
-        if (profiled_us := process.profiled_from_us) and profiled_us > timeline.host_us[edges[0]]:
+        # CUPTI slows a job even after it is stopped. Steps after it count only if all came later.
+        profiled_us = process.profiled_from_us
+        if profiled_us and profiled_us > timeline.host_us[edges[0]]:
             self.timed &= timeline.host_us[edges[1:]] < profiled_us
-        stamps = _usable_stamps(process, timeline, steps)
-        self.device = None if stamps is None else device_times(timeline, stamps)
-        self.clock_us: Floats | Ints = self.device.reached_us if self.device else timeline.host_us
-        if stamps is not None:
-            self.timed &= edges[1:] <= stamps.mark[-1]
+
+        self.device: DeviceTimes | None = None
+        self.clock_us: Floats | Ints = timeline.host_us
+        events = _usable_device_events(process, timeline, steps)
+        if events is not None:
+            self.device = device_times(timeline, events)
+            self.clock_us = self.device.reached_us
+            self.timed &= edges[1:] <= events.mark[-1]
         self.duration_us = durations(self.clock_us)
         self.phases_us = phase_totals_us(self.phase, self.duration_us, edges)
         self.timed[-1] &= not _ends_in_a_one_off(self.phases_us)
@@ -82,10 +104,12 @@ class StepTable:
         began_us, ended_us = np.array(process.compiles_us).reshape(-1, 2).T
         self.compile_us = sum_between(timeline.host_us[edges], began_us, ended_us - began_us)
         timed_at = np.flatnonzero(self.timed)
-        leading = count_warmup(self.timed_phases_us, self.compile_us[timed_at] > 0)
-        self.warmup_count = int(timed_at[leading - 1]) + 1 if leading else 1
+        leading = _count_warmup(self.timed_phases_us, self.compile_us[timed_at] > 0)
+        self.warmup_count = 1
+        if leading:
+            self.warmup_count = int(timed_at[leading - 1]) + 1
         self.timed[: self.warmup_count] = False
-        late = compiles_late(self.compile_us[self.timed] > 0)
+        late = _late_compiles(self.compile_us[self.timed] > 0)
         self.late_compile_count = int(np.count_nonzero(late))
         self.timed[self.timed] = ~late
 
@@ -94,10 +118,12 @@ class StepTable:
 
     @property
     def timed_phases_us(self) -> Floats:
-        """Not a copy, where the timed steps are one stretch."""
-        first, count = int(self.timed.argmax()), np.count_nonzero(self.timed)
-        stretch = slice(first, first + count)
-        return self.phases_us[stretch if self.timed[stretch].all() else self.timed]
+        """Return the timed steps' rows of `phases_us`: a view, if they are consecutive."""
+        first = int(self.timed.argmax())
+        rows = slice(first, first + np.count_nonzero(self.timed))
+        if self.timed[rows].all():
+            return self.phases_us[rows]
+        return self.phases_us[self.timed]
 
     @cached_property
     def steady_us(self) -> float:
@@ -105,7 +131,9 @@ class StepTable:
 
     @cached_property
     def host_duration_us(self) -> Floats:
-        return durations(self.timeline.host_us) if self.device else self.duration_us
+        if self.device is None:
+            return self.duration_us
+        return durations(self.timeline.host_us)
 
     @cached_property
     def timed_count(self) -> int:
@@ -113,7 +141,7 @@ class StepTable:
 
     @cached_property
     def window_us(self) -> tuple[int, int]:
-        """From the first steady step to the end of the last, on the host's clock."""
+        """Return when the steady state starts and ends, on the host's clock."""
         timed = np.flatnonzero(self.timed)
         start, stop = self.timeline.host_us[self.steps.edges[[timed[0], timed[-1] + 1]]]
         return int(start), int(stop)
@@ -125,26 +153,35 @@ class StepTable:
         return float(total_us) / 1000 / self.timed_count
 
     def mean(self, values: Floats | Ints, where: Mask) -> float:
-        """The sum over some segments, per steady step."""
+        """Return the sum of `values` over some segments, per steady step."""
         return float(values[where & self.in_steady].sum() / self.timed_count)
 
     def mean_ms(self, where: Mask) -> float:
+        """Return the time of some segments, per steady step."""
         return self.mean(self.duration_us, where) / 1000
 
 
 def _ends_in_a_one_off(phases_us: Floats) -> bool:
-    """A pause in the last step like none before it: the final save, or workers shutting down."""
+    """Return whether the last step has a pause like none before, such as a final save."""
     if len(phases_us) < 2:
         return False
     step_us = np.median(phases_us[:-1].sum(axis=1))
-    # The first step's input holds the workers' start.
-    pauses_us = phases_us[:, RESIDUAL], phases_us[min(len(phases_us) - 2, 1) :, INPUT]
-    return any(its[-1] > 2 * its[:-1].max() + step_us for its in pauses_us)
+    first = min(len(phases_us) - 2, 1)  # The first step's input holds the workers' start.
+    residual_us = phases_us[:, RESIDUAL]
+    input_us = phases_us[first:, INPUT]  # Workers that shut down are a pause too.
+    return any(us[-1] > 2 * us[:-1].max() + step_us for us in (residual_us, input_us))
 
 
-def _usable_stamps(process: Process, timeline: Timeline, steps: StepBoundaries) -> Stamps | None:
-    """Events that fail as the job crashes leave a good record. Those that fail early do not."""
-    stamps = timeline.stamps
-    if stamps is None or marks.DEVICE_CLOCK_HOOK not in process.failed_hooks:
-        return stamps
-    return stamps if stamps.mark[-1] >= steps.edges[len(steps) // 2] else None
+def _usable_device_events(
+    process: Process, timeline: Timeline, steps: StepBoundaries
+) -> Stamps | None:
+    """Return the device's event times, unless they failed in the first half of the steps.
+
+    Events that fail only as the job crashes still leave a good record.
+    """
+    events = timeline.stamps
+    if events is None or marks.DEVICE_CLOCK_HOOK not in process.failed_hooks:
+        return events
+    if events.mark[-1] < steps.edges[len(steps) // 2]:
+        return None
+    return events

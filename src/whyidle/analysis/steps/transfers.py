@@ -1,4 +1,9 @@
-"""What each sync and blocking copy costs: the idle time that the host's lead would have covered."""
+"""Measures what host-to-device copies and syncs cost.
+
+The host usually runs ahead of the device, and that lead hides its other work. A sync or a
+blocking copy gives the lead up. Its cost is the device's idle time afterwards, as far as the
+lead would have covered it.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +20,22 @@ from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
 from whyidle.model.run import Floats, Ints, Mask, Process, Timeline
 
+# A sync that waits less than this found the queue already drained by the one before it.
+NO_WAIT_US = 100
+# Below this share of the step, a few samples at an indexing or a cast prove nothing.
+MIN_SAMPLED_WAIT_SHARE = 0.1
+# Without a sync, a lead that one step does not use up is there for the next. But the launch queue
+# holds only so much.
+MAX_LEADS_QUEUED = 2
+MAX_FOLLOWERS = 3
+# A copy's key is its line times this, plus its flags.
+COPY_KEYS_PER_LINE = 4
+
 
 @dataclass(frozen=True)
 class CopyCost:
+    """The host-to-device copies that one line makes."""
+
     where: str | None
     pinned: bool
     blocking: bool
@@ -27,6 +45,7 @@ class CopyCost:
 
 
 def slowest_copies(table: StepTable, process: Process) -> CopyCost | None:
+    """Return the copies of the line that spends longest on them in the steady state."""
     timeline = table.timeline
     begins = timeline.begins(marks.H2D) & table.in_steady & ~table.validation
     # Those that a span marks have no line, and older runs have none at all.
@@ -36,7 +55,7 @@ def slowest_copies(table: StepTable, process: Process) -> CopyCost | None:
     key = int(np.bincount(timeline.key[begins], table.duration_us[begins] + 1).argmax())
     own = begins & (timeline.key == key)
     return CopyCost(
-        where=process.lines.get(key // 4),
+        where=process.lines.get(key // COPY_KEYS_PER_LINE),
         pinned=bool(key & marks.PINNED),
         blocking=bool(key & marks.BLOCKING),
         count=np.count_nonzero(own) / table.timed_count,
@@ -45,25 +64,16 @@ def slowest_copies(table: StepTable, process: Process) -> CopyCost | None:
     )
 
 
-# A sync that waits less than this found the queue already drained by the one before it.
-NO_WAIT_US = 100
-# Below this share of the step, a few samples at an indexing or a cast prove nothing.
-SMALLEST_SAMPLED_WAIT = 0.1
-# Without a sync, a lead that one step does not use up is there for the next. A queue holds only so
-# much.
-MOST_LEADS_QUEUED = 2
-
-
 @dataclass(frozen=True)
 class SyncCost:
-    """All times are per step."""
+    """What one line's syncs or blocking copies cost. All times are per step."""
 
     where: str | None
     is_a_copy: bool
-    idle_ms: float
-    least_ms: float
-    most_ms: float
-    waited_ms: float
+    idle_ms: float  # The estimate of the device's idle time that it causes.
+    least_ms: float  # That time outside the model, which is certain.
+    most_ms: float  # Its upper bound.
+    waited_ms: float  # How long the host was blocked.
     calls: float | None  # None if it was only sampled.
     method: str | None = None
     before_input_ms: float = 0.0  # The part of `idle_ms` that is spent loading a batch.
@@ -72,107 +82,123 @@ class SyncCost:
 
 
 def find_sync_costs(
-    table: StepTable, idle: DeviceIdle, profile: StackSamples, process: Process
+    table: StepTable, idle: DeviceIdle, samples: StackSamples, process: Process
 ) -> list[SyncCost]:
-    """Costliest first."""
-    by_line_us = totals(profile.weights(profile.in_a_hidden_sync), where_of)
-    least_us = SMALLEST_SAMPLED_WAIT * table.steady_us
+    """Return the cost of each line that syncs, costliest first."""
+    by_line_us = totals(samples.weights(samples.in_a_hidden_sync), where_of)
+    least_us = MIN_SAMPLED_WAIT_SHARE * table.steady_us
     waits_ms = {line: table.per_step_ms(us) for line, us in by_line_us.items() if us > least_us}
-    # A model that syncs unseen looks starved while it waits, and is to blame for what follows.
+    # A model with a sync that no hook sees looks starved while it waits, and is itself to blame for
+    # the idle time that follows.
     model_share = 1.0
     if waits_ms:
         looks_idle_ms = table.mean(idle.estimate_us, idle.in_model) / 1000
-        waits_in_model_ms = sampled_waits_ms(table, profile, idle.in_model[profile.segment])
+        waits_in_model_ms = sampled_waits_ms(table, samples, idle.in_model[samples.segment])
         model_share = max(1 - 2 * waits_in_model_ms / max(looks_idle_ms, 1e-6), 0)
-    stalls = _marked(table, idle, process, model_share)
-    stalls += _sampled(table, idle, profile, waits_ms, sum(stall.idle_ms for stall in stalls))
-    return sorted(stalls, key=lambda stall: -stall.idle_ms)
+    costs = _hooked_sync_costs(table, idle, process, model_share)
+    costs += _sampled_sync_costs(
+        table, idle, samples, waits_ms, sum(cost.idle_ms for cost in costs)
+    )
+    return sorted(costs, key=lambda cost: -cost.idle_ms)
 
 
-def _marked(
+def _hooked_sync_costs(
     table: StepTable, idle: DeviceIdle, process: Process, model_share: float
 ) -> list[SyncCost]:
+    """Return the costs of the syncs and copies that left a mark.
+
+    A sync that really waits forms a group with those right behind it, and bears the group's cost.
+    """
     timeline = table.timeline
     at = np.flatnonzero(idle.drains)
     if not len(at):
         return []
     is_a_copy = timeline.about(marks.H2D)[at]
-    line = np.where(is_a_copy, timeline.key[at] // 4, timeline.key[at])
+    line = np.where(is_a_copy, timeline.key[at] // COPY_KEYS_PER_LINE, timeline.key[at])
     changes_kind = np.append(True, is_a_copy[1:] != is_a_copy[:-1])
-    leads = (idle.waited_us[at] > NO_WAIT_US) | changes_kind
-    leader_of = np.cumsum(leads) - 1
-    first = at[leads]
-    lead_us = np.bincount(leader_of, idle.waited_us[at])
+    starts_a_group = (idle.waited_us[at] > NO_WAIT_US) | changes_kind
+    group_of = np.cumsum(starts_a_group) - 1
+    first = at[starts_a_group]
+    lead_us = np.bincount(group_of, idle.waited_us[at])
 
-    def until_the_next(time_us: Floats, where: Mask | bool = True) -> Floats:
+    def until_the_next_sync(time_us: Floats, where: Mask | bool = True) -> Floats:
         charged_us = time_us * where
         charged_us[idle.in_model] *= model_share
-        return np.minimum(np.add.reduceat(charged_us, first), MOST_LEADS_QUEUED * lead_us)
+        return np.minimum(np.add.reduceat(charged_us, first), MAX_LEADS_QUEUED * lead_us)
 
     columns = {
-        "idle_ms": until_the_next(idle.estimate_us),
-        "least_ms": until_the_next(idle.estimate_us, ~idle.in_model),
-        "most_ms": until_the_next(idle.bound_us),
+        "idle_ms": until_the_next_sync(idle.estimate_us),
+        "least_ms": until_the_next_sync(idle.estimate_us, ~idle.in_model),
+        "most_ms": until_the_next_sync(idle.bound_us),
         "waited_ms": lead_us,
-        "before_input_ms": until_the_next(idle.estimate_us, table.phase == phases.INPUT),
-        "in_model_ms": until_the_next(idle.estimate_us, idle.in_model),
+        "before_input_ms": until_the_next_sync(idle.estimate_us, table.phase == phases.INPUT),
+        "in_model_ms": until_the_next_sync(idle.estimate_us, idle.in_model),
     }
     counted = table.in_steady[first] & ~table.validation[first]
-    sites = line[leads] * 2 + is_a_copy[leads]
-    stalls = []
+    sites = (
+        line[starts_a_group] * 2 + is_a_copy[starts_a_group]
+    )  # The line, with the kind in the lowest bit.
+    costs = []
     for site in np.unique(sites[counted]):
         own = counted & (sites == site)
-        in_its_groups = line[own[leader_of]]
-        stalls.append(
+        line_key, site_copies = divmod(site, 2)
+        lines_in_groups = line[own[group_of]]
+        method = None
+        if not site_copies:
+            method = _sync_method(timeline, first[own][0])
+        costs.append(
             SyncCost(
-                where=process.lines.get(int(site // 2)),
-                is_a_copy=bool(site % 2),
-                calls=np.count_nonzero(in_its_groups == site // 2) / table.timed_count,
-                method=None if site % 2 else _method(timeline, first[own][0]),
-                followers=_lines(in_its_groups[in_its_groups != site // 2], process),
+                where=process.lines.get(int(line_key)),
+                is_a_copy=bool(site_copies),
+                calls=np.count_nonzero(lines_in_groups == line_key) / table.timed_count,
+                method=method,
+                followers=_commonest_lines(lines_in_groups[lines_in_groups != line_key], process),
                 **{
                     name: table.per_step_ms(min(us[own].sum(), lead_us[own].sum()))
                     for name, us in columns.items()
                 },
             )
         )
-    return stalls
+    return costs
 
 
-def _method(timeline: Timeline, mark: int) -> str | None:
+def _sync_method(timeline: Timeline, mark: int) -> str | None:
     number = timeline.size[mark]
-    return (
-        marks.SYNC_METHODS[number]
-        if timeline.key[mark] and number < len(marks.SYNC_METHODS)
-        else None
-    )
+    if timeline.key[mark] and number < len(marks.SYNC_METHODS):
+        return marks.SYNC_METHODS[number]
+    return None
 
 
-def _lines(keys: Ints, process: Process) -> tuple[str, ...]:
-    found = (process.lines.get(key) for key, _ in Counter(keys.tolist()).most_common(3))
-    return tuple(where for where in found if where)
+def _commonest_lines(keys: Ints, process: Process) -> tuple[str, ...]:
+    lines = (process.lines.get(key) for key, _ in Counter(keys.tolist()).most_common(MAX_FOLLOWERS))
+    return tuple(where for where in lines if where)
 
 
 def sampled_waits_ms(
-    table: StepTable, profile: StackSamples, share_of_samples: Floats | Mask
+    table: StepTable, samples: StackSamples, share_of_samples: Floats | Mask
 ) -> float:
-    """Waits that no mark shows lie inside the idle bounds, though the device was busy."""
-    chosen = profile.in_a_hidden_sync
-    return table.per_step_ms((profile.own_us * share_of_samples)[chosen].sum())
+    """Return the time per step in syncs that only the samples show, each sample weighted.
+
+    These waits lie inside the idle bounds, though the device was busy.
+    """
+    chosen = samples.in_a_hidden_sync
+    return table.per_step_ms((samples.own_us * share_of_samples)[chosen].sum())
 
 
-def _sampled(
+def _sampled_sync_costs(
     table: StepTable,
     idle: DeviceIdle,
-    profile: StackSamples,
+    samples: StackSamples,
     waits_ms: dict[str | None, float],
     charged_ms: float,
 ) -> list[SyncCost]:
+    """Return the costs of syncs that no hook sees. They share the idle time not yet charged."""
+
     def idle_ms(time_us: Floats) -> float:
-        at = profile.segment
+        at = samples.segment
         busy_share = time_us[at] * idle.in_model[at] / np.maximum(idle.host_us[at], 1)
         total_ms = table.mean(time_us, ~table.validation) / 1000
-        return max(total_ms - sampled_waits_ms(table, profile, busy_share) - charged_ms, 0)
+        return max(total_ms - sampled_waits_ms(table, samples, busy_share) - charged_ms, 0)
 
     if not waits_ms:
         return []
@@ -184,9 +210,9 @@ def _sampled(
         "before_input_ms": idle_ms(outside_us * (table.phase == phases.INPUT)),
         "in_model_ms": idle_ms(idle.estimate_us * idle.in_model),
     }
-    stalls = []
+    costs = []
     for where, waited_ms in waits_ms.items():
         share = waited_ms / sum(waits_ms.values())
         times_ms = {name: min(ms * share, waited_ms) for name, ms in totals_ms.items()}
-        stalls.append(SyncCost(where, False, waited_ms=waited_ms, calls=None, **times_ms))  # type: ignore[arg-type]
-    return stalls
+        costs.append(SyncCost(where, False, waited_ms=waited_ms, calls=None, **times_ms))  # type: ignore[arg-type]
+    return costs

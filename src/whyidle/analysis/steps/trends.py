@@ -1,4 +1,4 @@
-"""What grows as the run goes on: the time of a phase, or memory."""
+"""Finds what keeps growing as a run goes on: the time of a phase, or memory."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from whyidle.analysis.steps.step_table import StepTable
 from whyidle.model.run import Floats, Series
 from whyidle.model.summary import PHASES
 
-PIECES = 5
-FEWEST_STEPS = 20
-FEWEST_READINGS = 5
-LEVEL_SHARE = 0.05  # Of the whole rise.
+TREND_PIECES = 5  # A run is cut into this many pieces, whose levels are compared.
+MIN_RISES = 3  # From one piece to the next.
+MIN_TREND_STEPS = 20
+MIN_TREND_READINGS = 5
+LEVEL_SHARE = 0.05  # A rise of less than this share of the whole rise counts as level.
 DIP_SHARE = 0.3  # A machine that speeds up for a while must not hide a trend.
 
 
@@ -35,6 +36,8 @@ class Slowdown:
 
 @dataclass(frozen=True)
 class Creep:
+    """Memory that keeps growing through the steady state."""
+
     grown_bytes: float
     bytes_per_s: float
     last_bytes: float
@@ -42,18 +45,19 @@ class Creep:
 
 
 def _keeps_rising(levels: Floats) -> bool:
-    """Not a jump, and not a rise that has levelled off."""
-    rises, whole = np.diff(levels), levels[-1] - levels[0]
+    """Return whether the levels rise steadily: not in one jump, and without levelling off."""
+    rises = np.diff(levels)
+    whole = levels[-1] - levels[0]
     rising = rises > LEVEL_SHARE * whole
-    return bool(
-        whole > 0 and rising[-2:].any() and rising.sum() >= 3 and min(rises) > -DIP_SHARE * whole
-    )
+    still_rises = rising[-2:].any() and rising.sum() >= MIN_RISES
+    return bool(whole > 0 and still_rises and min(rises) > -DIP_SHARE * whole)
 
 
-def find_slowdown(table: StepTable, profile: StackSamples) -> Slowdown | None:
-    if table.timed_count < FEWEST_STEPS:
+def find_slowdown(table: StepTable, samples: StackSamples) -> Slowdown | None:
+    """Return the phase that grew most, if it kept growing."""
+    if table.timed_count < MIN_TREND_STEPS:
         return None
-    pieces = np.array_split(table.timed_phases_us, PIECES)
+    pieces = np.array_split(table.timed_phases_us, TREND_PIECES)
     medians_ms = np.array([np.median(piece, axis=0) for piece in pieces]) / 1000
     phase = int((medians_ms[-1] - medians_ms[0]).argmax())
     own_ms = medians_ms[:, phase]
@@ -64,9 +68,9 @@ def find_slowdown(table: StepTable, profile: StackSamples) -> Slowdown | None:
     at_first_ms = max(own_ms[0] - max(own_ms[1] - own_ms[0], 0) / 2, 0)
 
     middle = np.flatnonzero(table.timed)[table.timed_count // 2]
-    sign = np.where(table.step_of(profile.segment) >= middle, 1, -1)
-    in_phase = (profile.phase == phase) & profile.working
-    growth = profile.weights(in_phase, sign * (profile.own_us + profile.gc_us))
+    sign = np.where(table.step_of(samples.segment) >= middle, 1, -1)
+    in_phase = (samples.phase == phase) & samples.working
+    growth = samples.weights(in_phase, sign * (samples.own_us + samples.gc_us))
     return Slowdown(
         phase=PHASES[phase],
         early_ms=float(own_ms[0]),
@@ -79,22 +83,27 @@ def find_slowdown(table: StepTable, profile: StackSamples) -> Slowdown | None:
 
 
 def find_creep(series: Series | None, column: str, window: Window) -> Creep | None:
+    """Return the growth of a column of memory readings, if it kept growing in the window."""
     if series is None or window is None:
         return None
     values = series.column(column)
     kept = ~np.isnan(values) & (series.unix_s >= window[0]) & (series.unix_s <= window[1])
-    if np.count_nonzero(kept) < FEWEST_READINGS:
+    if np.count_nonzero(kept) < MIN_TREND_READINGS:
         return None
-    values, times_s = values[kept], series.unix_s[kept]
+    values = values[kept]
+    times_s = series.unix_s[kept]
     # Minima, since memory that is given back every epoch is no leak.
-    piece = np.minimum((times_s - times_s[0]) / np.ptp(times_s) * PIECES, PIECES - 1).astype(int)
+    piece = np.minimum(
+        (times_s - times_s[0]) / np.ptp(times_s) * TREND_PIECES, TREND_PIECES - 1
+    ).astype(int)
     lowest = [np.flatnonzero(piece == i)[values[piece == i].argmin()] for i in np.unique(piece)]
-    if len(lowest) < PIECES - 1 or not _keeps_rising(values[lowest]):
+    if len(lowest) < TREND_PIECES - 1 or not _keeps_rising(values[lowest]):
         return None
     lately = values[min(lowest[-1], len(values) - 2) :]
     if np.ptp(lately) < LEVEL_SHARE * np.ptp(values[lowest]):
         return None  # A buffer or a cache that has filled.
-    recent, last = lowest[-3], lowest[-1]
+    recent = lowest[-3]
+    last = lowest[-1]
     return Creep(
         grown_bytes=float(values[last] - values[lowest[0]]),
         bytes_per_s=float((values[last] - values[recent]) / (times_s[last] - times_s[recent])),

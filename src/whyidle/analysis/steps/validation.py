@@ -1,4 +1,7 @@
-"""Tells validation from training. A teacher or a GAN's generator also runs without gradients."""
+"""Tells validation from training.
+
+Running without gradients is not enough: a teacher or a GAN's generator does so in every step.
+"""
 
 from __future__ import annotations
 
@@ -12,30 +15,31 @@ from whyidle.model.run import Ints, Mask, Timeline
 SPAN_NAME = "validation"
 
 
-def find_validation(timeline: Timeline, turns: StepEnds, span_names: dict[int, str]) -> Mask:
-    """The segments that are spent validating."""
+def find_validation(timeline: Timeline, step_ends: StepEnds, span_names: dict[int, str]) -> Mask:
+    """Return the segments that are spent validating."""
     keys = [key for key, name in span_names.items() if name == SPAN_NAME]
     declared = timeline.about(marks.SPAN)
     declared[declared] = np.isin(timeline.key[declared], keys)
     inside = latest(declared, ~timeline.has(marks.END))
-    if not turns.train:
+    if not step_ends.trains:
         return inside
 
     activity = timeline.activity
     is_call = timeline.begins(*MODEL)
-    calls = _validating_calls(timeline, turns) | (is_call & inside)
+    calls = _validating_calls(timeline, step_ends) | (is_call & inside)
     # What is fetched or copied serves whatever runs next.
-    feeds_training = upcoming(is_call | timeline.begins(marks.BACKWARD), ~calls)
+    is_for_training = upcoming(is_call | timeline.begins(marks.BACKWARD), ~calls)
     work = ((activity == marks.FORWARD) | (activity == marks.COMPILED)) & latest(is_call, calls)
-    work |= ((activity == marks.H2D) | timeline.begins(marks.WAIT)) & ~feeds_training
-    work |= (activity == marks.INPUT) & _validating_input(timeline, feeds_training, span_names)
+    work |= ((activity == marks.H2D) | timeline.begins(marks.WAIT)) & ~is_for_training
+    work |= (activity == marks.INPUT) & _validating_input(timeline, is_for_training, span_names)
     is_work = (activity != marks.OTHER) | timeline.begins(marks.WAIT)
     between = ~is_work & latest(is_work, work) & upcoming(is_work, work)
     validation: Mask = inside | work | between
     return validation
 
 
-def _validating_calls(timeline: Timeline, turns: StepEnds) -> Mask:
+def _validating_calls(timeline: Timeline, step_ends: StepEnds) -> Mask:
+    """Return the marks that begin a model call which is validation."""
     validating = np.zeros(len(timeline), dtype=bool)
     if not timeline.about(marks.BACKWARD).any():
         return validating  # An optimizer that needs no gradients.
@@ -58,41 +62,48 @@ def _validating_calls(timeline: Timeline, turns: StepEnds) -> Mask:
     switched_to_eval = (
         eval_mode & ~labels_the_batch & np.isin(key, key[grad & weighted & ~eval_mode])
     )
-    # A call without gradients that most turns make is part of the step.
+    # A call without gradients that most steps make is part of the step.
     role = key * 2 + batch_trains
-    count = len(turns.done) + 1
-    role_in_turn = np.unique((role * count + np.searchsorted(turns.done, calls))[~grad])
-    roles, turn_counts = np.unique(role_in_turn // count, return_counts=True)
-    occasional = np.isin(role, roles[turn_counts * 2 <= len(turns.done)])
+    count = len(step_ends.at) + 1
+    role_in_step = np.unique((role * count + np.searchsorted(step_ends.at, calls))[~grad])
+    roles, step_counts = np.unique(role_in_step // count, return_counts=True)
+    occasional = np.isin(role, roles[step_counts * 2 <= len(step_ends.at)])
 
     validating[calls] = np.where(
         grad,
-        ~batch_trains | _extra(timeline, turns, calls, grad & weighted),
+        ~batch_trains | _calls_with_forgotten_no_grad(timeline, step_ends, calls, grad & weighted),
         occasional | switched_to_eval | (trained & ~batch_trains),
     )
     return validating
 
 
-def _extra(timeline: Timeline, turns: StepEnds, calls: Ints, learning: Mask) -> Mask:
-    """In a few turns, a model is called again before any backward: no_grad was forgotten."""
+def _calls_with_forgotten_no_grad(
+    timeline: Timeline, step_ends: StepEnds, calls: Ints, learning: Mask
+) -> Mask:
+    """Return the calls whose model is called again before any backward, if few steps do so."""
     at = calls[learning]
     ends = timeline.about(marks.BACKWARD, marks.OPTIMIZER)
     again = (np.diff(timeline.key[at]) == 0) & ~any_between(ends, at[:-1], at[1:])
-    turn_count = len(np.unique(np.searchsorted(turns.done, at[:-1][again])))
-    return np.isin(calls, at[:-1][again]) & (turn_count * 4 <= len(turns.done))
+    step_count = len(np.unique(np.searchsorted(step_ends.at, at[:-1][again])))
+    return np.isin(calls, at[:-1][again]) & (step_count * 4 <= len(step_ends.at))
 
 
-def _validating_input(timeline: Timeline, feeds_training: Mask, span_names: dict[int, str]) -> Mask:
-    """A pass over a loader goes with most of its batches, since trainers fetch ahead."""
+def _validating_input(
+    timeline: Timeline, is_for_training: Mask, span_names: dict[int, str]
+) -> Mask:
+    """Return the segments whose latest fetch was for validation.
+
+    A whole pass over a loader goes with most of its batches, since trainers fetch ahead.
+    """
     begins = timeline.begins(marks.INPUT)
     at = np.flatnonzero(begins)
     keys, which = np.unique(timeline.key[at], return_inverse=True)
     # Opening a loader, and finding it empty, say nothing of where its batches go.
     ends = timeline.ends(marks.INPUT)
     delivers = upcoming(ends, ~timeline.has(marks.RAISED | marks.OPENING))[at]
-    votes = np.where(feeds_training[at], 1, -1) * delivers
+    votes = np.where(is_for_training[at], 1, -1) * delivers
     pass_trains = (np.bincount(which, votes, len(keys)) >= 0)[which]
     by_hand = np.isin(timeline.key[at], list(span_names))
     validating = np.zeros(len(timeline), dtype=bool)
-    validating[at] = ~np.where(by_hand, feeds_training[at], pass_trains)
+    validating[at] = ~np.where(by_hand, is_for_training[at], pass_trains)
     return latest(begins, validating)
