@@ -1,1 +1,1 @@
-"""Works out, with hindsight, where the time went."""
+"""Measures where a job's time went. It gives numbers, and never a sentence or a verdict."""

@@ -1,1 +1,1 @@
-"""From the reports on two sets of runs to whether a change helped."""
+"""`whyidle compare`: says from the reports on two sets of runs whether a change helped."""

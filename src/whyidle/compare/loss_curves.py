@@ -1,4 +1,4 @@
-"""Whether the two sides did the same training."""
+"""Checks that the two sides did the same training: both finished, with the same losses."""
 
 from __future__ import annotations
 
@@ -8,26 +8,35 @@ from statistics import fmean
 
 import numpy as np
 
+from whyidle.model.kinds import FAILING, Role, kind_named
 from whyidle.model.summary import Report
 from whyidle.report.throughput import rank_count
 
-FEWEST_POINTS, PARTS = 6, 3
-# Curves part if their means differ by this share of the loss, and by so many standard errors.
-LOSS_SHARE, STANDARD_ERRORS = 0.05, 4
+FEWEST_POINTS = 6
+# The curves are compared in this many consecutive parts.
+PARTS = 3
+# Curves differ if their means differ by this share of the loss, and by so many standard errors.
+LOSS_SHARE = 0.05
+STANDARD_ERRORS = 4
 # A mean over an epoch's short last batch moves the batch size by less.
 BATCH_SHARE = 0.1
 
 
 def _losses(report: Report) -> dict[int, float | None]:
-    progress = report.get("progress")
-    return dict(zip(progress["loss_passes"], progress["losses"], strict=False)) if progress else {}
+    progress = report["progress"]
+    if progress is None:
+        return {}
+    return dict(zip(progress["loss_passes"], progress["losses"], strict=False))
 
 
 def faults(reports: list[Report]) -> list[str]:
-    found = [f"did not finish ({each['status']})" for each in reports if _has_stopped(each)]
-    found += ["had a NaN or infinite loss" for each in reports if None in _losses(each).values()]
-    found += ["had failed requests" for each in reports if each["verdict"]["kind"] == "FAILING"]
-    return list(dict.fromkeys(found))
+    """Return what went wrong in any of the runs, as phrases that follow "A run"."""
+    phrases = [f"did not finish ({report['status']})" for report in reports if _has_stopped(report)]
+    if any(None in _losses(report).values() for report in reports):
+        phrases.append("had a NaN or infinite loss")
+    if any(report["verdict"]["kind"] == FAILING.name for report in reports):
+        phrases.append("had failed requests")
+    return list(dict.fromkeys(phrases))
 
 
 def _has_stopped(report: Report) -> bool:
@@ -35,13 +44,14 @@ def _has_stopped(report: Report) -> bool:
 
 
 def was_interrupted(report: Report) -> bool:
-    """By Ctrl+C, while all was well. The steps before that are as good as any."""
+    """Return whether Ctrl+C ended a run in which all was well. Its steps are as good as any."""
     job = report["job"]
     by_ctrl_c = job["signal"] == "SIGINT" or job["exit_code"] == 128 + signal.SIGINT
-    return by_ctrl_c and report["verdict"]["kind"] not in ("HANG", "RANK_DIED")
+    return by_ctrl_c and kind_named(report["verdict"]["kind"]).role is not Role.STOP
 
 
-def _batch(report: Report) -> float:
+def _global_batch(report: Report) -> float:
+    """Return a number that is proportional to the samples in a step, over all ranks."""
     steps = report["steps"]
     return (steps["samples_per_s"] or 0) * (steps["time_ms"]["mean"] or 0) * rank_count(report)
 
@@ -49,28 +59,33 @@ def _batch(report: Report) -> float:
 def losses_agree(
     before: list[Report], after: list[Report], are_scaled_alike: bool = False
 ) -> tuple[bool | None, str | None]:
-    """And what to tell the user, if anything."""
-    everything = [*before, *after]
-    is_scaled = any((its := each.get("progress")) and its["is_scaled"] for each in everything)
+    """Return whether the loss curves agree, if that is known, and what to tell the user."""
+    reports = [*before, *after]
+    is_scaled = any(report["progress"] and report["progress"]["is_scaled"] for report in reports)
     if is_scaled and not are_scaled_alike:
         return None, "The loss curves were not compared: a GradScaler scales them."
-    curves = [{at: v for at, v in _losses(each).items() if v is not None} for each in everything]
-    shared = sorted(set.intersection(*map(set, curves)))
-    if len(shared) < FEWEST_POINTS:
+    curves = [
+        {number: loss for number, loss in _losses(report).items() if loss is not None}
+        for report in reports
+    ]
+    passes = sorted(set.intersection(*map(set, curves)))
+    if len(passes) < FEWEST_POINTS:
         return None, "The loss curves were not compared: too few losses were recorded."
-    batches = list(map(_batch, everything))
+    batches = list(map(_global_batch, reports))
     if max(batches) > (1 + BATCH_SHARE) * min(batches):
         return None, "The loss curves were not compared: the batch size differs. Check the quality."
-    table = np.clip([[curve[at] for at in shared] for curve in curves], -1e100, 1e100)
-    first, second = table[: len(before)].mean(axis=0), table[len(before) :].mean(axis=0)
-    for rows in np.array_split(np.arange(len(shared)), PARTS):
-        gaps = second[rows] - first[rows]
-        error = float(gaps.std(ddof=1)) / math.sqrt(len(rows))
-        least = max(LOSS_SHARE * float(np.abs(first[rows]).mean()), STANDARD_ERRORS * error)
-        if abs(fmean(gaps)) > least:
+
+    table = np.clip([[curve[number] for number in passes] for curve in curves], -1e100, 1e100)
+    mean_before = table[: len(before)].mean(axis=0)
+    mean_after = table[len(before) :].mean(axis=0)
+    for part in np.array_split(np.arange(len(passes)), PARTS):
+        differences = mean_after[part] - mean_before[part]
+        standard_error = float(differences.std(ddof=1)) / math.sqrt(len(part))
+        usual_loss = float(np.abs(mean_before[part]).mean())
+        if abs(fmean(differences)) > max(LOSS_SHARE * usual_loss, STANDARD_ERRORS * standard_error):
             return False, (
-                f"The loss curves differ: {fmean(first[rows]):.4g} before and "
-                f"{fmean(second[rows]):.4g} after, over backward passes {shared[rows[0]]:,} to "
-                f"{shared[rows[-1]]:,}. Fix the seed, or check that the change is sound."
+                f"The loss curves differ: {fmean(mean_before[part]):.4g} before and "
+                f"{fmean(mean_after[part]):.4g} after, over backward passes {passes[part[0]]:,} to "
+                f"{passes[part[-1]]:,}. Fix the seed, or check that the change is sound."
             )
     return True, None

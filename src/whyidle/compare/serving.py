@@ -1,4 +1,4 @@
-"""Two sides of inference are compared by the token, and only as far as their loads are alike."""
+"""Compares two sides of inference by the token, and says where their loads differ."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from whyidle.model.summary import Report, Serving
 
 # Mean lengths and concurrency that differ by less are the same load.
 ALIKE_RATIO = 1.1
-_LOAD = {"output_length": "answer", "prompt_length": "prompt", "concurrency": "concurrency"}
+_LOAD = {
+    "output_length": "Answer lengths differ",
+    "prompt_length": "Prompt lengths differ",
+    "concurrency": "Concurrency differs",
+}
 
 
 def figures_of(serving: Serving) -> dict[str, float | None]:
@@ -25,13 +29,17 @@ def figures_of(serving: Serving) -> dict[str, float | None]:
     }
 
 
-def _means(before: list[Report], after: list[Report]) -> Iterator[tuple[str, float, float]]:
-    """Of each part of the load that differs."""
+def _known(reports: list[Report], name: str) -> list[float]:
+    servings = filter(None, (report["serving"] for report in reports))
+    return list(filter(None, (figures_of(serving)[name] for serving in servings)))
+
+
+def _differing_means(
+    before: list[Report], after: list[Report]
+) -> Iterator[tuple[str, float, float]]:
+    """Yield each part of the load that differs, with its mean before and after."""
     for name in _LOAD:
-        sides = [
-            [x for its in side if its["serving"] and (x := figures_of(its["serving"])[name])]
-            for side in (before, after)
-        ]
+        sides = [_known(before, name), _known(after, name)]
         if all(sides):
             first, second = map(fmean, sides)
             if max(first, second) > ALIKE_RATIO * min(first, second):
@@ -39,20 +47,18 @@ def _means(before: list[Report], after: list[Report]) -> Iterator[tuple[str, flo
 
 
 def unequal_loads(before: list[Report], after: list[Report]) -> Iterator[str]:
-    for name, first, second in _means(before, after):
-        what = (
-            "Concurrency differs"
-            if name == "concurrency"
-            else f"{_LOAD[name].title()} lengths differ"
-        )
-        yield f"{what}: {first:,.4g} before, {second:,.4g} after. That alone moves a token's cost."
-    if any(its["serving"] and not its["serving"]["output_length"] for its in (*before, *after)):
+    for name, first, second in _differing_means(before, after):
+        means = f"{first:,.4g} before, {second:,.4g} after"
+        yield f"{_LOAD[name]}: {means}. That alone moves a token's cost."
+    servings = filter(None, (report["serving"] for report in (*before, *after)))
+    if not all(serving["output_length"] for serving in servings):
         yield "The lengths of prompts and answers are unknown, so they are taken to be alike."
 
 
 def lengths_could_explain(before: list[Report], after: list[Report], speedup: float) -> bool:
-    """A token's cost changes at most in proportion to each length."""
-    reach = 1.0
-    for name, first, second in _means(before, after):
-        reach *= 1 if name == "concurrency" else max(first, second) / min(first, second)
-    return reach > 1 and 1 / reach <= speedup <= reach
+    """Return whether lengths alone could give this. A token's cost is at most linear in each."""
+    largest_ratio = 1.0
+    for name, first, second in _differing_means(before, after):
+        if name != "concurrency":
+            largest_ratio *= max(first, second) / min(first, second)
+    return largest_ratio > 1 and 1 / largest_ratio <= speedup <= largest_ratio

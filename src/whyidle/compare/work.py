@@ -12,36 +12,48 @@ LENGTH_SHARE = 0.01
 
 
 def unit_of(reports: list[Report]) -> Unit:
+    """Return the finest unit of work that matters and that all the runs have counted."""
     if any(report["serving"] for report in reports):
         return "token"
     lengths = [tokens_per_sample(report) or 0 for report in reports]
     are_declared = all(report["steps"]["tokens_per_s"] for report in reports)
     lengths_differ = min(lengths) > 0 and max(lengths) > (1 + LENGTH_SHARE) * min(lengths)
-    if (are_declared or lengths_differ) and all(rate_per_s(each, "token") for each in reports):
+    if (are_declared or lengths_differ) and all(rate_per_s(report, "token") for report in reports):
         return "token"
-    return "sample" if all(rate_per_s(each, "sample") for each in reports) else "step"
+    if all(rate_per_s(report, "sample") for report in reports):
+        return "sample"
+    return "step"
 
 
 def timings(reports: list[Report], unit: Unit, by_request: bool) -> list[Timing]:
-    rates = (_request_rate(its) if by_request else rate_per_s(its, unit) for its in reports)
-    return [
-        Timing(1 / rate, progress["stretches_ms"] if (progress := report.get("progress")) else [])
-        for report, rate in zip(reports, rates, strict=True)
-        if rate
-    ]
+    """Return the time for a unit of work in each run that has one."""
+    timed = []
+    for report in reports:
+        rate = rate_per_s(report, unit)
+        if by_request:
+            rate = _request_rate(report)
+        stretches_ms = []
+        if report["progress"]:
+            stretches_ms = report["progress"]["stretches_ms"]
+        if rate:
+            timed.append(Timing(1 / rate, stretches_ms))
+    return timed
 
 
 def lacks_throughput(reports: list[Report]) -> bool:
-    """It is unknown, or is only the rate at which requests were sent."""
+    """Return whether a server's throughput is unknown, or only the rate of sending requests."""
     servings = filter(None, (report["serving"] for report in reports))
-    return any(not its["output_tokens_per_s"] or its["requests_per_s"] for its in servings)
+    return any(not each["output_tokens_per_s"] or each["requests_per_s"] for each in servings)
 
 
 def _request_rate(report: Report) -> float | None:
-    """Tokens a second, as one client sees them."""
+    """Return the tokens a second that one client sees."""
     serving = report["serving"]
-    if serving and serving["output_length"] and serving["e2e_ms"]["mean"]:
+    if serving is None:
+        return None
+    if serving["output_length"] and serving["e2e_ms"]["mean"]:
         return 1000 * serving["output_length"] / serving["e2e_ms"]["mean"]
-    if serving and serving["generated_tokens"] and (time_s := sum(serving["phases_s"].values())):
+    time_s = sum(serving["phases_s"].values())
+    if serving["generated_tokens"] and time_s:
         return serving["generated_tokens"] / time_s
     return None

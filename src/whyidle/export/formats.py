@@ -21,7 +21,8 @@ from whyidle.save_report import PAGE, SUMMARY_TEXT, files_of
 
 # Over all ranks. That is about 50 MB, which a browser still opens with ease.
 MOST_STEPS = 40_000
-TIMELINE, CONTENTS = "timeline.json", "CONTENTS.txt"
+TIMELINE = "timeline.json"
+CONTENTS = "CONTENTS.txt"
 
 _HOLDS = {
     PAGE: "the report, with its charts",
@@ -36,7 +37,7 @@ _REMOVED = (
 )
 
 
-def _recorded(folder: Path) -> Run:
+def _read_recordings(folder: Path) -> Run:
     if not journals_in(folder):
         refuse_a_folder_of_runs(folder)
         raise UnreadableError(f"{folder}: not a run folder, and only one of those has a timeline")
@@ -46,15 +47,17 @@ def _recorded(folder: Path) -> Run:
 def _timeline(run: Run, charts: Charts) -> str:
     processes = [stats.process for stats in select_ranks(run).rank_stats]
     most_steps = max(MOST_STEPS // max(len(processes), 1), 1)
-    slices = {
-        f"process {row}" if p.rank is None else f"rank {p.rank}": list(slices_of(p, most_steps))
-        for row, p in enumerate(processes)
-    }
+    slices = {}
+    for row, process in enumerate(processes):
+        name = f"rank {process.rank}"
+        if process.rank is None:
+            name = f"process {row}"
+        slices[name] = list(slices_of(process, most_steps))
     return render_perfetto(slices, charts.readings)
 
 
 def perfetto(folder: Path) -> bytes:
-    run = _recorded(folder)
+    run = _read_recordings(folder)
     charts = pipeline.diagnose_run(run).charts()
     return _timeline(run, charts).encode()
 
@@ -66,18 +69,21 @@ def prometheus(path: Path) -> bytes:
 
 
 def bundle(folder: Path, keeps_names: bool) -> tuple[bytes, str]:
-    """A zip archive, and the list of what it holds."""
-    run = _recorded(folder)
+    """Return a zip archive, and the list of what it holds."""
+    run = _read_recordings(folder)
     diagnosis = pipeline.diagnose_paths(folder)
     report = diagnosis.report
     charts = diagnosis.charts()
+    removed = "Nothing was removed."
     if not keeps_names:
+        removed = _REMOVED
         report = redacted(report, run)
         charts.source = {}
     contents = "".join(f"{name:<20}{what}\n" for name, what in _HOLDS.items())
-    contents += "Nothing was removed.\n" if keeps_names else f"{_REMOVED}\n"
+    contents += f"{removed}\n"
     texts = {**files_of(report, charts), TIMELINE: _timeline(run, charts)}
-    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, text in {CONTENTS: contents, **texts}.items():
             archive.writestr(name, text)
     return data.getvalue(), contents

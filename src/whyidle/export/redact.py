@@ -34,33 +34,42 @@ _PATH = re.compile(
 _ALIAS = re.compile(r"file-\d+\.py")
 
 
-def _files(run: Run) -> Iterator[str | None]:
-    yield run.name if "." in (run.name or "") else None  # A module's name may be any word.
+def _user_files(run: Run) -> Iterator[str | None]:
+    if "." in (run.name or ""):  # A module's name may be any word.
+        yield run.name
     for packed in run.processes[:8]:  # Ranks run the same files.
         process = packed.unpacked()
-        workers = (worker for its in process.workers.values() for worker in its if worker)
-        sampled = [its.samples for its in process.timelines] + [its.samples for its in workers]
+        sampled = [timeline.samples for timeline in process.timelines]
+        for workers in process.workers.values():
+            sampled += [worker.samples for worker in workers if worker]
         for samples in filter(None, sampled):
             yield from (frame.file for stack in samples.stacks.values() for frame in stack)
-        wheres = [process.error_where, *process.lines.values()]
-        wheres += [where for its in process.loaders.values() for where in (its.where, its.built_at)]
-        yield from (where.rpartition(":")[0] for where in wheres if where)
+        lines = [process.error_where, *process.lines.values()]
+        for loader in process.loaders.values():
+            lines += [loader.where, loader.built_at]
+        yield from (line.rpartition(":")[0] for line in lines if line)
+
+
+def _hide_a_path(match: re.Match[str]) -> str:
+    if _ALIAS.fullmatch(match[0]):
+        return match[0]
+    return "(a path)"
 
 
 def redacted(report: Report, run: Run) -> Report:
-    """Each file and host keeps one alias throughout, and lines keep their numbers."""
+    """Return a copy in which each file and host has one alias. Lines keep their numbers."""
     hosts = dict.fromkeys([*run.nodes, *(process.host for process in run.processes)])
     aliases = {host: f"host-{number}" for number, host in enumerate(hosts, 1)}
-    files = dict.fromkeys(filter(None, _files(run)))
+    files = dict.fromkeys(filter(None, _user_files(run)))
     aliases |= {file: f"file-{number}.py" for number, file in enumerate(files, 1)}
     longest_first = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True))) or "(?!)"
     known = re.compile(rf"(?<![\w-])(?:{longest_first})(?![\w-])")
 
     def clean(text: str) -> str:
         text = known.sub(lambda found: aliases[found[0]], text)
-        return _PATH.sub(lambda found: found[0] if _ALIAS.fullmatch(found[0]) else "(a path)", text)
+        return _PATH.sub(_hide_a_path, text)
 
-    conditions = (report.get("conditions") or {}).items()
+    conditions = report["conditions"].items()
     kept = {name: text for name, text in conditions if name not in _PRIVATE_CONDITIONS}
     job = {**report["job"], "name": aliases.get(run.name or "", "the job")}
     return cast(Report, _cleaned({**report, "job": job, "conditions": kept, "inputs": []}, clean))
@@ -75,4 +84,6 @@ def _cleaned(value: Any, clean: Callable[[str], str], name: str = "") -> Any:
         return {key: _cleaned(inner, clean, key) for key, inner in value.items()}
     if isinstance(value, list):
         return [_cleaned(inner, clean) for inner in value]
-    return clean(value) if isinstance(value, str) and name not in _FIXED_FIELDS else value
+    if isinstance(value, str) and name not in _FIXED_FIELDS:
+        return clean(value)
+    return value

@@ -1,1 +1,1 @@
-"""What was recorded (`run`) and what is concluded from it (`report`)."""
+"""The types that the layers pass to each other. They hold no logic and do no I/O."""

@@ -10,12 +10,16 @@ MOST_CAUSES = 4  # Of idle time. The smaller ones share a colour.
 
 
 class Block(NamedTuple):
+    """One phase of a typical step, on the host or on the device."""
+
     phase: str
     start_ms: float
     length_ms: float
 
 
 class Slice(NamedTuple):
+    """An interval on one track of an exported timeline."""
+
     lane: str
     name: str
     start_unix_us: int
@@ -24,7 +28,7 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True)
 class StepChart:
-    """Each point is a stretch of steps."""
+    """A run's steps from first to last. Each point is the mean of consecutive steps."""
 
     host: str
     first_steps: list[int]  # From 1. This and `unix_s` end with one more, for the last one's end.
@@ -38,6 +42,8 @@ class StepChart:
 
 @dataclass(frozen=True)
 class Readings:
+    """One chart of readings over time, with a line for each GPU or series."""
+
     title: str
     unix_s: list[float]
     lines: dict[str, list[float | None]]
@@ -54,6 +60,8 @@ class RankHeatmap:
 
 @dataclass
 class Charts:
+    """All that a page draws beside the report."""
+
     step_chart: StepChart | None = None
     readings: list[Readings] = field(default_factory=list)
     heat: RankHeatmap | None = None

@@ -7,24 +7,32 @@ Unit = Literal["step", "sample", "token"]
 
 
 class Side(TypedDict):
+    """The runs before, or after, a change."""
+
     runs: int
     verdict: str
     figures: dict[str, float | None]  # Means over its runs.
 
 
 class Change(TypedDict):
+    """A condition in which the two sides differ."""
+
     name: str
     before: str | None
     after: str | None
 
 
 class Gate(TypedDict):
+    """Whether the change stays within the limit that the user set."""
+
     limit_pct: float
     result: Literal["passed", "failed", "inconclusive"]
     why: str
 
 
 class Comparison(TypedDict):
+    """The whole result of `whyidle compare`."""
+
     verdict: Verdict
     speedup: float | None
     speedup_interval: list[float] | None

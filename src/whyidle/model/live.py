@@ -12,7 +12,7 @@ SPAN_S = 120
 
 @dataclass(frozen=True)
 class LatestReadings:
-    """A GPU, a host or a server."""
+    """The latest readings of a GPU, a host or a server."""
 
     latest: dict[str, float]  # Less what is unknown or stale.
     history: list[float | None]  # Of its main reading, for each second.
@@ -24,6 +24,8 @@ class LatestReadings:
 
 @dataclass
 class View:
+    """One refresh of `whyidle watch`."""
+
     report: Report
     charts: Charts
     name: str

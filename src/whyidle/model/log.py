@@ -19,7 +19,7 @@ class Layout:
 
 @dataclass
 class Log:
-    """Columns are named as in a live run. Rows with no time have NaN for one."""
+    """One monitoring log. Its columns are named as in a run, and a row with no time has NaN."""
 
     format: str
     gpus: list[Gpu] = field(default_factory=list)
@@ -31,7 +31,7 @@ class Log:
 
 @dataclass(frozen=True)
 class TraceMLSummary:
-    """Another tool's summary of a run."""
+    """The figures of TraceML's final_summary.json that can be compared."""
 
     format: str
     has_failed: bool

@@ -8,6 +8,8 @@ from typing import Literal, TypedDict
 
 @dataclass(frozen=True)
 class SeenGpu:
+    """A GPU as the driver lists it."""
+
     index: int
     name: str | None
     util_pct: float | None
@@ -17,6 +19,8 @@ class SeenGpu:
 
 @dataclass(frozen=True)
 class Driver:
+    """What NVML says of the driver and its GPUs, or why it could not be asked."""
+
     error: str | None = None
     version: str | None = None
     cuda: tuple[int, int] | None = None  # The newest that it supports.
@@ -26,6 +30,8 @@ class Driver:
 
 @dataclass(frozen=True)
 class Torch:
+    """The installed torch, or why it could not be imported."""
+
     error: str | None = None
     version: str | None = None
     cuda: str | None = None
@@ -35,12 +41,16 @@ class Torch:
 
 @dataclass(frozen=True)
 class Mount:
+    """A folder that a job reads or writes, and its file system."""
+
     path: str
     file_system: str | None
 
 
 @dataclass(frozen=True)
 class Machine:
+    """All that `whyidle doctor` looks at."""
+
     driver: Driver
     torch: Torch
     visible_gpus: str | None
@@ -51,6 +61,8 @@ class Machine:
 
 
 class Check(TypedDict):
+    """One line of `whyidle doctor`'s result."""
+
     name: str
     status: Literal["ok", "warning", "problem", "unknown"]
     found: str

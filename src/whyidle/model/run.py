@@ -32,7 +32,7 @@ class Stamps:
 
 @dataclass(frozen=True)
 class Samples:
-    """Looks at one thread's stack. Each stands for the time since the sampler last woke."""
+    """Samples of one thread's stack. Each stands for the time since the sampler last woke."""
 
     host_us: Ints
     mark: Ints  # The latest at the time.
@@ -121,6 +121,8 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Loader:
+    """A DataLoader's settings, and the lines that build it and loop over it."""
+
     where: str | None
     workers: int
     persistent: bool
@@ -132,12 +134,14 @@ class Loader:
 
     @property
     def line(self) -> str | None:
-        """Where a fix belongs. Older runs know only the loop."""
+        """Return the line where a fix belongs. Older runs know only the loop's."""
         return self.built_at or self.where
 
 
 @dataclass(frozen=True)
 class Worker:
+    """What one of a DataLoader's workers recorded."""
+
     fetches: Fetches
     samples: Samples | None
     usage: Series | None
@@ -145,6 +149,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class Recompile:
+    """One failed guard that made torch.compile compile a function again."""
+
     at_us: int
     function: str | None  # None for a library's.
     where: str | None
@@ -153,7 +159,7 @@ class Recompile:
 
 @dataclass(frozen=True)
 class Settings:
-    """A switch counts as on if it ever was. None of this is known of a job with no model call."""
+    """The job's switches. Each counts as on if it ever was at a model call."""
 
     autocast: bool = False
     autocast_dtype: str | None = None
@@ -169,6 +175,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Collective:
+    """A collective operation at one line of the user's code."""
+
     operation: str
     where: str | None
 
@@ -183,6 +191,8 @@ class Failure:
 
 @dataclass
 class Process:
+    """All that one of the job's processes recorded."""
+
     pid: int
     host: str
     clock_origin_unix_s: float  # The wall time at which this process's host_us was zero.
@@ -231,7 +241,9 @@ class Process:
         return bool(self.timelines or self.unpack)
 
     def unpacked(self, with_causes: bool = True) -> Process:
-        return self.unpack(with_causes) if self.unpack else self
+        if self.unpack:
+            return self.unpack(with_causes)
+        return self
 
     def unix_s(self, host_us: float) -> float:
         return self.clock_origin_unix_s + host_us / 1e6
@@ -245,11 +257,15 @@ class Series:
     columns: dict[str, Floats]
 
     def column(self, name: str) -> Floats:
-        return self.columns[name] if name in self.columns else np.full(len(self.unix_s), np.nan)
+        if name in self.columns:
+            return self.columns[name]
+        return np.full(len(self.unix_s), np.nan)
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU and its readings."""
+
     index: int
     uuid: str | None
     name: str | None
@@ -275,7 +291,7 @@ class Node:
 
 @dataclass
 class Run:
-    """Its own times and readings are those of the first node."""
+    """All the recordings of one job. Its own times and readings are those of the first node."""
 
     name: str | None = None
     id: str | None = None
@@ -299,7 +315,7 @@ class Run:
     nodes: dict[str, Node] = field(default_factory=dict)  # By host name, if there are several.
 
     def on(self, host: str) -> Run:
-        """The run as one node saw it."""
+        """Return the run as one node saw it."""
         if not self.nodes:
             return self
         processes = [process for process in self.processes if process.host == host]

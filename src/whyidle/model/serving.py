@@ -34,9 +34,11 @@ class ServerFile:
 
 
 def blank_serving(source: str) -> Serving:
+    """Return figures of which none has been measured yet."""
     serving: Serving = dict.fromkeys(Serving.__annotations__)  # type: ignore[assignment]
-    serving["source"], serving["phases_s"], serving["by_concurrency"] = source, {}, []
-    serving["queue_ms"], serving["ttft_ms"], serving["e2e_ms"] = (
-        Latency(mean=None, median=None, p95=None, p99=None, bounds=None) for _ in range(3)
-    )
+    serving["source"] = source
+    serving["phases_s"] = {}
+    serving["by_concurrency"] = []
+    for name in ("queue_ms", "ttft_ms", "e2e_ms"):
+        serving[name] = Latency(mean=None, median=None, p95=None, p99=None, bounds=None)
     return serving

@@ -21,7 +21,9 @@ class Frame:
 
     @property
     def where(self) -> str | None:
-        return None if self.file is None else f"{self.file}:{self.line}"
+        if self.file is None:
+            return None
+        return f"{self.file}:{self.line}"
 
 
 Stack = tuple[Frame, ...]  # Outermost first.

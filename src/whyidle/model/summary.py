@@ -12,6 +12,8 @@ PHASES = ("input", "h2d", "forward", "backward", "optimizer", "collective", "res
 
 
 class Finding(TypedDict):
+    """One thing that was found, with its evidence, its fix and what that is worth."""
+
     kind: str
     cause: str | None
     severity: Severity
@@ -30,12 +32,16 @@ class Finding(TypedDict):
 
 
 class NotMeasured(TypedDict):
+    """One thing that could not be seen, and why."""
+
     id: str
     what: str
     why: str
 
 
 class Job(TypedDict):
+    """Which run this is, and how it ended."""
+
     id: str | None
     name: str | None
     started_at: str | None
@@ -48,6 +54,8 @@ class Job(TypedDict):
 
 
 class Times(TypedDict):
+    """The mean and percentiles of some times."""
+
     mean: float | None
     median: float | None
     p95: float | None
@@ -55,6 +63,8 @@ class Times(TypedDict):
 
 
 class Steps(TypedDict):
+    """One rank's steps. Times are of those after warm-up."""
+
     count: int
     warmup_count: int
     timed_count: int
@@ -69,6 +79,8 @@ class Steps(TypedDict):
 
 
 class Stages(TypedDict):
+    """The seconds in each stage of the run."""
+
     total: float | None
     startup: float | None
     warmup: float | None
@@ -79,6 +91,8 @@ class Stages(TypedDict):
 
 
 class Rank(TypedDict):
+    """One rank, and how its steps compare with the others'."""
+
     rank: int
     host: str
     gpu: int | None
@@ -90,6 +104,8 @@ class Rank(TypedDict):
 
 
 class Distributed(TypedDict):
+    """The ranks of a job, taken together."""
+
     world_size: int
     hosts: int
     missing_ranks: list[int]
@@ -102,6 +118,8 @@ class Distributed(TypedDict):
 
 
 class GpuReadings(TypedDict):
+    """One GPU's readings, summed up."""
+
     index: int
     host: str | None
     uuid: str | None
@@ -127,12 +145,15 @@ class GpuReadings(TypedDict):
 
 
 def working_util_pct(gpu: GpuReadings) -> float | None:
-    """Over the steady state or, where that is unknown, the active stretch."""
-    steady = gpu["steady_util_pct_mean"]
-    return gpu["active_util_pct_mean"] if steady is None else steady
+    """Return utilization in the steady state or, where that is unknown, the active time."""
+    if gpu["steady_util_pct_mean"] is None:
+        return gpu["active_util_pct_mean"]
+    return gpu["steady_util_pct_mean"]
 
 
 class HostReadings(TypedDict):
+    """The host's readings, summed up."""
+
     samples: int
     usable_cores: float | None
     job_cores_mean: float | None
@@ -145,6 +166,8 @@ class HostReadings(TypedDict):
 
 
 class HostWorkItem(TypedDict):
+    """One piece of host work outside the model."""
+
     cause: str
     where: str | None
     name: str | None
@@ -153,6 +176,8 @@ class HostWorkItem(TypedDict):
 
 
 class LoaderCosts(TypedDict):
+    """What a batch costs to make, and what the trainer waits for."""
+
     where: str | None
     workers: int
     batches_per_step: float
@@ -162,18 +187,24 @@ class LoaderCosts(TypedDict):
 
 
 class Hardware(TypedDict):
+    """Whether a faster GPU would help."""
+
     faster_gpu_speedup: float | None
     limit: str | None
     answer: str
 
 
 class Kernel(TypedDict):
+    """The launches of one kernel in a trace."""
+
     name: str
     count: int
     time_us: float
 
 
 class Copies(TypedDict):
+    """A trace's copies of one direction and one sort of memory."""
+
     direction: str
     pageable: bool
     count: int
@@ -182,6 +213,8 @@ class Copies(TypedDict):
 
 
 class TracedDevice(TypedDict):
+    """One device's busy and idle time in a trace."""
+
     rank: int | None
     index: int
     name: str | None
@@ -202,6 +235,8 @@ class TracedDevice(TypedDict):
 
 
 class TraceSummary(TypedDict):
+    """All the devices of a job's traces."""
+
     kernels: int
     span_us: float | None
     busy_us: float
@@ -210,11 +245,15 @@ class TraceSummary(TypedDict):
 
 
 class Topology(TypedDict):
+    """How the GPUs are joined to each other, and to the CPUs."""
+
     links: dict[str, str]
     cpu_affinity: dict[str, str | None]
 
 
 class RunCost(TypedDict):
+    """What the run cost, at the user's price."""
+
     price_per_hour: float
     gpu_count: int
     hours: float | None
@@ -227,6 +266,8 @@ class RunCost(TypedDict):
 
 
 class Progress(TypedDict):
+    """Step times and losses from first to last, for `whyidle compare`."""
+
     stretches_ms: list[float]
     tokens_per_sample: float | None
     loss_passes: list[int]
@@ -235,10 +276,14 @@ class Progress(TypedDict):
 
 
 class Latency(Times):
+    """The times of requests."""
+
     bounds: dict[str, list[float | None]] | None  # Of each percentile that buckets gave.
 
 
 class Level(TypedDict):
+    """A server's speed at one concurrency."""
+
     concurrency: float
     tokens_per_s: float
     token_ms: float
@@ -246,6 +291,8 @@ class Level(TypedDict):
 
 
 class Serving(TypedDict):
+    """The figures of inference."""
+
     source: str
     model: str | None
     duration_s: float | None
@@ -273,11 +320,15 @@ class Serving(TypedDict):
 
 
 class Input(TypedDict):
+    """A file that was read, and its format."""
+
     name: str
     format: str
 
 
 class Report(TypedDict):
+    """The whole summary."""
+
     schema_version: int
     whyidle_version: str | None
     status: Status

@@ -37,6 +37,8 @@ class Events:
 
 @dataclass(frozen=True)
 class DeviceEvents(Events):
+    """A device's kernels, copies and memsets."""
+
     kind: Ints
     device: Ints
     size_bytes: Floats
@@ -44,13 +46,15 @@ class DeviceEvents(Events):
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU, as the trace's header describes it."""
+
     name: str | None
     compute_capability: int | None
 
 
 @dataclass
 class Trace:
-    """A key joins a device's work to the call that launched it. A range's names its stack."""
+    """One process's events. A `key` joins a kernel to its launch, and an operator to its stack."""
 
     work: DeviceEvents
     calls: Events  # To the CUDA or HIP runtime and driver.

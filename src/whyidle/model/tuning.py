@@ -9,6 +9,8 @@ Stage = Literal["baseline", "ceiling", "candidate", "run-off", "confirmation"]
 
 
 class Trial(TypedDict):
+    """One short run of the job, with some changes."""
+
     stage: Stage
     changes: Changes
     step_ms: float | None
@@ -18,6 +20,8 @@ class Trial(TypedDict):
 
 
 class Best(TypedDict):
+    """The changes that won, and the proof of their gain."""
+
     changes: Changes
     speedup: float
     speedup_interval: list[float]
@@ -31,6 +35,8 @@ class Best(TypedDict):
 
 
 class Tuning(TypedDict):
+    """The whole result of `whyidle tune`."""
+
     best: Best | None
     trials: list[Trial]
     ceiling: float | None

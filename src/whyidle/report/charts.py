@@ -16,7 +16,10 @@ from whyidle.model.serving import Scrape
 from whyidle.model.summary import Report
 from whyidle.units import ranks
 
-MOST_GPUS, MOST_ROWS, MOST_COLUMNS = 8, 128, 200
+MOST_GPUS = 8
+# Of the ranks' heat map.
+MOST_ROWS = 128
+MOST_COLUMNS = 200
 
 _OF_A_GPU = {
     "util_pct": ("GPU utilization, %", 1),
@@ -73,17 +76,21 @@ def chart_readings(gpus: list[Gpu], host: Series | None, scrapes: list[Scrape]) 
 def _chart(
     title: str, lines: dict[str, tuple[Series, str]], scale: float = 1
 ) -> Iterator[Readings]:
-    """Each stretch gives its lowest and its highest reading, so both dips and spikes stay."""
+    """Yield one chart. Thinning keeps each cell's lowest and highest reading, so spikes stay."""
     known = {}
     for label, (series, column) in lines.items():
         values = series.column(column)
-        if np.count_nonzero(is_known := np.isfinite(values) & np.isfinite(series.unix_s)) > 1:
+        is_known = np.isfinite(values) & np.isfinite(series.unix_s)
+        if np.count_nonzero(is_known) > 1:
             known[label] = series.unix_s[is_known], scale * values[is_known]
     if not known:
         return
     longest = np.sort(max((times for times, _ in known.values()), key=len))
     is_thinned = len(longest) > MOST_POINTS
-    grid = longest[stretch_starts(len(longest), MOST_POINTS // (1 + is_thinned))]
+    cell_count = MOST_POINTS
+    if is_thinned:
+        cell_count //= 2
+    grid = longest[stretch_starts(len(longest), cell_count)]
     drawn: dict[str, list[float | None]] = {}
     for label, (times, values) in known.items():
         # Cards are read one after another, so a reading belongs to the nearest time.
@@ -91,23 +98,34 @@ def _chart(
         ends = np.full((2, len(grid)), np.nan)
         np.fmin.at(ends[0], cell, values)
         np.fmax.at(ends[1], cell, values)
-        points = (ends.T.ravel() if is_thinned else ends[1]).round(2).tolist()
-        drawn[label] = [None if np.isnan(point) else point for point in points]
+        points = ends[1]
+        if is_thinned:
+            points = ends.T.ravel()
+        drawn[label] = [None if np.isnan(point) else point for point in points.round(2).tolist()]
     if is_thinned:
         grid = np.column_stack([grid, grid + np.diff(grid, append=longest[-1]) / 2]).ravel()
     yield Readings(title, grid.tolist(), drawn)
 
 
 def chart_sides(before: list[Report], after: list[Report]) -> list[Readings]:
-    """Runs differ in length, so each is laid over the same hundred points."""
+    """Return the step times of a comparison's runs, each laid over the same hundred points."""
     lines: dict[str, list[float | None]] = {}
     for side, reports in (("before", before), ("after", after)):
         for number, report in enumerate(reports[: MOST_GPUS // 2], 1):
-            if (progress := report.get("progress")) and (times_ms := progress["stretches_ms"]):
-                at = [min(pct * len(times_ms) // 100, len(times_ms) - 1) for pct in range(101)]
-                lines[side + f" {number}" * (len(reports) > 1)] = [times_ms[row] for row in at]
-    title = "Time for a token, ms" if before[0]["serving"] else "Step time, ms"
-    return [Readings(title, list(map(float, range(101))), lines)] if lines else []
+            if not report["progress"] or not report["progress"]["stretches_ms"]:
+                continue
+            times_ms = report["progress"]["stretches_ms"]
+            label = side
+            if len(reports) > 1:
+                label += f" {number}"
+            rows = [min(pct * len(times_ms) // 100, len(times_ms) - 1) for pct in range(101)]
+            lines[label] = [times_ms[row] for row in rows]
+    if not lines:
+        return []
+    title = "Step time, ms"
+    if before[0]["serving"]:
+        title = "Time for a token, ms"
+    return [Readings(title, list(map(float, range(101))), lines)]
 
 
 def chart_ranks(group: RankGroup | None) -> RankHeatmap | None:
@@ -124,15 +142,16 @@ def chart_ranks(group: RankGroup | None) -> RankHeatmap | None:
 
 
 def chart_device(device: DeviceTotals) -> list[Readings]:
-    """The time that a trace was judged by, from its start. The smallest causes go together."""
+    """Return a traced device's busy and idle time. The smallest causes go together."""
     shares_pct = dict(device.shares_pct)
     if "busy" not in shares_pct:
         return []
     drawn = {"busy": shares_pct.pop("busy")}
     by_size = sorted(shares_pct, key=lambda name: -shares_pct[name].sum())
     drawn |= {name: shares_pct[name] for name in by_size[:MOST_CAUSES]}
-    if rest := [shares_pct[name] for name in by_size[MOST_CAUSES:]]:
+    rest = [shares_pct[name] for name in by_size[MOST_CAUSES:]]
+    if rest:
         drawn["other"] = np.sum(rest, axis=0)
     times_s = np.linspace(0, device.window_us / 1e6, len(drawn["busy"]) + 1).tolist()
-    lines = {name: np.append(its, its[-1]).round(1).tolist() for name, its in drawn.items()}
+    lines = {name: np.append(pct, pct[-1]).round(1).tolist() for name, pct in drawn.items()}
     return [Readings("The GPU's time, %", times_s, lines, is_stacked=True)]

@@ -21,12 +21,9 @@ def priced(report: Report, price_per_hour: float | None) -> Report:
         saved_s = _saved_s(finding, report["stages_s"]["steady"])
         return {**finding, "saved_cost": saved_s and saved_s * price_per_s}
 
-    return {
-        **report,
-        "cost": cost,
-        "verdict": with_saved_cost(report["verdict"]),
-        "findings": [with_saved_cost(finding) for finding in report["findings"]],
-    }
+    findings = [with_saved_cost(finding) for finding in report["findings"]]
+    verdict = next(iter(findings), report["verdict"])
+    return {**report, "cost": cost, "verdict": verdict, "findings": findings}
 
 
 def _saved_s(finding: Finding, steady_s: float | None) -> float | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import cast
 
 from whyidle.model.serving import GAUGES, Scrape
@@ -15,6 +16,8 @@ _QUANTILES = {"median": 0.5, "p95": 0.95, "p99": 0.99}
 
 @dataclass(frozen=True)
 class Interval:
+    """The time between two scrapes, and how far each counter grew in it."""
+
     time_s: float | None
     grown: Amounts
     before: Amounts  # The gauges at each end.
@@ -30,26 +33,36 @@ def counters_of(scrape: Scrape) -> Amounts:
 
 
 def intervals_of(scrapes: list[Scrape]) -> list[Interval]:
-    intervals, last, known = [], scrapes[0], counters_of(scrapes[0])
-    for scrape in scrapes[1:]:
+    intervals = []
+    known = counters_of(scrapes[0])
+    for last, scrape in pairwise(scrapes):
         now = counters_of(scrape)
-        starts = {its.values.get("started_unix_s") for its in (last, scrape)} - {None}
+        starts = {last.values.get("started_unix_s"), scrape.values.get("started_unix_s")} - {None}
         # A rounded mean can fall a little, and so can what is worked out from it.
         has_fallen = any(now[n] < known[n] for n in now.keys() & known.keys() - {"sequences"})
         has_restarted = has_fallen or len(starts) > 1
         if has_restarted:
             known = {}
-        # SGLang makes a series when it first counts. Any other that turns up late was unread.
-        is_fresh = not any(known.values())
-        grown = {
-            name: value - known.get(name, 0 if is_fresh or name == "preemptions" else value)
-            for name, value in now.items()
-        }
-        times = last.unix_s, scrape.unix_s
-        time_s = times[1] - times[0] if times[0] and times[1] and times[1] > times[0] else None
+        time_s = None
+        if last.unix_s and scrape.unix_s and scrape.unix_s > last.unix_s:
+            time_s = scrape.unix_s - last.unix_s
+        grown = _growth(known, now)
         intervals.append(Interval(time_s, grown, last.values, scrape.values, has_restarted))
-        last, known = scrape, {**known, **now}
+        known = known | now
     return intervals
+
+
+def _growth(known: Amounts, now: Amounts) -> Amounts:
+    is_fresh = not any(known.values())
+    grown = {}
+    for name, value in now.items():
+        if name in known:
+            grown[name] = value - known[name]
+        elif is_fresh or name == "preemptions":  # SGLang makes a series when it first counts.
+            grown[name] = value
+        else:  # It was there before, and was not read.
+            grown[name] = 0.0
+    return grown
 
 
 def added_up(intervals: list[Interval]) -> Amounts:
@@ -60,37 +73,52 @@ def added_up(intervals: list[Interval]) -> Amounts:
 
 
 def mean_of(amounts: Amounts, histogram: str) -> float | None:
-    count, total = amounts.get(f"{histogram}.count"), amounts.get(f"{histogram}.sum")
-    return total / count if count and total is not None else None
+    count = amounts.get(f"{histogram}.count")
+    total = amounts.get(f"{histogram}.sum")
+    if not count or total is None:
+        return None
+    return total / count
 
 
 def latency_of(amounts: Amounts, histogram: str) -> Latency:
-    """Each percentile is known only to lie within its bucket, and `bounds` says which."""
-    mean_s, prefix = mean_of(amounts, histogram), f"{histogram}.le."
+    """Return a histogram's latency. `bounds` has the bucket that each percentile lies in."""
+    mean_s = mean_of(amounts, histogram)
+    if mean_s is None:
+        return Latency(mean=None, median=None, p95=None, p99=None, bounds=None)
+    prefix = f"{histogram}.le."
     buckets = sorted(
         (float(name.removeprefix(prefix)), count)
         for name, count in amounts.items()
         if name.startswith(prefix)
     )
-    found: dict[str, float | None] = dict.fromkeys(_QUANTILES)
-    bounds: dict[str, list[float | None]] = {}
-    for name, share in _QUANTILES.items() if mean_s is not None and buckets else ():
-        rank, low_s, below = share * amounts[f"{histogram}.count"], 0.0, 0.0
-        high_s = None
-        for bound_s, count in buckets:
-            if count >= rank:
-                # No more than a tenth of all requests can take ten times the mean.
-                high_s = max(min(bound_s, (mean_s or 0) / (1 - share)), low_s)
-                found[name] = 1000 * (low_s + (high_s - low_s) * (rank - below) / (count - below))
-                break
-            low_s, below = bound_s, count
-        else:
-            found[name] = 1000 * low_s
-        bounds[name] = [1000 * low_s, None if high_s is None else 1000 * high_s]
+    percentiles_ms: dict[str, float] = {}
+    bounds_ms: dict[str, list[float | None]] = {}
+    if buckets:
+        total = amounts[f"{histogram}.count"]
+        for name, share in _QUANTILES.items():
+            percentiles_ms[name], bounds_ms[name] = _percentile_ms(buckets, total, share, mean_s)
     return Latency(
-        mean=None if mean_s is None else 1000 * mean_s,
-        median=found["median"],
-        p95=found["p95"],
-        p99=found["p99"],
-        bounds=bounds or None,
+        mean=1000 * mean_s,
+        median=percentiles_ms.get("median"),
+        p95=percentiles_ms.get("p95"),
+        p99=percentiles_ms.get("p99"),
+        bounds=bounds_ms or None,
     )
+
+
+def _percentile_ms(
+    buckets: list[tuple[float, float]], total: float, share: float, mean_s: float
+) -> tuple[float, list[float | None]]:
+    """Interpolate a percentile within its bucket, and return it with that bucket's bounds."""
+    position = share * total
+    low_s = 0.0
+    count_below = 0.0
+    for bound_s, count in buckets:
+        if count >= position:
+            # Markov's inequality: no more than a tenth of requests can take ten times the mean.
+            high_s = max(min(bound_s, mean_s / (1 - share)), low_s)
+            time_s = low_s + (high_s - low_s) * (position - count_below) / (count - count_below)
+            return 1000 * time_s, [1000 * low_s, 1000 * high_s]
+        low_s = bound_s
+        count_below = count
+    return 1000 * low_s, [1000 * low_s, None]

@@ -18,6 +18,8 @@ from whyidle.model.summary import Latency, Serving
 
 @dataclass
 class Request:
+    """One call of generate(), with the tokenizing before and after it."""
+
     began_us: float
     encoding_us: float
     line: int
@@ -43,6 +45,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Generation:
+    """The figures of a process's calls of generate(), and the lines that made them."""
+
     serving: Serving
     token_ms: list[float]  # For each timed request.
     where: str | None
@@ -55,7 +59,7 @@ def _requests(timeline: Timeline, by_line_us: Counter[int]) -> Iterator[Request]
     if len(at) and timeline.stamps is not None:
         clock_us = device_times(timeline, timeline.stamps).reached_us
     moments = zip(
-        *(its[at].tolist() for its in (timeline.key, timeline.size, clock_us)), strict=True
+        *(column[at].tolist() for column in (timeline.key, timeline.size, clock_us)), strict=True
     )
     request = last = tokenizing = None
     encoding_us = 0.0
@@ -63,14 +67,16 @@ def _requests(timeline: Timeline, by_line_us: Counter[int]) -> Iterator[Request]
         if moment in (marks.ENCODING, marks.DECODING):
             tokenizing = moment, size, now_us
         elif moment == marks.TOKENIZED and tokenizing:
-            kind, line, time_us = *tokenizing[:2], now_us - tokenizing[2]
+            kind, line, began_us = tokenizing
+            time_us = now_us - began_us
             by_line_us[line] += round(time_us)
             if kind == marks.ENCODING:
                 encoding_us += time_us
             elif last:
                 last.detokenizing_us += time_us
         elif moment == marks.GENERATING:
-            request, encoding_us = Request(now_us, encoding_us, size), 0.0
+            request = Request(now_us, encoding_us, size)
+            encoding_us = 0.0
         elif request is None:
             continue
         elif moment == marks.PROMPT:
@@ -80,13 +86,16 @@ def _requests(timeline: Timeline, by_line_us: Counter[int]) -> Iterator[Request]
         elif moment == marks.SEQUENCES:
             request.sequences = size
         elif moment == marks.GENERATED:
-            request.ended_us, request.output_length = now_us, size
-            last, request = request, None
+            request.ended_us = now_us
+            request.output_length = size
+            last = request
+            request = None
             yield last
 
 
 def covered_us(intervals: Iterable[tuple[float, float]]) -> float:
-    total_us, reached_us = 0.0, -np.inf
+    total_us = 0.0
+    reached_us = -np.inf
     for began_us, ended_us in sorted(intervals):
         total_us += max(ended_us - max(began_us, reached_us), 0)
         reached_us = max(reached_us, ended_us)
@@ -99,9 +108,11 @@ def _latency(times_us: list[float]) -> Latency:
 
 
 def measure_generation(process: Process, idle_share: float | None) -> Generation | None:
-    """`idle_share` is of the time between requests. Unknown, all of that counts as idle."""
+    """Time the requests. `idle_share` is of the time between them; unknown, all of it is idle."""
     by_line_us: Counter[int] = Counter()
-    everything = [its for timeline in process.timelines for its in _requests(timeline, by_line_us)]
+    everything = [
+        request for timeline in process.timelines for request in _requests(timeline, by_line_us)
+    ]
     if not everything:
         return None
     everything.sort(key=lambda request: request.began_us)
@@ -111,28 +122,35 @@ def measure_generation(process: Process, idle_share: float | None) -> Generation
         if not any(request.began_us <= at <= request.ended_us for at, _ in process.compiles_us)
     ] or everything[-1:]
     spans = [(r.began_us - r.encoding_us, r.ended_us + r.detokenizing_us) for r in timed]
-    busy_us, ends = covered_us(spans), (min(spans)[0], max(end for _, end in spans))
-    all_us = covered_us((r.began_us, r.ended_us) for r in everything if r.began_us >= ends[0])
-    gaps_us = max(ends[1] - ends[0] - all_us - sum(r.tokenizing_us for r in timed), 0)
-    idle_us = gaps_us * (1 if idle_share is None else idle_share)
+    busy_us = covered_us(spans)
+    first_us = min(spans)[0]
+    duration_us = max(end_us for _, end_us in spans) - first_us
+    all_us = covered_us((r.began_us, r.ended_us) for r in everything if r.began_us >= first_us)
+    gaps_us = max(duration_us - all_us - sum(r.tokenizing_us for r in timed), 0)
+    idle_us = gaps_us
+    if idle_share is not None:
+        idle_us *= idle_share
     decode_us = sum(request.ended_us - request.first_token_us for request in timed)
     decoded = sum(request.tokens - request.sequences for request in timed)
     prompts = [r.prompt_length for r in timed if r.prompt_length is not None]
 
     serving = blank_serving("generate()")
-    serving["requests"], serving["warmup_requests"] = len(everything), len(everything) - len(timed)
-    serving["duration_s"] = (ends[1] - ends[0]) / 1e6
+    serving["requests"] = len(everything)
+    serving["warmup_requests"] = len(everything) - len(timed)
+    serving["duration_s"] = duration_us / 1e6
     serving["ttft_ms"] = _latency([r.first_token_us - r.began_us + r.encoding_us for r in timed])
     serving["e2e_ms"] = _latency([request.e2e_us for request in timed])
     serving["generated_tokens"] = sum(request.tokens for request in everything)
-    serving["decode_tokens_per_s"] = 1e6 * decoded / decode_us if decoded and decode_us else None
+    if decoded and decode_us:
+        serving["decode_tokens_per_s"] = 1e6 * decoded / decode_us
     working_us = busy_us + gaps_us - idle_us
     serving["output_tokens_per_s"] = 1e6 * sum(r.tokens for r in timed) / max(working_us, 1)
-    serving["prompt_length"] = fmean(prompts) if prompts else None
+    if prompts:
+        serving["prompt_length"] = fmean(prompts)
     serving["output_length"] = fmean(request.output_length for request in timed)
     serving["batch_size"] = fmean(request.sequences for request in timed)
     serving["concurrency"] = sum(r.sequences * r.e2e_us for r in timed) / max(busy_us, 1)
-    serving["idle_share"] = idle_us / max(ends[1] - ends[0], 1)
+    serving["idle_share"] = idle_us / max(duration_us, 1)
     serving["phases_s"] = {
         "tokenizing": sum(request.tokenizing_us for request in timed) / 1e6,
         "prefill": sum(request.first_token_us - request.began_us for request in timed) / 1e6,
@@ -152,16 +170,19 @@ def measure_generation(process: Process, idle_share: float | None) -> Generation
 
 
 def _setup_s(process: Process, warmup: list[Request]) -> dict[str, float]:
-    """Each part less those before it, which may lie within it."""
+    """Return each part of the set-up, less the parts before it, which may lie within it."""
     parts: dict[str, Iterable[tuple[float, float]]] = {
         "download": process.setups_us.get("download", []),
         "load": process.setups_us.get("load", []),
         "compile": process.compiles_us,
         "warmup": [(request.began_us, request.ended_us) for request in warmup],
     }
-    found, so_far = {}, list[tuple[float, float]]()
+    setup_s = {}
+    so_far: list[tuple[float, float]] = []
     for name, intervals in parts.items():
-        before_us, so_far = covered_us(so_far), [*so_far, *intervals]
-        if time_us := covered_us(so_far) - before_us:
-            found[name] = time_us / 1e6
-    return found
+        before_us = covered_us(so_far)
+        so_far += intervals
+        time_us = covered_us(so_far) - before_us
+        if time_us:
+            setup_s[name] = time_us / 1e6
+    return setup_s

@@ -1,1 +1,1 @@
-"""From a profiler trace to what each device did, and what it waited for."""
+"""Measures what each device in a profiler trace did, and what it waited for."""

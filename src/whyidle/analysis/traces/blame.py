@@ -16,49 +16,55 @@ from whyidle.model.trace import Events
 
 T = TypeVar("T")
 
-LOOKS = 500
+SAMPLE_COUNT = 500
 # A place that has less of the time is not the one to blame.
 LEADING_SHARE = 0.3
 
 
 class Blame(NamedTuple):
+    """The user's line and function, and the operator or annotation, that some time was spent in."""
+
     where: str | None = None
     function: str | None = None
     range: str | None = None
 
 
-def blame_for(feed: Launches, spans: Intervals) -> Blame:
-    if not len(spans):
+def blame_for(launches: Launches, intervals: Intervals) -> Blame:
+    if not len(intervals):
         return Blame()
-    return blame_at(feed, spans.time_after(_evenly(spans.total_us)))
+    return blame_at(launches, intervals.time_after(_evenly(intervals.total_us)))
 
 
-def blame_by_weight(feed: Launches, times_us: Floats, weights: Floats) -> Blame:
+def blame_by_weight(launches: Launches, times_us: Floats, weights: Floats) -> Blame:
     if not weights.any():
         return Blame()
-    return blame_at(feed, times_us[np.searchsorted(np.cumsum(weights), _evenly(weights.sum()))])
+    return blame_at(launches, times_us[np.searchsorted(np.cumsum(weights), _evenly(weights.sum()))])
 
 
 def _evenly(total: float) -> Floats:
-    return (np.arange(LOOKS) + 0.5) * total / LOOKS
+    return (np.arange(SAMPLE_COUNT) + 0.5) * total / SAMPLE_COUNT
 
 
-def blame_at(feed: Launches, times_us: Floats) -> Blame:
-    """The times are in order."""
-    texts = feed.names.texts
-    frames, ranges = (_at(feed, its, times_us) for its in (feed.trace.frames, feed.trace.ranges))
-    if len(feed.trace.frames):
+def blame_at(launches: Launches, times_us: Floats) -> Blame:
+    """Return where the trainer mostly was at these times, which are in order."""
+    texts = launches.names.texts
+    frames, ranges = (
+        _at(launches, events, times_us) for events in (launches.trace.frames, launches.trace.ranges)
+    )
+    if len(launches.trace.frames):
         places = {number: names.users_frame(texts[number]) for number in set(frames.name.tolist())}
-        events, numbers = frames, frames.name
+        events = frames
+        numbers = frames.name
     else:  # Older profilers give each operator its stack, innermost frame first.
         places = {
             number: next(filter(None, map(names.users_frame, texts[number].split(";"))), None)
             for number in set(ranges.key.tolist())
         }
-        events, numbers = ranges, ranges.key
+        events = ranges
+        numbers = ranges.key
     is_the_users = np.isin(numbers, [number for number, place in places.items() if place])
     place = _leader([places.get(n) for n in _innermost(events, is_the_users, numbers, times_us)])
-    is_telling = ~feed.names.match(ranges, f"{names.STEP}|{names.NAMED_STEP}")
+    is_telling = ~launches.names.match(ranges, f"{names.STEP}|{names.NAMED_STEP}")
     inside = _leader(
         [texts[n] or None for n in _innermost(ranges, is_telling, ranges.name, times_us)]
     )
@@ -66,10 +72,10 @@ def blame_at(feed: Launches, times_us: Floats) -> Blame:
     return Blame(where, function, inside and re.sub(r"\s+", " ", inside)[:60])
 
 
-def _at(feed: Launches, events: Events, times_us: Floats) -> Events:
+def _at(launches: Launches, events: Events, times_us: Floats) -> Events:
     first = np.searchsorted(times_us, events.start_us)
     covers = np.append(times_us, np.inf)[first] < events.end_us
-    return events[covers & feed.is_the_trainers(events)]
+    return events[covers & launches.is_the_trainers(events)]
 
 
 def _innermost(events: Events, chosen: Mask, labels: Ints, times_us: Floats) -> list[int]:

@@ -1,4 +1,4 @@
-"""Stretches of time, as a set."""
+"""Set operations on intervals of time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from whyidle.model.trace import Events
 
 @dataclass(frozen=True)
 class Intervals:
-    """In order, and none overlaps another."""
+    """A set of intervals of time, in order, of which none overlaps another."""
 
     start_us: Floats
     end_us: Floats
@@ -24,7 +24,8 @@ class Intervals:
         starts, ends = np.atleast_1d(np.asarray(start_us, float), np.asarray(end_us, float))
         (rows,) = np.nonzero(ends > starts)
         rows = rows[np.argsort(starts[rows], kind="stable")]
-        starts, reach = starts[rows], np.maximum.accumulate(ends[rows])
+        starts = starts[rows]
+        reach = np.maximum.accumulate(ends[rows])
         opens = np.ones(len(starts), dtype=bool)
         opens[1:] = starts[1:] > reach[:-1]
         return cls(starts[opens], reach[np.roll(opens, -1)])
@@ -58,7 +59,9 @@ class Intervals:
         return both[both.duration_us > 0]
 
     def __sub__(self, other: Intervals) -> Intervals:
-        return self & ~other if len(other) else self
+        if not len(other):
+            return self
+        return self & ~other
 
     @property
     def duration_us(self) -> Floats:
@@ -76,7 +79,7 @@ class Intervals:
         return np.append(0, np.cumsum(self.duration_us))
 
     def before(self, times_us: Floats) -> Floats:
-        """How much of the set lies before each time."""
+        """Return how much of the set lies before each time."""
         begun = np.searchsorted(self.start_us, times_us, "right")
         still_to_come_us = np.maximum(np.append(-np.inf, self.end_us)[begun] - times_us, 0)
         covered_us: Floats = self._sums_us[begun] - still_to_come_us
@@ -86,9 +89,9 @@ class Intervals:
         return self.before(end_us) - self.before(start_us)
 
     def time_after(self, covered_us: Floats) -> Floats:
-        """When so much of the set has gone by. It must not be empty."""
+        """Return the times by which so much of the set has gone by. It must not be empty."""
         row = np.clip(np.searchsorted(self._sums_us, covered_us, "left") - 1, 0, len(self) - 1)
         return np.minimum(self.start_us[row] + covered_us - self._sums_us[row], self.end_us[row])
 
 
-NEVER = Intervals(np.zeros(0), np.zeros(0))
+EMPTY = Intervals(np.zeros(0), np.zeros(0))

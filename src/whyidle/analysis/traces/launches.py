@@ -1,4 +1,4 @@
-"""The calls in which the host waits for the device, and the idle time that follows from each."""
+"""Joins a device's kernels to the calls that launched them, and finds the host's waits."""
 
 from __future__ import annotations
 
@@ -14,15 +14,24 @@ from whyidle.model.trace import COPY, GRAPH, KERNEL, Events, Trace
 
 # A thread that launches fewer of the kernels only prefetches or communicates.
 TRAINER_SHARE = 0.05
+# torch makes a copy block by a sync that follows it at once.
+AT_ONCE_US = 100
+# However short a wait was, the host takes up to this long to launch anything after it.
+RESTART_US = 200
 
 
 class Launches:
-    """With no device, it is the host's side alone."""
+    """One device's work, joined to the calls that launched it. With no device, only the calls."""
 
     def __init__(self, trace: Trace, device: int | None) -> None:
-        self.trace, self.device, self.names = trace, device, names.Names(trace.names)
+        self.trace = trace
+        self.device = device
+        self.names = names.Names(trace.names)
         is_own = trace.work.device == device
-        self.work = work = trace.work if is_own.all() else trace.work[is_own]
+        work = trace.work
+        if not is_own.all():  # Selecting copies every column.
+            work = work[is_own]
+        self.work = work
         self.computes: Mask = (work.kind == KERNEL) | (work.kind == GRAPH)
         self.communicates = self.computes & self.names.match(work, names.COMMUNICATION)
         self.computes &= ~self.communicates
@@ -33,7 +42,7 @@ class Launches:
         self.has_a_call: Mask = self.call >= 0
 
     def of_the_call(self, column: Floats, otherwise: Floats) -> Floats:
-        """For each piece of work."""
+        """Return for each piece of work its call's value, or `otherwise` if it has no call."""
         values = otherwise.copy()
         values[self.has_a_call] = column[self.call[self.has_a_call]]
         return values
@@ -45,19 +54,24 @@ class Launches:
 
     @cached_property
     def launched_us(self) -> Floats:
-        """Work that leads the trace, with no call on record, was launched before it began."""
+        """Return each launch's time. Leading work with no call was launched before the trace."""
         start_us = self.work.start_us
         launched_us = np.minimum(self.of_the_call(self.trace.calls.start_us, start_us), start_us)
-        launched_us[: self.has_a_call.argmax() if len(self.work) else 0] = -np.inf
+        if len(self.work):
+            launched_us[: self.has_a_call.argmax()] = -np.inf
         return launched_us
 
     @cached_property
     def trainer_threads(self) -> Ints:
-        """Those that run the loop and the model. Backward has its own."""
+        """Return the threads that run the loop and the model. Backward has its own."""
         ranges = self.trace.ranges
         in_the_loop = self.names.match(ranges, f"{names.STEP}|{names.OPTIMIZER}|{names.BACKWARD}")
-        work = self.computes if self.computes.any() else np.ones(len(self.work), dtype=bool)
-        lanes = self.trace.calls.lane[self.calls_of(work)] if len(self.work) else ranges.lane
+        if self.computes.any():
+            lanes = self.trace.calls.lane[self.calls_of(self.computes)]
+        elif len(self.work):
+            lanes = self.trace.calls.lane[self.calls_of(np.ones(len(self.work), dtype=bool))]
+        else:
+            lanes = ranges.lane
         threads, counts = np.unique(lanes, return_counts=True)
         return np.union1d(threads[counts >= TRAINER_SHARE * len(lanes)], ranges.lane[in_the_loop])
 
@@ -79,7 +93,7 @@ class Launches:
 
     @cached_property
     def first_uses(self) -> tuple[Floats, Mask]:
-        """When each kernel started, and whether it is the first of its name."""
+        """Return when each kernel started, and whether it is the first of its name."""
         kernels = self.computes | self.communicates
         is_new = np.zeros(np.count_nonzero(kernels), dtype=bool)
         is_new[np.unique(self.work.name[kernels], return_index=True)[1]] = True
@@ -101,7 +115,7 @@ class Launches:
         return self.launched_us[rows], done_us
 
     def reached_us(self, host_us: Floats) -> Floats:
-        """What events recorded at these times on the model's stream would have read."""
+        """Return what events recorded at these times on the model's stream would have read."""
         launched_us, done_us = self._progress_us
         return np.maximum(host_us, done_us[np.searchsorted(launched_us, host_us, "left")])
 
@@ -114,39 +128,40 @@ def _rows_of(keys: Ints, among: Ints) -> Ints:
     return np.where((among[rows] == keys) & (keys != 0), rows, -1)
 
 
-# torch makes a copy block by a sync that follows it at once.
-AT_ONCE_US = 100
-# However short a wait was, the host takes up to this long to launch anything after it.
-RESTART_US = 200
-
-
 class Waits(NamedTuple):
+    """The calls in which the host waits for the device: syncs and blocking copies."""
+
     start_us: Floats
     end_us: Floats
     is_an_upload: Mask
     lead_us: Floats  # How far ahead of the device the host had been.
 
 
-def find_waits(feed: Launches) -> Waits:
-    calls, work = feed.trace.calls, feed.work
-    is_a_sync = feed.named(calls, names.SYNC)
-    is_a_copy = feed.calls_of(feed.uploads | feed.downloads) & feed.is_the_trainers(calls)
-    blocks = feed.calls_of(feed.names.match(work, names.PAGEABLE))
-    blocks |= feed.names.match(calls, names.BLOCKING_COPY)
+def find_waits(launches: Launches) -> Waits:
+    calls = launches.trace.calls
+    work = launches.work
+    is_a_sync = launches.named(calls, names.SYNC)
+    is_a_copy = launches.calls_of(launches.uploads | launches.downloads) & launches.is_the_trainers(
+        calls
+    )
+    blocks = launches.calls_of(launches.names.match(work, names.PAGEABLE))
+    blocks |= launches.names.match(calls, names.BLOCKING_COPY)
     rows = np.flatnonzero(is_a_sync | is_a_copy)
-    start_us, end_us = calls.start_us[rows], calls.end_us[rows]
+    start_us = calls.start_us[rows]
+    end_us = calls.end_us[rows]
     is_awaited = np.zeros(len(rows), dtype=bool)
     is_awaited[:-1] = is_a_sync[rows[1:]] & (start_us[1:] - end_us[:-1] < AT_ONCE_US)
     is_awaited &= is_a_copy[rows]
     end_us = np.where(is_awaited, np.roll(end_us, -1), end_us)
     kept = (is_a_sync[rows] | blocks[rows] | is_awaited) & ~np.roll(is_awaited, 1)
-    start_us, end_us = start_us[kept], end_us[kept]
-    lead_us = Intervals.of(work, feed.computes | feed.communicates).within(start_us, end_us)
-    return Waits(start_us, end_us, feed.calls_of(feed.uploads)[rows[kept]], lead_us)
+    start_us = start_us[kept]
+    end_us = end_us[kept]
+    lead_us = Intervals.of(work, launches.computes | launches.communicates).within(start_us, end_us)
+    return Waits(start_us, end_us, launches.calls_of(launches.uploads)[rows[kept]], lead_us)
 
 
-def aftermath_us(waits: Waits, idle: Intervals) -> Floats:
-    """When each wait stops being to blame: its lead would have run out, or the next one begins."""
+def blamed_until_us(waits: Waits, idle: Intervals) -> Floats:
+    """Return when each wait's blame ends: its lead would have run out, or the next begins."""
     if not len(idle) or not len(waits.end_us):
         return waits.end_us
     next_gap = np.minimum(np.searchsorted(idle.end_us, waits.end_us, "right"), len(idle) - 1)

@@ -27,11 +27,9 @@ TENSOR_CORES = (
 )
 
 # Copies.
-TO_THE_DEVICE, TO_THE_HOST, PAGEABLE = (
-    r"HtoD|Host ?(->|To) ?Dev",
-    r"DtoH|Device ?To ?Host",
-    "Pageable",
-)
+TO_THE_DEVICE = r"HtoD|Host ?(->|To) ?Dev"
+TO_THE_HOST = r"DtoH|Device ?To ?Host"
+PAGEABLE = "Pageable"
 
 # Calls.
 LAUNCH = r"Launch(Cooperative)?Kernel|GraphLaunch"
@@ -54,7 +52,8 @@ LOADER = (
     r"^enumerate\(Data(Loader|Pipe)\)#|dataloader_next$"
     r"|(?i:^\W*(data[ _-]?(load(ing|er)?)?|(load|next|get|fetch)[ _](data|batch))\W*$)"
 )
-ONE_PROCESS_LOADER, LOADER_WITH_WORKERS = "_SingleProcessDataLoaderIter", "_MultiProcessingData"
+ONE_PROCESS_LOADER = "_SingleProcessDataLoaderIter"
+LOADER_WITH_WORKERS = "_MultiProcessingData"
 COMPILING = r"^_compile\.|dynamo_timed|^entire_frame_compile|^backend_compile"
 HOST_COLLECTIVE = r"^gloo:|^c10d::(monitored_)?barrier"
 PROFILER = r"^Activity Buffer Request|^Buffer Flush"
@@ -89,11 +88,14 @@ _HOME = re.compile(r"^(.*[/\\](home|users)[/\\][^/\\]+|/root)[/\\]", re.IGNORECA
 
 
 class Names:
+    """A trace's table of names. Each is matched once, however many events have it."""
+
     def __init__(self, texts: list[str]) -> None:
         self.texts = texts
 
     def match(self, events: Events, pattern: str) -> Mask:
-        search, hits = re.compile(pattern).search, np.zeros(len(self.texts), dtype=bool)
+        search = re.compile(pattern).search
+        hits = np.zeros(len(self.texts), dtype=bool)
         hits[events.name] = True
         used = np.flatnonzero(hits)
         hits[used] = [bool(search(self.texts[number])) for number in used.tolist()]
@@ -101,7 +103,7 @@ class Names:
 
 
 def users_frame(text: str) -> tuple[str, str] | None:
-    """`file:line` and the function, unless the frame is a library's."""
+    """Return `file:line` and the function, unless the frame is a library's."""
     found = _FRAME.fullmatch(text)
     if found is None or _GENERATED.search(found[1]):
         return None
@@ -112,4 +114,6 @@ def users_frame(text: str) -> tuple[str, str] | None:
 
 def short_kernel_name(text: str, length: int = 120) -> str:
     text = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", text)
-    return text if len(text) <= length else text[: length - 3] + "..."
+    if len(text) > length:
+        return text[: length - 3] + "..."
+    return text

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from whyidle.analysis.traces.blame import Blame
-from whyidle.analysis.traces.idle import NOT_THE_JOBS
+from whyidle.analysis.traces.idle import NOT_JUDGED
 from whyidle.analysis.traces.intervals import Intervals
 from whyidle.analysis.traces.kernels import KernelStats
 from whyidle.model.gaps import Gap
@@ -18,6 +18,8 @@ HOST_WORK_CAUSES = ("python", "checkpoint", "logging", "gc", "allocator")
 
 @dataclass(frozen=True)
 class TracedSteps:
+    """A trace's steps, and the total time of each phase in them."""
+
     count: int
     found_by: str | None
     numbers: Ints  # Of those after start-up, as are the rest.
@@ -28,6 +30,8 @@ class TracedSteps:
 
 @dataclass(frozen=True)
 class TracedSyncs:
+    """One sort of wait for the device, and the idle time that follows from it."""
+
     count: int
     idle_us: float
     in_calls_us: float
@@ -36,12 +40,16 @@ class TracedSyncs:
 
 @dataclass(frozen=True)
 class TracedLoader:
+    """What a trace shows of the loader."""
+
     has_workers: bool | None
     cause: str | None
 
 
 @dataclass(frozen=True)
 class DeviceTotals:
+    """One device's busy and idle time in a trace."""
+
     rank: int | None
     index: int
     card: Card
@@ -70,7 +78,7 @@ class DeviceTotals:
 
     @property
     def judged_us(self) -> float:
-        return self.window_us - sum(self.idle_us[cause] for cause in NOT_THE_JOBS)
+        return self.window_us - sum(self.idle_us[cause] for cause in NOT_JUDGED)
 
     @property
     def busy_us(self) -> float:
@@ -79,7 +87,7 @@ class DeviceTotals:
 
 @dataclass(frozen=True)
 class HostTotals:
-    """Of a trace with no device's work in it."""
+    """What is kept of a trace that holds no device's work."""
 
     steps: TracedSteps
     loader: TracedLoader
@@ -90,6 +98,8 @@ class HostTotals:
 
 @dataclass(frozen=True)
 class TraceTotals:
+    """What is kept of one process's trace."""
+
     origin_us: float
     end_us: float  # On the same clock.
     rank: int | None
