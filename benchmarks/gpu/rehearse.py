@@ -1,7 +1,7 @@
 """Run `make gpu` as its machine would, but with no GPU.
 
 It runs from a copy of the checkout with nothing beside it, in a Python that can import only that
-machine's packages. msgspec comes through PYTHONPATH, as it must there.
+machine's packages. Those that it lacks come through PYTHONPATH, as they must there.
 """
 
 import os
@@ -21,9 +21,9 @@ ROOT = Path(__file__).resolve().parents[2]
 # With what they require. One that is not installed here is left out.
 ON_THE_MACHINE = (
     *("torch", "torchvision", "transformers", "numpy", "pillow", "psutil", "nvidia-ml-py"),
-    *("prometheus-client", "pytest", "pytest-xdist", "hypothesis"),
+    *("prometheus-client", "pytest", "pytest-xdist", "hypothesis", "jinja2", "rich"),
 )
-CARRIED = ("msgspec",)
+CARRIED = ("msgspec", "webencodings")
 
 
 def with_requirements(names: tuple[str, ...]) -> list[metadata.Distribution]:
