@@ -1,7 +1,7 @@
-"""The vocabulary of a timeline. These numbers are stored in journals: never reuse one.
+"""The codes and flags of marks. These numbers are stored in journals: never reuse one.
 
-A mark is (host time, code, key, size). Its code packs the activity that the thread is in from
-this mark on, the subject that began or ended here, and flags.
+A mark is one point on a thread's timeline: (host time, code, key, size). Its code packs the
+activity that the thread is in from this mark on, the subject that began or ended here, and flags.
 """
 
 # Activities. Each is also the subject of the marks that begin and end it.
@@ -16,56 +16,62 @@ CLIP = 7
 
 # Subjects that leave the activity as it is.
 COLLECTIVE = 9  # Until the next mark, the rank may wait for others. key: what and where; size: KiB
-WAIT = 10  # The trainer is blocked on another thread.
+WAIT = 10  # The training thread is blocked on another thread.
 SYNC = 11  # The job is about to wait for the device. key: its line; size: in SYNC_METHODS
 STEP = 12  # whyidle.step(); key: tokens; size: samples
 SPAN = 13  # whyidle.span(); key: its name
 BREAK = 14  # The time that follows is not the job's: a notebook waits, or data was lost.
-TICK = 15  # Only there to be stamped. key: 0, or one of these moments of inference:
+TICK = 15  # A point in time, with no duration. key: 0, or a moment of inference
 
-GENERATING, ENCODING, DECODING = 1, 2, 3  # size: the line
+# Moments of inference.
+GENERATING = 1  # size: the line
+ENCODING = 2  # size: the line
+DECODING = 3  # size: the line
 PROMPT = 4  # size: its length
 FIRST_TOKEN = 5
 SEQUENCES = 6  # size: how many are returned
-GENERATED = 7  # size: the new tokens in each
+GENERATED = 7  # size: the new tokens in each sequence
 TOKENIZED = 8
 
 ACTIVITY_MASK = 0xF
 SUBJECT_SHIFT = 4
 
+# Flags. Two may share a bit if they apply to different subjects.
 END = 1 << 8
 RAISED = 1 << 9  # The call ended in an exception, StopIteration included.
 GRAD = 1 << 10  # Model call: gradients are on. Backward: it fills `.grad`.
-EVAL_MODE = 1 << 11
+EVAL_MODE = 1 << 11  # Model call: the module is in eval mode.
 ANOMALY_MODE = 1 << 11  # Backward: anomaly detection is on.
-WEIGHTS = 1 << 12  # The module has parameters, so it is no mere loss or transform.
+WEIGHTS = 1 << 12  # The module has parameters, so it is not just a loss or a transform.
 GRAPH_GREW = 1 << 13  # Differentiable operators ran since the last model call or backward.
 OPENING = 1 << 14  # iter(loader), not a fetch.
 IN_FORWARD = 1 << 15  # Model call: made by a forward() that the job called directly.
 FOR_A_BATCH = 1 << 15  # End of a wait: a thread that drains a loader ended it.
 
+# The tensor methods that wait for the device. A SYNC mark stores an index into this.
 SYNC_METHODS = (
     *("item", "cpu", "tolist", "nonzero", "argwhere", "masked_select", "unique", "equal"),
     *("allclose", "__bool__", "__float__", "__int__", "__index__", "__repr__"),
 )
 
+# The low bits of an H2D mark's key.
 PINNED = 2
 BLOCKING = 1
 
 # What a thread was doing when its stack was sampled.
-HELD_UP = -1  # In one native call for most of a millisecond. Looked for only on a device.
-BLOCKED = 0  # Looked for only outside the model.
-IN_NATIVE_CODE = 1  # It had let the GIL go.
-BETWEEN_OPERATORS = 2  # It held the GIL, and soon let it go.
+HELD_UP = -1  # In one native call for most of a millisecond. Checked only in jobs on a device.
+BLOCKED = 0  # Asleep in the kernel. Checked only outside the model.
+IN_NATIVE_CODE = 1  # It had released the GIL.
+BETWEEN_OPERATORS = 2  # It held the GIL, and soon released it.
 IN_PYTHON = 3  # It held the GIL until it was asked for it.
 
 # The probe's own frames that stay in a sampled stack, to show where a timed call begins.
-CALL_BOUNDARY, FETCH_BOUNDARY, COLLATE_BOUNDARY = BOUNDARIES = (
-    "whyidle_timed",
-    "whyidle_fetch",
-    "whyidle_collate",
-)
-# Stands for the module of a device backend that is written in Python.
+CALL_BOUNDARY = "whyidle_timed"
+FETCH_BOUNDARY = "whyidle_fetch"
+COLLATE_BOUNDARY = "whyidle_collate"
+BOUNDARIES = (CALL_BOUNDARY, FETCH_BOUNDARY, COLLATE_BOUNDARY)
+
+# The module name that is recorded for the frames of a device backend that is written in Python.
 DEVICE_MODULE = "torch.device"
 
 # The names for which whyidle.span() times a phase.
@@ -79,9 +85,12 @@ SPAN_ACTIVITIES = {
 
 # Collectives that are not named after a function of torch.distributed.
 WAIT_FOR_WORK = "wait"
-DDP_GRADIENTS, DDP_BUFFERS, DDP_SET_UP = "ddp_gradients", "ddp_buffers", "ddp_set_up"
+DDP_GRADIENTS = "ddp_gradients"
+DDP_BUFFERS = "ddp_buffers"
+DDP_SET_UP = "ddp_set_up"
 DDP_HOOK = "ddp_hook"
-FSDP_GATHER, FSDP_REDUCE = "fsdp_gather", "fsdp_reduce"
+FSDP_GATHER = "fsdp_gather"
+FSDP_REDUCE = "fsdp_reduce"
 
 # The shortest time without a mark that can count as a hang.
 HANG_AFTER_S = 20.0

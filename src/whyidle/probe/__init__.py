@@ -1,4 +1,8 @@
-"""The part that runs inside the job. It needs only the standard library and the job's torch."""
+"""Records a job from inside it. It needs only the standard library and the job's torch.
+
+`hooks` wraps PyTorch's calls. Each wrapper adds marks to the `recorder`, and `writer` appends
+those to the process's journal from background threads. Every hook runs behind a `guard`.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ run_folder: str | None = None
 
 
 def is_compiling() -> bool:
-    """Replaced by torch's own function once torch is imported."""
+    """Return whether torch.compile is at work. torch's own function replaces this one."""
     return False
 
 

@@ -1,4 +1,7 @@
-"""The device clock: an event at every mark of the training thread, read later without waiting."""
+"""Measures when the device reaches each mark of the training thread.
+
+An event is recorded at every mark, and read once it has completed. Nothing waits for the device.
+"""
 
 from __future__ import annotations
 
@@ -14,55 +17,62 @@ import torch
 
 from whyidle.journal import marks
 from whyidle.probe.guard import Guard
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 
 # Past this many unfinished events the device is stuck, and more would only take memory.
-MOST_PENDING = 16384
+MAX_PENDING = 16384
 EXIT_WAIT_S = 0.5
 
 
 class EventClock:
-    def __init__(self, device: torch.device, lane: Lane) -> None:
+    """Records one thread's events, and turns those that have completed into device times."""
+
+    def __init__(self, device: torch.device, thread: ThreadRecord) -> None:
         self._device = device
-        self._lane = lane
-        self._module = backend(device)
+        self._thread = thread
+        self._backend = backend(device)
         self._stream: Any = None
-        self._capturing = capture_check(device)
-        self._spare: list[Any] = []
+        self._is_capturing = capture_check(device)
+        self._spare_events: list[Any] = []
         self._pending: deque[tuple[Any, int, int]] = deque()  # event, mark index, host_us
         self._previous: Any = None
         self._device_us = 0.0
-        self._pending_us = 0
+        self._pending_us = 0  # How long after its mark the oldest event was last seen pending.
 
     def follow_stream(self) -> None:
-        """Events go to the model's stream, so work that a side stream hides is not blamed."""
-        if hasattr(self._module, "current_stream") and not self._capturing():
-            self._stream = self._module.current_stream(self._device)
+        """Record on the model's stream, so that work hidden on a side stream is not blamed."""
+        if hasattr(self._backend, "current_stream") and not self._is_capturing():
+            self._stream = self._backend.current_stream(self._device)
 
     def record(self, mark_index: int, host_us: int) -> None:
-        if len(self._pending) < MOST_PENDING and not self._capturing():
-            event = self._spare.pop() if self._spare else self._module.Event(enable_timing=True)
+        if len(self._pending) < MAX_PENDING and not self._is_capturing():
+            if self._spare_events:
+                event = self._spare_events.pop()
+            else:
+                event = self._backend.Event(enable_timing=True)
             event.record(self._stream)
             self._pending.append((event, mark_index, host_us))
 
     def resolve(self) -> None:
-        if self._capturing():
+        """Append the device time of every event that has completed, without waiting."""
+        if self._is_capturing():
             return
         pending = self._pending
         while pending:
             event, mark_index, host_us = pending[0]
             now_us = recorder.clock_ns() // 1000
             if not event.query():
-                # Proof that the device lags, which anchors a clock that is never idle.
+                # A lower bound on the device's lag. It aligns the two clocks if it never idles.
                 self._pending_us = now_us - host_us
                 return
             pending.popleft()
-            previous, self._previous = self._previous, event
+            previous = self._previous
+            self._previous = event
             if previous is not None:
-                # Chained, since float32 milliseconds since the start would lose precision.
+                # Summed event by event: float32 milliseconds since the start would lose precision.
                 self._device_us += previous.elapsed_time(event) * 1000
-                self._spare.append(previous)
-            self._lane.stamps += (mark_index, round(self._device_us), self._pending_us)
+                self._spare_events.append(previous)
+            self._thread.device_times += (mark_index, round(self._device_us), self._pending_us)
             self._pending_us = 0
 
     def is_behind(self) -> bool:
@@ -77,7 +87,10 @@ class EventClock:
 
 
 def capture_check(device: torch.device) -> Callable[[], bool]:
-    """A capture on any thread is broken by an event call on any other."""
+    """Return a function that says whether a CUDA graph is being captured.
+
+    An event call on any thread would break a capture on any other.
+    """
     on_this_stream: Callable[[], bool] = getattr(
         backend(device), "is_current_stream_capturing", bool
     )
@@ -85,16 +98,22 @@ def capture_check(device: torch.device) -> Callable[[], bool]:
 
 
 def made_current(device: torch.device | None) -> AbstractContextManager[object]:
-    """Calls that name no card go to the current one, and would create a context on card 0."""
-    return torch.cuda.device(device) if device and device.type == "cuda" else nullcontext()
+    """Return a context in which `device` is the current one.
+
+    Calls that name no GPU go to the current one, and would create a CUDA context on GPU 0.
+    """
+    if device and device.type == "cuda":
+        return torch.cuda.device(device)
+    return nullcontext()
 
 
 def backend(device: torch.device) -> Any:
-    return getattr(torch, device.type)  # What torch.get_device_module returns, in any version.
+    """Return the device's module, as torch.get_device_module does in the versions that have it."""
+    return getattr(torch, device.type)
 
 
 def has_events(device: torch.device) -> bool:
-    """MPS has events too, but reading them waits for the device."""
+    """Return whether the device has events that can be read without waiting. MPS's cannot."""
     return device.type in ("cuda", "xpu", torch._C._get_privateuse1_backend_name())
 
 
@@ -106,44 +125,46 @@ class DeviceClock:
 
     def reset(self) -> None:
         self.device: torch.device | None = None
-        self.lane: Lane | None = None
-        self._events: EventClock | None = None
-        self._by_lane: dict[int, EventClock | None] = {}  # A lane's stamps share one origin.
+        self.trainer: ThreadRecord | None = None
+        self._clock: EventClock | None = None
+        # Each thread keeps its clock, since its device times must share one origin.
+        self._by_thread: dict[int, EventClock | None] = {}
         self._guard = Guard(marks.DEVICE_CLOCK_HOOK)
 
-    def attach(self, lane: Lane) -> None:
-        if self.lane is not None:
-            self.lane.events = None
-        self.lane = lane
+    def attach(self, thread: ThreadRecord) -> None:
+        """Make this the training thread, and record events at its marks if there is a device."""
+        if self.trainer is not None:
+            self.trainer.device_clock = None
+        self.trainer = thread
         if self.device is not None and has_events(self.device):
-            if lane.number not in self._by_lane:
-                self._by_lane[lane.number] = self._guard.run(EventClock, self.device, lane)
-            self._events = self._by_lane[lane.number]
+            if thread.number not in self._by_thread:
+                self._by_thread[thread.number] = self._guard.run(EventClock, self.device, thread)
+            self._clock = self._by_thread[thread.number]
             self.follow_stream()
-            lane.events = self
+            thread.device_clock = self
 
-    def stamp(self, mark_index: int, host_us: int) -> None:
-        self._guard.run(EventClock.record, self._events, mark_index, host_us)
+    def record_event(self, mark_index: int, host_us: int) -> None:
+        self._guard.run(EventClock.record, self._clock, mark_index, host_us)
 
     def follow_stream(self) -> None:
-        if self._events is not None:
-            self._guard.run(self._events.follow_stream)
+        if self._clock is not None:
+            self._guard.run(self._clock.follow_stream)
 
     def resolve(self) -> None:
-        self._guard.run(EventClock.resolve, self._events)
+        self._guard.run(EventClock.resolve, self._clock)
 
     def is_behind(self) -> bool:
-        """As of the last `resolve`."""
-        return self._events is None or self._events.is_behind()
+        """Return whether the device still had work queued at the last `resolve`."""
+        return self._clock is None or self._clock.is_behind()
 
     def resolve_at_exit(self) -> None:
-        self._guard.run(EventClock.resolve_at_exit, self._events)
+        self._guard.run(EventClock.resolve_at_exit, self._clock)
         for collect in once_drained:
             collect()
 
 
 captures: list[Any] = []  # The graphs that are being captured now.
-once_drained: list[Callable[[], None]] = []  # Run at exit, when the device has done its work.
+once_drained: list[Callable[[], None]] = []  # Called at exit, once the device has done its work.
 device_clock = DeviceClock()
 
 

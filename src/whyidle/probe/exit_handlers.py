@@ -1,4 +1,4 @@
-"""Writes out the last marks, and how the process ended."""
+"""Writes the last marks when the process exits, and notes how it ended."""
 
 from __future__ import annotations
 
@@ -20,23 +20,25 @@ _guard = Guard("how the process ends")
 
 
 def write_ending(others_have_stopped: bool) -> None:
+    """Note the exit and flush. `others_have_stopped` refers to the job's other threads."""
     if not recorder.lanes and parent_process() is not None:
         return  # A worker. Any other process leaves a journal to show that it imported torch.
-    for thread, lane in list(recorder.lanes.items()):
-        # A watchdog that ends a hung job must not touch the trainer's device.
-        if lane.events is not None and (others_have_stopped or thread == get_ident()):
-            lane.events.resolve_at_exit()
-    # At a prompt, the last exception ended nothing.
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    recorder.note(
-        "exit",
-        unix_s=time.time(),
-        error=None if error is None else type(error).__name__,
-        where=None
-        if error is None
-        else frames.user_line(reversed(list(traceback.walk_tb(error.__traceback__)))),
-    )
+    for ident, thread in list(recorder.lanes.items()):
+        # A watchdog that ends a hung job must not touch the training thread's device.
+        if thread.device_clock is not None and (others_have_stopped or ident == get_ident()):
+            thread.device_clock.resolve_at_exit()
+    error, where = _uncaught_error()
+    recorder.note("exit", unix_s=time.time(), error=error, where=where)
     recorder.flush()
+
+
+def _uncaught_error() -> tuple[str | None, str | None]:
+    """Return the type of the exception that ended the process, and the user's line that raised."""
+    error = getattr(sys, "last_value", None)
+    if error is None or hasattr(sys, "ps1"):  # At a prompt, the last exception ended nothing.
+        return None, None
+    outermost_first = list(traceback.walk_tb(error.__traceback__))
+    return type(error).__name__, frames.user_line(reversed(outermost_first))
 
 
 @functools.cache  # Once, whether torch or whyidle.step() asks first.
@@ -53,4 +55,4 @@ def install() -> None:
         finally:
             exit_now(status)
 
-    pickling.put(os, "_exit", write_and_exit)
+    pickling.patch(os, "_exit", write_and_exit)

@@ -1,4 +1,4 @@
-"""The probe's edge: whatever fails behind it is switched off, and training goes on."""
+"""Keeps the probe's failures from the job: what fails is switched off, and training goes on."""
 
 from __future__ import annotations
 
@@ -18,15 +18,22 @@ def _set_eval_frame_without_dynamo(callback: object) -> object:
     return None
 
 
+# hooks.wrap replaces this with Dynamo's function, once torch is imported.
 set_eval_frame: Callable[[Any], Any] = _set_eval_frame_without_dynamo
 
 
 class Guard:
+    """Runs the code of one measurement, and switches it off after its first exception.
+
+    `name` says what is measured. The user reads it in the warning and in the report.
+    """
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.failed = False
 
     def run(self, action: Callable[..., T], *args: Any) -> T | None:
+        """Return the action's result, or None if it fails or an earlier one has failed."""
         if self.failed:
             return None
         # After a graph break we run under torch.compile, which must not compile the probe.
@@ -41,6 +48,7 @@ class Guard:
                 set_eval_frame(compiler)
 
     def fail(self, error: Exception) -> None:
+        """Switch the measurement off and warn once. An exception of the job's is raised again."""
         if raised_by_signal_handler(error.__traceback__):
             raise error
         self.failed = True
@@ -53,13 +61,16 @@ class Guard:
 
 
 def raised_by_signal_handler(trace: TracebackType | None) -> bool:
-    """The job's signal handlers can run, and raise, in the middle of ours.
+    """Return whether one of the job's signal handlers raised in the middle of the probe's code.
 
-    A handler is known by its argument: the frame that it interrupted.
+    A handler is recognized by its argument: the frame that it interrupted.
     """
     while trace is not None and trace.tb_next is not None:
-        interrupted, trace = trace.tb_frame, trace.tb_next
+        interrupted = trace.tb_frame
+        trace = trace.tb_next
         for value in trace.tb_frame.f_locals.values():
-            if any(item is interrupted for item in (value if type(value) is tuple else (value,))):
+            if value is interrupted:
+                return True
+            if type(value) is tuple and any(item is interrupted for item in value):  # *args
                 return True
     return False

@@ -1,4 +1,4 @@
-"""Run something just after a module is imported, without importing it."""
+"""Runs a callback just after a module is imported, without importing it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 
 def when_imported(name: str, then: Callable[[float | None], None]) -> None:
-    """`then` gets the seconds that the import took, or None if it had already happened."""
+    """Call `then` with the seconds that the import took, or now with None if it has happened."""
     if name in sys.modules:
         then(None)
     else:
@@ -19,6 +19,8 @@ def when_imported(name: str, then: Callable[[float | None], None]) -> None:
 
 
 class _Watcher:
+    """A meta path finder that lets the others find one module, and wraps its loader."""
+
     def __init__(self, name: str, then: Callable[[float | None], None]) -> None:
         self._name = name
         self._then = then
@@ -33,26 +35,26 @@ class _Watcher:
         self._searching = True
         try:
             for finder in sys.meta_path:
-                spec = (
-                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-                )
+                if not hasattr(finder, "find_spec"):
+                    continue
+                spec = finder.find_spec(name, path, target)
                 if spec is not None:
                     if hasattr(spec.loader, "exec_module") and hasattr(spec.loader, "__dict__"):
-                        self._follow(spec.loader)
+                        self._wrap_loader(spec.loader)
                     return spec
             return None
         finally:
             self._searching = False
 
-    def _follow(self, loader: Any) -> None:
+    def _wrap_loader(self, loader: Any) -> None:
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
-            started = time.perf_counter()
+            started_s = time.perf_counter()
             execute(module)
             if module.__name__ == self._name and self in sys.meta_path:
                 # A new list, since another thread may be walking the old one.
                 sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-                self._then(time.perf_counter() - started)
+                self._then(time.perf_counter() - started_s)
 
         loader.exec_module = exec_module

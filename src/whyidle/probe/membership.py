@@ -11,7 +11,7 @@ import os
 VARIABLE = "WHYIDLE_LAUNCHER"
 
 _SCHEDULER_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
-# Read once: the job may change its environment.
+# The four lines that `describe` made. Read once, since the job may change its environment.
 _launcher = os.environ.get(VARIABLE, "").split("\n", 3)
 
 
@@ -29,7 +29,7 @@ def is_a_later_job() -> bool:
         return True
     if pid_space != _pid_space():
         return run_has_ended()
-    # This also knows of a launcher that was killed, and never waits for a stalled disk.
+    # Unlike the end marker, this detects a killed launcher, and never waits for a stalled disk.
     try:
         os.kill(int(pid), 0)
     except PermissionError:
@@ -50,6 +50,7 @@ def leave() -> None:
 
 
 def _pid_space() -> str:
+    """Return the host and the PID namespace, within which a process id has a meaning."""
     namespace = ""
     with contextlib.suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
@@ -57,4 +58,5 @@ def _pid_space() -> str:
 
 
 def _allocation() -> str:
+    """Return the scheduler's job id, or an empty string outside a scheduler."""
     return next(filter(None, map(os.environ.get, _SCHEDULER_IDS)), "")

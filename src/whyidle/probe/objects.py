@@ -1,4 +1,4 @@
-"""Looks at the job's values without running any of their code."""
+"""Inspects and tags the job's objects without running any of their code."""
 
 from __future__ import annotations
 
@@ -12,28 +12,35 @@ import torch
 
 T = TypeVar("T")
 
+_MAX_ITEMS = 8  # Of each container, in the search for a tensor.
+
 
 class Tags(Generic[T]):
-    """Not a WeakKeyDictionary: the job's objects need not hash, and that cleans up in Python
-    code, which torch.compile would try to compile when an object dies on its watch."""
+    """Maps objects to values by identity, for as long as each object lives.
+
+    It is not a WeakKeyDictionary, since the job's objects need not be hashable. That also cleans
+    up in Python code, which torch.compile would try to compile if an object died while it is on.
+    """
 
     def __init__(self) -> None:
         self._by_id: dict[int, tuple[T, weakref.ref[Any]]] = {}
 
-    def get(self, thing: object) -> T | None:
-        entry = self._by_id.get(id(thing))
-        return None if entry is None else entry[0]
+    def get(self, target: object) -> T | None:
+        entry = self._by_id.get(id(target))
+        if entry is None:
+            return None
+        return entry[0]
 
-    def put(self, thing: object, tag: T) -> T:
-        self._by_id[id(thing)] = tag, weakref.ref(thing, partial(self._by_id.pop, id(thing)))
+    def put(self, target: object, tag: T) -> T:
+        self._by_id[id(target)] = tag, weakref.ref(target, partial(self._by_id.pop, id(target)))
         return tag
 
 
-_MOST_ITEMS = 8
-
-
 def are_operators_watched() -> bool:
-    """A mode, tracer or profiler of the job's would see ours, and may count or refuse them."""
+    """Return whether a mode, tracer or profiler of the job's would see the probe's operators.
+
+    It might count them, or refuse them.
+    """
     function_modes = torch._C._len_torch_function_stack()
     if function_modes and type(torch._C._get_function_stack_at(0)).__name__ == "DeviceContext":
         function_modes -= 1  # It only sets the default device.
@@ -42,18 +49,26 @@ def are_operators_watched() -> bool:
 
 
 def first_tensor(value: Any, depth: int = 4) -> torch.Tensor | None:
-    """The first plain tensor with a dimension. A subclass would see us in __torch_function__."""
+    """Return the first plain tensor with a dimension, searching nested containers.
+
+    Subclasses are skipped, since their __torch_function__ would see the probe.
+    """
     kind = type(value)
     if kind is torch.Tensor:
-        return value if value.ndim else None
-    for item in islice(_items(value, kind), _MOST_ITEMS) if depth else ():
-        found = first_tensor(item, depth - 1)
-        if found is not None:
-            return found
+        if value.ndim:
+            return value  # type: ignore[no-any-return]
+        return None
+    if not depth:
+        return None
+    for item in islice(_items(value, kind), _MAX_ITEMS):
+        tensor = first_tensor(item, depth - 1)
+        if tensor is not None:
+            return tensor
     return None
 
 
 def _items(value: Any, kind: type) -> Any:
+    """Return a container's items, bypassing any method that a subclass overrides."""
     if kind is tuple or kind is list:
         return value
     if issubclass(kind, tuple):

@@ -22,13 +22,15 @@ class PicklesAsOriginal(functools.partial[Any]):
         return operator.getitem, ((vars(self.func)["__wrapped__"],), 0)
 
 
-def put(owner: type | ModuleType, name: str, wrapper: Any) -> None:
+def patch(owner: type | ModuleType, name: str, wrapper: Any) -> None:
     """Set an attribute to a wrapper, named so that a pickle refers to that attribute.
 
     This is for an original that goes by another name, or lives in another module.
     """
     if isinstance(owner, type):
-        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+        wrapper.__module__ = owner.__module__
+        wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
     else:
-        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+        wrapper.__module__ = owner.__name__
+        wrapper.__qualname__ = name
     setattr(owner, name, wrapper)

@@ -20,18 +20,28 @@ from whyidle.probe.recorder import recorder
 from whyidle.probe.step_count import StepCount
 
 # The profiler's first step pays for starting CUPTI.
-SETTLING_STEPS, RECORDED_STEPS = 1, 5
+WARMUP_STEPS = 1
+RECORDED_STEPS = 5
 # A step with this many more model calls than the last holds validation, which may be very long.
 EXTRA_CALLS = 20
-TRAINER_PATIENCE_S = 30
+# How long another thread waits for the training thread to stop the profiler.
+STOP_TIMEOUT_S = 30
 # CUPTI takes one subscriber, and Nsight's tools set these.
-_OTHER_PROFILERS = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH", "ROCP_TOOL_LIBRARIES")
+_OTHER_PROFILER_VARIABLES = (
+    "NSYS_PROFILING_SESSION_ID",
+    "CUDA_INJECTION64_PATH",
+    "ROCP_TOOL_LIBRARIES",
+)
 
 guard = Guard("the profile")
 
 
 class Profiling:
-    """torch keeps a profiler's state with its thread, and crashes if that ends first."""
+    """Starts, steps and stops torch.profiler as the job's steps go by.
+
+    It does so only on the main thread: torch keeps a profiler's state with its thread, and crashes
+    if that thread ends first.
+    """
 
     def __init__(self) -> None:
         self.after_steps = int(os.environ.get(probe.PROFILE_VARIABLE) or 0)  # 0 once it is over.
@@ -39,9 +49,11 @@ class Profiling:
 
     def reset(self) -> None:
         self._profiler: Any = None
-        self._last_step = self._calls = self._usual_calls = 0
+        self._last_step = 0
+        self._calls = 0  # Since the last step ended.
+        self._usual_calls = 0  # In the last step.
         self._count = StepCount()
-        self._is_ours = False
+        self._is_in_own_call = False  # So that our profiler is not taken for the job's.
 
     @property
     def _steps(self) -> int:
@@ -50,16 +62,17 @@ class Profiling:
     def saw_model(self, module: object) -> None:
         pass
 
-    def call_ended(self, deed: int, key: int, trains: bool) -> None:
+    def call_ended(self, role: int, key: int, trains: bool) -> None:
         if self.after_steps or self._profiler:
-            guard.run(self._after_a_call, deed, key, trains)
+            guard.run(self._after_a_call, role, key, trains)
 
-    def _after_a_call(self, deed: int, key: int, trains: bool) -> None:
+    def _after_a_call(self, role: int, key: int, trains: bool) -> None:
         if captures:
             return
         self._calls += 1
-        if self._count.ends_a_step(deed, key, trains, may_restart=not self._profiler):
-            self._usual_calls, self._calls = self._calls, 0
+        if self._count.ends_a_step(role, key, trains, may_restart=not self._profiler):
+            self._usual_calls = self._calls
+            self._calls = 0
             self._step_ended()
         elif not self.after_steps or self._calls > 2 * self._usual_calls + EXTRA_CALLS:
             self.stop()
@@ -74,10 +87,12 @@ class Profiling:
         elif not self.after_steps or self._steps >= self._last_step:
             self.stop()
         elif _is_on_the_main_thread():
-            self._as_ourselves(self._profiler.step)
+            self._call_profiler(self._profiler.step)
 
     def _start(self) -> None:
-        if torch._C._autograd._profiler_enabled() or any(map(os.environ.get, _OTHER_PROFILERS)):
+        if torch._C._autograd._profiler_enabled() or any(
+            map(os.environ.get, _OTHER_PROFILER_VARIABLES)
+        ):
             self.step_aside()
         elif not _is_on_the_main_thread():
             self._give_up("The steps do not run on the main thread.")
@@ -86,26 +101,27 @@ class Profiling:
                 recorder.note("profile_began", at_us=recorder.clock_ns() // 1000)
                 atexit.register(guard.run, self.stop)
             recorder.note("not_profiled", why="The job ended before a step had been recorded.")
-            self._last_step = self._steps + SETTLING_STEPS + RECORDED_STEPS
-            self._as_ourselves(self._begin)
+            self._last_step = self._steps + WARMUP_STEPS + RECORDED_STEPS
+            self._call_profiler(self._create_profiler)
 
-    def _begin(self) -> None:
-        kinds = torch.profiler.ProfilerActivity
-        uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    def _create_profiler(self) -> None:
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
         # No stacks: tracing Python slows the host several times over, and samples give the lines.
         profiler = torch.profiler.profile(
-            activities=[kinds.CPU, kinds.CUDA] if uses_cuda else [kinds.CPU],
-            schedule=torch.profiler.schedule(wait=0, warmup=SETTLING_STEPS, active=RECORDED_STEPS),
+            activities=activities,
+            schedule=torch.profiler.schedule(wait=0, warmup=WARMUP_STEPS, active=RECORDED_STEPS),
             on_trace_ready=self._save,
         )
         profiler.start()
         self._profiler = profiler
 
     def stop(self) -> None:
-        """If no whole step was recorded, it starts again after the next."""
+        """Stop the profiler. If no whole step was recorded, it starts again after the next step."""
         if self._profiler is not None and _is_on_the_main_thread():
             try:
-                self._as_ourselves(self._profiler.stop)
+                self._call_profiler(self._profiler.stop)
             finally:
                 self._profiler = None
 
@@ -117,35 +133,40 @@ class Profiling:
             return
         folder = os.path.join(probe.run_folder or "", journal.TRACES)
         os.makedirs(folder, exist_ok=True)
-        ranks = sys.modules.get("torch.distributed")
-        is_a_rank = ranks and ranks.is_available() and ranks.is_initialized()
-        name = f"rank{ranks.get_rank()}" if ranks and is_a_rank else "process"
-        path = os.path.join(folder, f"{name}-{os.getpid()}.pt.trace")
+        path = os.path.join(folder, f"{_process_name()}-{os.getpid()}.pt.trace")
         profiler.export_chrome_trace(path)
-        os.replace(path, f"{path}.json")  # A report on the running job must not meet half of it.
+        os.replace(path, f"{path}.json")  # A report on the running job must not read half of it.
         recorder.note("not_profiled", why=None)
 
-    def _as_ourselves(self, action: Callable[[], None]) -> None:
-        self._is_ours = True
+    def _call_profiler(self, action: Callable[[], None]) -> None:
+        self._is_in_own_call = True
         try:
             with made_current(device_clock.device):
                 action()
         finally:
-            self._is_ours = False
+            self._is_in_own_call = False
 
     def step_aside(self) -> None:
-        if self._is_ours and _is_on_the_main_thread():
+        """Stop profiling for good, because the job is starting a profiler of its own."""
+        if self._is_in_own_call and _is_on_the_main_thread():
             return
         if self.after_steps:
             self._give_up("The job runs a profiler of its own.")
         self.stop()
-        deadline = time.monotonic() + TRAINER_PATIENCE_S
-        while (self._profiler or self._is_ours) and time.monotonic() < deadline:
-            time.sleep(0.005)  # The trainer stops it at its next model call.
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        while (self._profiler or self._is_in_own_call) and time.monotonic() < deadline:
+            time.sleep(0.005)  # The training thread stops it at its next model call.
 
     def _give_up(self, why: str) -> None:
         recorder.note("not_profiled", why=why)
         self.after_steps = 0
+
+
+def _process_name() -> str:
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return f"rank{dist.get_rank()}"
+    return "process"
 
 
 def _is_on_the_main_thread() -> bool:

@@ -1,4 +1,4 @@
-"""What this process has recorded and not yet written: a lane of marks per thread, and notes."""
+"""Holds what this process has recorded and not yet written: each thread's marks, and notes."""
 
 from __future__ import annotations
 
@@ -12,75 +12,100 @@ from typing import Any, Protocol
 
 from whyidle import journal
 from whyidle.journal import marks
-from whyidle.probe.pause_signal import Stillness
-from whyidle.probe.writer import Output
+from whyidle.probe.pause_signal import PauseSignal
+from whyidle.probe.writer import BackgroundWriter
 
 
-class Events(Protocol):
-    def stamp(self, mark_index: int, host_us: int) -> None: ...
+class DeviceTimer(Protocol):
+    """What a thread needs from the device clock, which cannot be imported without torch."""
+
+    def record_event(self, mark_index: int, host_us: int) -> None: ...
     def resolve(self) -> None: ...
     def resolve_at_exit(self) -> None: ...
 
 
-class Lane:
-    """One thread's timeline. Only that thread appends to it."""
+class ThreadRecord:
+    """One thread's unwritten rows and current state. Only that thread adds marks to it."""
 
     def __init__(self, number: int) -> None:
-        self.number = number
-        self.thread_id = get_native_id()
+        self.number = number  # Identifies the thread in the journal.
+        self.native_id = get_native_id()
         self.activity = marks.OTHER
-        self.is_fetching = False
-        self.ticks_left = self.tick_due_ns = 0  # Not due at all while it is 0.
-        self.count = self.now_us = 0  # Of its marks, and the latest one's time.
-        self.quick_fetches = 0  # So many more need not be looked into.
-        self.careful_fetches = 0  # So many more must be.
+        self.mark_count = 0
+        self.last_mark_us = 0
+        self.device_clock: DeviceTimer | None = None  # Only the training thread has one.
+
+        # The rows of the journal's tables, end to end.
         self.marks: list[int] = []
-        self.stamps: list[int] = []
-        self.samples: list[int] = []  # The sampler appends to this one.
+        self.device_times: list[int] = []
+        self.samples: list[int] = []  # The sampler's thread appends to this one.
         self.fetches: list[int] = []
-        self.written = self._flushes = 0
-        self.graph_nodes = 0
+        self._written_marks = 0
+        self._flushes = 0
+
+        # The hooks' state. It is kept here, where it costs them no further lookup.
+        self.is_fetching = False
+        self.fetches_to_skip = 0  # This many upcoming fetches need not be measured.
+        self.fetches_to_measure = 0  # This many must be.
+        self.extra_events_left = 0
+        self.extra_event_due_ns = 0  # 0 if none is scheduled.
+        self.graph_nodes = 0  # Autograd's node count after the last model call or backward.
         self.input_elements = 0  # Of the model call under way.
-        self.events: Events | None = None  # The training thread alone has them.
 
     def mark(self, subject: int, flags: int = 0, key: int = 0, size: int = 0) -> None:
-        now_us = self.now_us = recorder.clock_ns() // 1000
-        index = self.count
+        now_us = self.last_mark_us = recorder.clock_ns() // 1000
+        index = self.mark_count
         # No call between these two lines, so no signal handler can put them out of step.
         self.marks += (now_us, self.activity | subject << marks.SUBJECT_SHIFT | flags, key, size)
-        self.count = index + 1
-        if self.events is not None:
-            self.events.stamp(index, now_us)
+        self.mark_count = index + 1
+        if self.device_clock is not None:
+            self.device_clock.record_event(index, now_us)
 
     def resolve_events(self) -> None:
-        if self.events is not None:
-            self.events.resolve()
+        if self.device_clock is not None:
+            self.device_clock.resolve()
 
     def take_blocks(self, may_hold_back: bool) -> bytes:
-        """Marks say where a job is, so they go at once. The rest is cheaper in larger blocks."""
+        """Encode the rows that are due to be written, and forget them.
+
+        Marks say where a job is, so they always go. The other tables are cheaper in larger blocks.
+        """
         self._flushes += 1
-        holds = may_hold_back and self.marks and self._flushes % journal.FLUSHES_PER_TABLE
-        # Marks last, so that every mark which the others refer to is written with them.
-        others_first = ([], [], []) if holds else (self.stamps, self.samples, self.fetches)
-        stamps, samples, fetches, cells = map(_take, (*others_first, self.marks))
-        data = journal.table(journal.MARKS, self.number, self.written, cells) if cells else b""
-        self.written += len(cells) // journal.COLUMNS[journal.MARKS]
-        others = (journal.STAMPS, stamps), (journal.SAMPLES, samples), (journal.FETCHES, fetches)
-        return data + b"".join(journal.table(kind, self.number, 0, x) for kind, x in others if x)
+        holds_back = may_hold_back and self.marks and self._flushes % journal.FLUSHES_PER_TABLE
+        other_tables = {}
+        if not holds_back:
+            other_tables[journal.STAMPS] = _take(self.device_times)
+            other_tables[journal.SAMPLES] = _take(self.samples)
+            other_tables[journal.FETCHES] = _take(self.fetches)
+        # Marks are taken last, so that every mark which the others refer to is written with them.
+        mark_cells = _take(self.marks)
+
+        blocks = []
+        if mark_cells:
+            blocks.append(
+                journal.table(journal.MARKS, self.number, self._written_marks, mark_cells)
+            )
+            self._written_marks += len(mark_cells) // journal.COLUMNS[journal.MARKS]
+        for kind, cells in other_tables.items():
+            if cells:
+                blocks.append(journal.table(kind, self.number, 0, cells))
+        return b"".join(blocks)
 
 
 def _take(items: list[Any]) -> list[Any]:
-    """Empty a list that another thread appends to."""
+    """Remove and return the items of a list that another thread appends to."""
     taken = items[:]
     del items[: len(taken)]
     return taken
 
 
 class Recorder:
+    """Collects a process's notes and its threads' records, and passes them to the writer."""
+
     def __init__(self) -> None:
         self.clock_ns = time.perf_counter_ns
-        self.lanes: dict[int, Lane] = {}
-        self._facts: dict[str, Any] = {}
+        self.lanes: dict[int, ThreadRecord] = {}  # By threading.get_ident().
+        self._header_fields: dict[str, Any] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -90,60 +115,64 @@ class Recorder:
         self._notes: list[bytes] = []
         self._keys: dict[tuple[str, str], int] = {}
         self.new_key = itertools.count(1).__next__  # Atomic, unlike adding to a number.
-        self.stillness = Stillness()
-        self._output = Output(self._header, self._take_blocks, self._look_for_stillness)
+        self.pause_signal = PauseSignal()
+        self._writer = BackgroundWriter(self._header, self._take_blocks, self._check_for_pause)
 
-    def describe(self, **facts: Any) -> None:
+    def describe(self, **fields: Any) -> None:
         """Add to the journal's header, here and in children forked later."""
-        self._facts.update(facts)
+        self._header_fields.update(fields)
 
     def note(self, name: str, /, **fields: Any) -> None:
         self._notes.append(journal.note(name, **fields))
 
     def key_of(self, kind: str, name: str) -> int:
+        """Return the key by which marks refer to a name. A note defines it on first use."""
         key = self._keys.get((kind, name))
         if key is None:
             key = self._keys[kind, name] = self.new_key()
             self.note(kind, key=key, title=name)
         return key
 
-    def lane(self) -> Lane | None:
-        """The calling thread's lane for marks. A loader's worker makes none."""
-        lane = self.lanes.get(get_ident())
-        if lane is None and not in_loader_worker():
-            return self._new_lane()
-        return None if self.is_worker else lane
+    def current_thread(self) -> ThreadRecord | None:
+        """Return the calling thread's record, or None in a loader worker, which makes no marks."""
+        thread = self.lanes.get(get_ident())
+        if thread is None and not in_loader_worker():
+            return self._add_thread()
+        if self.is_worker:
+            return None
+        return thread
 
-    def worker_lane(self) -> Lane:
+    def current_worker_thread(self) -> ThreadRecord:
+        """Return the calling thread's record in a loader worker, for its fetches and samples."""
         if not self.is_worker:
             self.is_worker = True
             self.note("is_worker")  # Not in the header, which a spawned one may have written.
-        lane = self.lanes.get(get_ident()) or self._new_lane()
-        lane.activity = marks.INPUT  # So that no hook takes a transform for a model.
-        return lane
+        thread = self.lanes.get(get_ident()) or self._add_thread()
+        thread.activity = marks.INPUT  # So that no hook takes a transform for a model.
+        return thread
 
-    def _new_lane(self) -> Lane:
-        lane = self.lanes[get_ident()] = Lane(self.new_key())
-        self._output.keep_flushing()
-        return lane
+    def _add_thread(self) -> ThreadRecord:
+        thread = self.lanes[get_ident()] = ThreadRecord(self.new_key())
+        self._writer.start()
+        return thread
 
     def flush(self) -> None:
-        self._output.flush()
+        self._writer.flush()
 
     def _header(self) -> dict[str, Any]:
         return {
-            **self._facts,
+            **self._header_fields,
             "pid": os.getpid(),
             "host": socket.gethostname(),
             "unix_s": time.time(),
             "clock_us": self.clock_ns() // 1000,
         }
 
-    def _look_for_stillness(self) -> None:
-        self.stillness.look(sum(lane.count for lane in list(self.lanes.values())))
+    def _check_for_pause(self) -> None:
+        self.pause_signal.check(sum(thread.mark_count for thread in list(self.lanes.values())))
 
     def _take_blocks(self, may_hold_back: bool) -> bytes:
-        tables = [lane.take_blocks(may_hold_back) for lane in list(self.lanes.values())]
+        tables = [thread.take_blocks(may_hold_back) for thread in list(self.lanes.values())]
         return b"".join(_take(self._notes) + tables)
 
 

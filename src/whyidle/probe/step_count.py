@@ -1,4 +1,7 @@
-"""Counts steps as they happen, for `--profile` and for trials. The analysis does it with care."""
+"""Counts steps as they happen, for `--profile` and for trials.
+
+This is a quick estimate. The analysis finds the exact steps afterwards.
+"""
 
 from __future__ import annotations
 
@@ -7,30 +10,41 @@ from typing import Any, Protocol
 
 
 class Listener(Protocol):
+    """Is told of each new model, and of the end of each model call, backward and update."""
+
     def saw_model(self, module: Any) -> None: ...
-    def call_ended(self, deed: int, key: int, trains: bool) -> None: ...
+    def call_ended(self, role: int, key: int, /, trains: bool) -> None: ...
 
 
-listeners: list[Listener] = []  # None in a plain run, which so pays nothing for them.
+listeners: list[Listener] = []  # Empty in a plain run, which therefore pays nothing for them.
 
 
 class StepCount:
-    has_an_optimizer = False  # Then an evaluation that comes before training holds no step.
+    """Counts the calls of the highest role so far: updates, else backwards, else model calls."""
+
+    has_an_optimizer = False  # If so, an evaluation that comes before training holds no step.
 
     def __init__(self) -> None:
-        self.steps = self._deed = 0
-        self._turns: Counter[int] = Counter()
+        self.steps = 0
+        self._role = 0
+        self._calls_by_key: Counter[int] = Counter()
 
-    def ends_a_step(self, deed: int, key: int, trains: bool, may_restart: bool = True) -> bool:
+    def ends_a_step(self, role: int, key: int, trains: bool, may_restart: bool = True) -> bool:
+        """Count a call that has ended, and return whether it ends a step."""
         if self.has_an_optimizer and not trains and may_restart:
             return False
-        if deed > self._deed and may_restart:
-            self._deed, self.steps, self._turns = deed, 0, Counter()
-        self._turns[key] += deed == self._deed
+        if role > self._role and may_restart:
+            self._role = role
+            self.steps = 0
+            self._calls_by_key = Counter()
+        if role != self._role:
+            return False
+        self._calls_by_key[key] += 1
         # Of several optimizers or models, the one that is called most counts the steps.
-        is_new = self._turns[key] > self.steps
-        self.steps += is_new
-        return is_new
+        if self._calls_by_key[key] <= self.steps:
+            return False
+        self.steps += 1
+        return True
 
 
 def expect_training(optimizer: object) -> None:

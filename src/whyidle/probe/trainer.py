@@ -12,64 +12,78 @@ from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import tensor_methods
 from whyidle.probe.metadata import usage
 from whyidle.probe.metadata.identity import declare_backend, note_identity
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.stacks.sampler import sampler
 from whyidle.probe.step_count import listeners
 
-# What a thread has been seen to do. The thread that has done the most is the trainer.
-JOINED_RANKS, CALLED_MODULE, RAN_MODEL, RAN_BACKWARD, UPDATED_WEIGHTS = range(1, 6)
+# Roles: what a thread has been seen to do. The one with the highest is the training thread.
+JOINED_RANKS = 1
+CALLED_MODULE = 2
+RAN_MODEL = 3
+RAN_BACKWARD = 4
+UPDATED_WEIGHTS = 5
 
 _identity_guard = Guard("ranks and GPU identity")
 
 
-class Training:
+class TrainingTracker:
+    """Tracks the training thread, and points the device clock and the sampler at it."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self.deed = self._vitals_due_us = 0
-        self.due_us = 0  # Until then, `finished` has nothing to do.
+        self.role = 0  # The highest so far.
+        self._usage_due_us = 0
+        self.due_us = 0  # Until then, `call_ended` has nothing to do.
 
-    def saw(self, lane: Lane, deed: int) -> None:
-        if deed > self.deed:
-            self.deed = deed
-            sampler.is_early = deed == JOINED_RANKS
-            recorder.stillness.trains = deed >= RAN_BACKWARD
+    def observe_role(self, thread: ThreadRecord, role: int) -> None:
+        """Make this the training thread if its role is higher, or equal and the old one ended."""
+        if role > self.role:
+            self.role = role
+            sampler.is_early = role == JOINED_RANKS
+            recorder.pause_signal.is_training = role >= RAN_BACKWARD
             _identity_guard.run(note_identity, device_clock.device)
-        elif lane is device_clock.lane or deed < self.deed or _is_alive(device_clock.lane):
+        elif thread is device_clock.trainer or role < self.role or _is_alive(device_clock.trainer):
             return
-        if lane is not device_clock.lane:
-            device_clock.attach(lane)
-            sampler.trainer, self.due_us = lane, 0
+        if thread is not device_clock.trainer:
+            device_clock.attach(thread)
+            sampler.trainer = thread
+            self.due_us = 0
             sampler.start()
 
-    def finished(self, lane: Lane, deed: int, key: int) -> None:
-        """Memory is read at the same point of every step, or its swings would hide its trend."""
-        if lane.events is not None:
-            lane.events.resolve()
-        if lane is not device_clock.lane:
+    def call_ended(self, thread: ThreadRecord, role: int, key: int) -> None:
+        """Do what is due after a model call, a backward or an update."""
+        if thread.device_clock is not None:
+            thread.device_clock.resolve()
+        if thread is not device_clock.trainer:
             return
-        if deed == self.deed and lane.now_us >= self._vitals_due_us:
-            self._vitals_due_us = usage.read_those_due(usage.TRAINER) // 1000
-        self.due_us = 0 if lane.events or listeners else self._vitals_due_us
+        # Memory is read at the same point of every step, or its swings would hide its trend.
+        if role == self.role and thread.last_mark_us >= self._usage_due_us:
+            self._usage_due_us = usage.read_those_due(usage.TRAINER) // 1000
+        if thread.device_clock or listeners:
+            self.due_us = 0
+        else:
+            self.due_us = self._usage_due_us
         for listener in listeners:
-            listener.call_ended(deed, key, trains=deed >= RAN_BACKWARD)
+            listener.call_ended(role, key, trains=role >= RAN_BACKWARD)
 
-    def saw_tensor(self, tensor: torch.Tensor | None) -> None:
-        """Only a tensor that is already on a device proves that the job has a context there."""
-        if tensor is None or tensor.is_cpu or tensor.is_meta or device_clock.lane is None:
+    def observe_tensor(self, tensor: torch.Tensor | None) -> None:
+        """Take this tensor's device for the job's. Only a tensor proves that it has a context."""
+        if tensor is None or tensor.is_cpu or tensor.is_meta or device_clock.trainer is None:
             return
-        device_clock.device, self.due_us = tensor.device, 0
-        device_clock.attach(device_clock.lane)
+        device_clock.device = tensor.device
+        self.due_us = 0
+        device_clock.attach(device_clock.trainer)
         _identity_guard.run(note_identity, tensor.device)
         _identity_guard.run(declare_backend, tensor.device)
         tensor_methods.install()
 
 
-def _is_alive(lane: Lane | None) -> bool:
-    return any(recorder.lanes.get(thread) is lane for thread in sys._current_frames())
+def _is_alive(thread: ThreadRecord | None) -> bool:
+    return any(recorder.lanes.get(ident) is thread for ident in sys._current_frames())
 
 
-training = Training()
+training = TrainingTracker()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=training.reset)

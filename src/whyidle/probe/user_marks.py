@@ -1,4 +1,4 @@
-"""What the job says of itself: whyidle.step(), whyidle.span() and a notebook's pauses."""
+"""Records the job's own marks: whyidle.step(), whyidle.span() and a notebook's pauses."""
 
 from __future__ import annotations
 
@@ -9,44 +9,46 @@ from typing import Any, SupportsInt
 from whyidle.journal import marks
 from whyidle.probe import exit_handlers
 from whyidle.probe.guard import Guard
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 
 _guard = Guard("whyidle.step() and whyidle.span()")
-_LARGEST_COUNT = 2**31 - 1
+_MAX_COUNT = 2**31 - 1
 
 
-def _lane() -> Lane | None:
+def _current_thread() -> ThreadRecord | None:
     exit_handlers.install()
-    return recorder.lane()
+    return recorder.current_thread()
 
 
 def _mark(subject: int, flags: int = 0, key: int = 0, size: int = 0) -> None:
-    lane = _lane()
-    if lane is not None:
-        lane.mark(subject, flags, key, size)
-        lane.resolve_events()
+    thread = _current_thread()
+    if thread is not None:
+        thread.mark(subject, flags, key, size)
+        thread.resolve_events()
 
 
-def _count(value: SupportsInt | None) -> int:
+def _as_count(value: SupportsInt | None) -> int:
     # Reading a device tensor would wait for the device.
     if value is None or not getattr(value, "is_cpu", True):
         return 0
-    return min(max(int(value), 0), _LARGEST_COUNT)
+    return min(max(int(value), 0), _MAX_COUNT)
 
 
 class _Block:
-    """An object of the job's may hold one of these. Its pickle gets what a bare job's would."""
+    """A context manager that pickles as it would without the probe, since a job may store one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return contextlib.nullcontext, ()
 
 
 class Step(_Block):
+    """Marks a step when it is created, and its end if it is used in a `with` statement."""
+
     def __init__(self, samples: SupportsInt | None, tokens: SupportsInt | None) -> None:
         _guard.run(self._record, samples, tokens)
 
     def _record(self, samples: SupportsInt | None, tokens: SupportsInt | None) -> None:
-        _mark(marks.STEP, 0, _count(tokens), _count(samples))
+        _mark(marks.STEP, 0, _as_count(tokens), _as_count(samples))
 
     def __enter__(self) -> None:
         pass
@@ -56,34 +58,42 @@ class Step(_Block):
 
 
 class Span(_Block):
+    """Marks the start and the end of a named block. One object may be entered many times."""
+
     def __init__(self, name: str) -> None:
         self._name = name
-        self._open: list[tuple[Lane, int, int, int] | None] = []
+        self._open: list[tuple[ThreadRecord, int, int, int] | None] = []  # What `_begin` returned.
 
     def __enter__(self) -> None:
         self._open.append(_guard.run(self._begin))
 
     def __exit__(self, *exception: object) -> None:
-        begun = self._open.pop() if self._open else None
+        if not self._open:
+            return
+        begun = self._open.pop()
         if begun is not None:
-            lane, outer, subject, key = begun
-            lane.activity = outer
+            thread, outer_activity, subject, key = begun
+            thread.activity = outer_activity
             _guard.run(_mark, subject, marks.END, key)
 
-    def _begin(self) -> tuple[Lane, int, int, int] | None:
-        lane = _lane()
-        if lane is None:
+    def _begin(self) -> tuple[ThreadRecord, int, int, int] | None:
+        thread = _current_thread()
+        if thread is None:
             return None
-        name, outer = str(self._name), lane.activity
-        subject, key = marks.SPAN_ACTIVITIES.get(name, marks.SPAN), recorder.key_of("span", name)
-        if subject == outer:
+        name = str(self._name)
+        outer_activity = thread.activity
+        subject = marks.SPAN_ACTIVITIES.get(name, marks.SPAN)
+        key = recorder.key_of("span", name)
+        if subject == outer_activity:
             return None
+        flags = marks.WEIGHTS
         torch = sys.modules.get("torch")
-        flags = marks.WEIGHTS | (marks.GRAD if torch and torch.is_grad_enabled() else 0)
+        if torch and torch.is_grad_enabled():
+            flags |= marks.GRAD
         if subject != marks.SPAN:
-            lane.activity = subject
-        lane.mark(subject, flags, key)
-        return lane, outer, subject, key
+            thread.activity = subject
+        thread.mark(subject, flags, key)
+        return thread, outer_activity, subject, key
 
 
 def _cell_ended(_result: object = None) -> None:
@@ -91,7 +101,10 @@ def _cell_ended(_result: object = None) -> None:
 
 
 def skip_pauses_between_cells() -> None:
+    """In IPython, mark the end of each cell, so that the wait for the next is not counted."""
     ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
+    if not ipython:
+        return
+    shell = ipython.get_ipython()
     if shell is not None and _cell_ended not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", _cell_ended)

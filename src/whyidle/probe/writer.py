@@ -1,4 +1,4 @@
-"""Gets what was recorded to disk, off the training thread."""
+"""Writes the recorded data to the process's journal, off the training thread."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ _sleep = time.sleep  # The job may mock it.
 
 
 def warn(message: str) -> None:
+    """Write a line to the process's stderr, bypassing sys.stderr. It never raises OSError."""
     with contextlib.suppress(OSError):
         os.write(2, f"whyidle: {printable(message)}\n".encode())
 
 
-def start_unseen_thread(work: Callable[[], None]) -> None:
-    """Not threading.Thread: jobs that list or join their threads must not meet this one."""
+def start_hidden_thread(work: Callable[[], None]) -> None:
+    """Start a thread that takes no signals, and that the job cannot list or join."""
 
     def run() -> None:
         if hasattr(signal, "pthread_sigmask"):
@@ -36,7 +37,7 @@ def start_unseen_thread(work: Callable[[], None]) -> None:
     _thread.start_new_thread(run, ())
 
 
-class Output:
+class BackgroundWriter:
     """Owns a process's journal. One thread collects and another writes, since a disk may stall."""
 
     def __init__(
@@ -48,25 +49,31 @@ class Output:
         self._after_each_period = after_each_period
         self._header = header
         self._collect = collect
-        self._writer: journal.Writer | None = None
+        self._journal: journal.Writer | None = None
         self._queue: SimpleQueue[tuple[bytes, _thread.LockType | None]] = SimpleQueue()
-        self._queued_bytes = self._written_bytes = 0  # Each has one thread that adds to it.
-        self._has_warned = self._has_no_file = self._is_stalled = self._has_threads = False
+        # Two counters, so that each has only one thread that adds to it.
+        self._queued_bytes = 0
+        self._written_bytes = 0
+        self._has_warned = False
+        self._has_no_file = False
+        self._is_stalled = False
+        self._has_threads = False
         self._lock = _thread.allocate_lock()
         self._started = _thread.allocate_lock()
 
-    def keep_flushing(self) -> None:
+    def start(self) -> None:
+        """Start the two threads, unless they are running."""
         if self._started.acquire(blocking=False):
-            start_unseen_thread(self._keep_writing)
+            start_hidden_thread(self._write_forever)
             self._has_threads = True
-            start_unseen_thread(self._keep_collecting)
+            start_hidden_thread(self._collect_forever)
 
-    def _keep_collecting(self) -> None:
+    def _collect_forever(self) -> None:
         while True:
-            self._hand_over(may_hold_back=True)
+            self._enqueue(may_hold_back=True)
             _sleep(FLUSH_PERIOD_S)
 
-    def _keep_writing(self) -> None:
+    def _write_forever(self) -> None:
         while True:
             data, written = self._queue.get()
             self._write(data)
@@ -78,46 +85,52 @@ class Output:
                 self._after_each_period()
 
     def flush(self) -> None:
-        """Waits until all is written, or the disk has stalled."""
+        """Wait until everything is written, or the disk has stalled."""
         if not self._has_threads:
             self._write(self._collect(False))
             return
         written = _thread.allocate_lock()
         written.acquire()
-        self._hand_over(may_hold_back=False, written=written)
+        self._enqueue(may_hold_back=False, written=written)
         if not self._is_stalled and not written.acquire(timeout=journal.STALLED_DISK_S):
             self._is_stalled = True
             self._warn("it does not answer")
 
-    def _hand_over(self, may_hold_back: bool, written: _thread.LockType | None = None) -> None:
-        # With a time limit, since a signal handler of the job's may come here from here.
+    def _enqueue(self, may_hold_back: bool, written: _thread.LockType | None = None) -> None:
+        """Queue the recorded data. The writing thread releases `written` when it is on disk."""
+        # With a timeout, since one of the job's signal handlers may re-enter this method.
         if self._lock.acquire(timeout=journal.STALLED_DISK_S):
             try:
                 data = self._collect(may_hold_back)
-                if self._queued_bytes - self._written_bytes < journal.MOST_HELD_BYTES:
+                if self._queued_bytes - self._written_bytes < journal.MAX_BUFFERED_BYTES:
                     self._queued_bytes += len(data)
                     self._queue.put((data, written))
             finally:
                 self._lock.release()
 
     def _write(self, data: bytes) -> None:
-        if self._has_no_file or not (data or (self._writer and self._writer.unwritten)):
+        has_leftovers = self._journal is not None and bool(self._journal.unwritten)
+        if self._has_no_file or not (data or has_leftovers):
             return
         if membership.run_has_ended():
             self._has_no_file = True
             return
         try:
-            self._writer = self._writer or self._open()
-            self._writer.append(data)
+            if self._journal is None:
+                self._journal = self._open()
+            self._journal.append(data)
         except OSError as error:
-            self._has_no_file = self._writer is None
+            self._has_no_file = self._journal is None
             self._warn(error.strerror)
 
     def _warn(self, why: str | None) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            how = " unrecorded" * self._has_no_file
-            warn(f"cannot write to {probe.run_folder} ({why}); the job goes on{how}")
+        if self._has_warned:
+            return
+        self._has_warned = True
+        outcome = "the job goes on"
+        if self._has_no_file:
+            outcome = "the job goes on unrecorded"
+        warn(f"cannot write to {probe.run_folder} ({why}); {outcome}")
 
     def _open(self) -> journal.Writer:
         # Containers repeat both host names and process ids.

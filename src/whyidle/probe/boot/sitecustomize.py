@@ -29,7 +29,7 @@ def _start_probe():  # type: () -> None
         probe.activate(os.environ[probe.FOLDER_VARIABLE])
 
 
-def _run_the_users_own():  # type: () -> None
+def _run_users_sitecustomize():  # type: () -> None
     ours = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
@@ -48,4 +48,4 @@ try:
         os.write(2, b"whyidle: a trial cannot guard the files of a Python older than 3.10\n")
         os._exit(1)
 finally:
-    _run_the_users_own()
+    _run_users_sitecustomize()

@@ -1,4 +1,4 @@
-"""The places where the probe attaches to PyTorch, one file each."""
+"""Attaches the probe to PyTorch. Each file hooks one part of it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import importlib
 from whyidle.probe import exit_handlers
 from whyidle.probe.guard import Guard
 
+# Each module, with what is no longer measured if it fails to install.
 _MEASURES = {
     "loader": "input wait",
     "fetch": "the inside of the loader",

@@ -1,4 +1,4 @@
-"""Autograd's anomaly detection: whether it is on during backward, and which line turned it on."""
+"""Notes the line that turns autograd's anomaly detection on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Calls of compiled functions, whose modules are traced away."""
+"""Times calls of compiled functions, inside which the module hook never runs."""
 
 from __future__ import annotations
 
@@ -17,48 +17,52 @@ from whyidle.probe.hooks.forward import ModelCall
 from whyidle.probe.hooks.wrap import follow, never_compile
 from whyidle.probe.import_hook import when_imported
 from whyidle.probe.objects import first_tensor
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 
 
 class CompiledCall(ModelCall):
+    """Times a compiled function as one model call."""
+
     name = "compiled code"
     activity = marks.COMPILED
     within = frozenset({marks.OTHER, marks.OPTIMIZER})
 
 
 _hook = CompiledCall()
-_hiding = Guard("copies and syncs around compiled code")
+_hiding_guard = Guard("copies and syncs around compiled code")
 
 
 def _on_enter(key: int) -> Callable[[], None]:
-    """Dynamo calls this before a compiled callable, and calls what it returns afterwards."""
-    lane = _hook.guard.run(recorder.lane)
-    if lane is None or lane.activity not in _hook.within:
+    """Begin a compiled call, and return the function that Dynamo calls when it ends."""
+    thread = _hook.guard.run(recorder.current_thread)
+    if thread is None or thread.activity not in _hook.within:
+        # `bool` does nothing, and has no Python frame for Dynamo to compile.
         return bool  # type: ignore[return-value]
-    outer = lane.activity
-    flags = _hook.guard.run(_begin, lane, key, sys._getframe(1))
+    outer_activity = thread.activity
+    flags = _hook.guard.run(_begin, thread, key, sys._getframe(1))
 
     def leave() -> None:
-        lane.activity = outer
+        thread.activity = outer_activity
         if flags is not None:
-            _hook.guard.run(_hook.finish, lane, (), None, flags | marks.END, key)
+            _hook.guard.run(_hook.finish, thread, (), None, flags | marks.END, key)
 
     never_compile(leave)
     return leave
 
 
-def _begin(lane: Lane, key: int, caller: Any) -> int | None:
+def _begin(thread: ThreadRecord, key: int, caller: Any) -> int | None:
     if torch.compiler.is_compiling() or torch._C._is_tracing():
         return None
     if caller.f_code.co_name == "<listcomp>":
         caller = caller.f_back
     # The hook is not given the call's arguments, which alone tell the batch size and device.
-    names = caller.f_locals
-    inputs = first_tensor((names.get("args"), names.get("kwargs")))
-    if (opening := _hook.call(lane, marks.WEIGHTS, key, inputs)) is None:
+    caller_locals = caller.f_locals
+    inputs = first_tensor((caller_locals.get("args"), caller_locals.get("kwargs")))
+    opening = _hook.describe_call(thread, marks.WEIGHTS, key, inputs)
+    if opening is None:
         return None
-    lane.activity = marks.COMPILED
-    lane.mark(marks.COMPILED, *opening)
+    thread.activity = marks.COMPILED
+    thread.mark(marks.COMPILED, *opening)
     return opening[0]
 
 
@@ -67,20 +71,23 @@ def _watch_calls(context: Any) -> None:
 
 
 def _hide_methods_from_dynamo() -> None:
-    """Dynamo knows tensor methods by identity. Export traces too, but calls no callback."""
+    """Remove the tensor method hooks while Dynamo traces, since it knows methods by identity.
+
+    This wraps the tracer itself, because torch.export traces too but runs no callback.
+    """
     tracer = sys.modules["torch._dynamo"].symbolic_convert.InstructionTranslator
     trace = tracer.run
 
     @functools.wraps(trace)
     def run(self: Any) -> Any:
-        were_installed = _hiding.run(tensor_methods.uninstall)
+        were_installed = _hiding_guard.run(tensor_methods.uninstall)
         try:
             return trace(self)
         finally:
             if were_installed:
-                _hiding.run(tensor_methods.install)
+                _hiding_guard.run(tensor_methods.install)
 
-    pickling.put(tracer, "run", run)
+    pickling.patch(tracer, "run", run)
 
 
 def _install_into_dynamo() -> None:
@@ -91,4 +98,4 @@ def _install_into_dynamo() -> None:
 
 def install() -> None:
     when_imported("torch._dynamo", lambda _: _hook.guard.run(_install_into_dynamo))
-    when_imported("torch._dynamo", lambda _: _hiding.run(_hide_methods_from_dynamo))
+    when_imported("torch._dynamo", lambda _: _hiding_guard.run(_hide_methods_from_dynamo))

@@ -1,4 +1,4 @@
-"""The end of a backward pass, where DDP waits for the other ranks' gradients.
+"""Marks the point at the end of a backward pass where DDP waits for the other ranks' gradients.
 
 DDP's all-reduces never pass through Python, and a comm hook would change the weights' bits. But
 the engine runs its final callbacks in order: one that is queued before DDP's marks where this
@@ -20,24 +20,28 @@ from whyidle.probe.hooks import collectives
 from whyidle.probe.hooks.collectives import guard
 from whyidle.probe.hooks.wrap import follow, never_compile
 from whyidle.probe.objects import Tags
-from whyidle.probe.recorder import Lane
+from whyidle.probe.recorder import ThreadRecord
 
 _reducers: Tags[tuple[int, list[Any]]] = Tags()  # The gradients' bytes, and the comm hooks.
-armed: dict[int, int] = {}  # The bytes of each reducer that the next backward pass will run.
-hooks: list[Any] = []
+expected_bytes: dict[
+    int, int
+] = {}  # The bytes of each reducer that the next backward pass will run.
+hooks: list[Any] = []  # The handles of the autograd hooks on the pass under way.
 
 
-def watch(lane: Lane, root: Any) -> None:
+def watch(thread: ThreadRecord, root: Any) -> None:
+    """Have the backward pass that starts from `root` mark the end of this rank's own work."""
     tracer = sys.modules.get("torch._dynamo.compiled_autograd")
     if not isinstance(root, torch.Tensor) or getattr(tracer, "compiled_autograd_enabled", False):
         return
     with torch._C.DisableTorchFunctionSubclass():
         node = root.grad_fn
-    key, size_kib = collectives.key_of(marks.DDP_GRADIENTS), collectives.kib(sum(armed.values()))
-    armed.clear()
+    key = collectives.key_of(marks.DDP_GRADIENTS)
+    size_kib = collectives.kib(sum(expected_bytes.values()))
+    expected_bytes.clear()
 
     def mark() -> None:
-        guard.run(lane.mark, marks.COLLECTIVE, 0, key, size_kib)
+        guard.run(thread.mark, marks.COLLECTIVE, 0, key, size_kib)
 
     def queue(_gradients: Any) -> None:
         guard.run(torch.autograd.Variable._execution_engine.queue_callback, mark)
@@ -53,7 +57,7 @@ def unwatch() -> None:
         hooks.pop().remove()
 
 
-def _note_its_size(ddp: Any) -> None:
+def _remember_gradient_bytes(ddp: Any) -> None:
     if hasattr(ddp, "reducer"):
         with torch._C.DisableTorchFunctionSubclass():
             weights = [p for p in torch.nn.Module.parameters(ddp) if p.requires_grad]
@@ -61,9 +65,11 @@ def _note_its_size(ddp: Any) -> None:
         _reducers.put(ddp.reducer, (size_bytes, getattr(ddp, "_comm_hooks", [])))
 
 
-def _arm(reducer: Any) -> None:
+def _expect_reducer(reducer: Any) -> None:
     size_bytes, comm_hooks = _reducers.get(reducer) or (0, [])
-    armed[id(reducer)] = 0 if comm_hooks else size_bytes  # A hook's own calls are counted.
+    if comm_hooks:
+        size_bytes = 0  # The hook's own collectives are counted instead.
+    expected_bytes[id(reducer)] = size_bytes
 
 
 def _time_the_jobs_comm_hooks() -> None:
@@ -74,11 +80,11 @@ def _time_the_jobs_comm_hooks() -> None:
     def register_comm_hook(reducer: Any, state: Any, hook: Callable[..., Any]) -> None:
         register(reducer, state, collectives.timed(hook, marks.DDP_HOOK))
 
-    pickling.put(dist, "_register_comm_hook", register_comm_hook)
+    pickling.patch(dist, "_register_comm_hook", register_comm_hook)
 
 
 @functools.cache
 def install() -> None:
     _time_the_jobs_comm_hooks()
-    follow(torch.nn.parallel.DistributedDataParallel, "__init__", guard, _note_its_size)
-    follow(torch._C._distributed_c10d.Reducer, "prepare_for_backward", guard, _arm)
+    follow(torch.nn.parallel.DistributedDataParallel, "__init__", guard, _remember_gradient_bytes)
+    follow(torch._C._distributed_c10d.Reducer, "prepare_for_backward", guard, _expect_reducer)

@@ -1,4 +1,7 @@
-"""What making a batch costs, in the trainer or a worker: running, blocked or waiting for a core."""
+"""Measures what making a batch costs, in the training process or in a loader worker.
+
+Reading and collating are each split into time on a core, time waiting for one, and the rest.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,19 @@ from torch.utils.data import _utils, get_worker_info
 from whyidle.probe import guard
 from whyidle.probe.hooks.wrap import is_tracing, never_compile
 from whyidle.probe.metadata import procfs, usage
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.stacks.sampler import sampler
 
 # Each watched worker leaves a file, and workers are alike, so a few stand for all.
 WATCHED_WORKERS = 4
 WATCHED_FIRST_PASSES = 16
-# Looking into a fetch takes six system calls. In the trainer, few of the quick ones are worth it.
-QUICK_US, MOST_SKIPPED, WATCHED_FIRST_BATCHES = 2000, 30, 32
-# A stall that comes again is looked into, if it costs each batch in between this much.
-STALL_US, NOTABLE_US = 10_000, 100
+# Measuring a fetch takes six system calls, so the training thread skips most of the quick ones.
+QUICK_US = 2000
+MAX_SKIPPED = 30
+WATCHED_FIRST_BATCHES = 32
+# After a stall, each fetch is measured for as long as a repeat would cost NOTABLE_US a batch.
+STALL_US = 10_000
+NOTABLE_US = 100
 
 _guard = guard.Guard("the inside of the loader")
 _under_way: dict[int, _Fetch] = {}  # By thread.
@@ -32,21 +38,27 @@ _SKIPS_WORKERS = "whyidle_skips_workers"
 
 
 def plan_pass(where: str | None) -> None:
+    """Decide whether the workers of a new pass, opened at this line, are watched.
+
+    Those of the first passes are, and later those of each pass whose number is a power of two.
+    """
     _pass_counts[where] += 1
     count = _pass_counts[where]
-    _inherited()[_SKIPS_WORKERS] = count > WATCHED_FIRST_PASSES and count.bit_count() > 1
+    _inherited_config()[_SKIPS_WORKERS] = count > WATCHED_FIRST_PASSES and count.bit_count() > 1
 
 
-def _inherited() -> dict[str, object]:
-    """What a child process is given, whether it is forked or spawned."""
+def _inherited_config() -> dict[str, object]:
+    """Return the dict that a child process inherits, whether it is forked or spawned."""
     return getattr(current_process(), "_config", {})
 
 
-def expect_more_stalls(lane: Lane, stall_us: int) -> None:
-    lane.quick_fetches, lane.careful_fetches = 0, max(lane.careful_fetches, stall_us // NOTABLE_US)
+def expect_more_stalls(thread: ThreadRecord, stall_us: int) -> None:
+    thread.fetches_to_skip = 0
+    thread.fetches_to_measure = max(thread.fetches_to_measure, stall_us // NOTABLE_US)
 
 
-def _reading() -> tuple[int, int, int]:
+def _read_clocks_us() -> tuple[int, int, int]:
+    """Return the wall time, and the calling thread's CPU time and run-queue time."""
     return recorder.clock_ns() // 1000, *procfs.thread_usage_us()
 
 
@@ -67,53 +79,67 @@ class _Collate:
     def _note_the_time(self) -> None:
         fetch = _under_way.get(get_ident())
         if fetch is not None and fetch.collate is self:
-            fetch.collating = _reading()
+            fetch.collating = _read_clocks_us()
 
 
 class _Fetch:
-    def __init__(self, lane: Lane, fetcher: Any) -> None:
+    """The clocks of one fetch: at its start, where collating begins, and at its end."""
+
+    def __init__(self, thread: ThreadRecord, fetcher: Any) -> None:
         collate = getattr(fetcher.collate_fn, "__self__", None)
         if not isinstance(collate, _Collate):
             collate = _Collate(fetcher.collate_fn)
             fetcher.collate_fn = collate.whyidle_collate
-        self._lane, self.collate, self._index = lane, collate, collate.batches
+        self._thread = thread
+        self.collate = collate
+        self._index = collate.batches
         self.collating: tuple[int, int, int] | None = None
-        self._began = _reading()
-        _under_way[get_ident()], lane.is_fetching = self, True
+        self._began = _read_clocks_us()
+        _under_way[get_ident()] = self
+        thread.is_fetching = True
 
     def leave(self) -> None:
         _under_way.pop(get_ident(), None)
-        self._lane.is_fetching = False
+        self._thread.is_fetching = False
 
     def record(self) -> None:
-        began, collating, ended = self._began, self.collating, _reading()
+        began = self._began
+        collating = self.collating
+        ended = _read_clocks_us()
         if collating is None:
             return  # The data ran out, or a sample failed.
-        self._lane.fetches += (
+        self._thread.fetches += (
             began[0],
-            self._lane.count - 1,
+            self._thread.mark_count - 1,
             self._index,
             *map(int.__sub__, collating, began),
             *map(int.__sub__, ended, collating),
         )
-        lane, is_quick = self._lane, ended[0] - began[0] < QUICK_US
+        thread = self._thread
+        is_quick = ended[0] - began[0] < QUICK_US
         if recorder.is_worker:
             usage.read_those_due(usage.WORKER)
-        elif lane.careful_fetches:
-            lane.careful_fetches -= 1
-        elif is_quick and lane is sampler.trainer and self._index >= WATCHED_FIRST_BATCHES:
-            lane.quick_fetches = ended[0] % (MOST_SKIPPED + 1)  # Out of step with any loop.
+        elif thread.fetches_to_measure:
+            thread.fetches_to_measure -= 1
+        elif is_quick and thread is sampler.trainer and self._index >= WATCHED_FIRST_BATCHES:
+            # The clock serves as a random number, so that no period of the job's is missed.
+            thread.fetches_to_skip = ended[0] % (MAX_SKIPPED + 1)
 
 
 def _begin(fetcher: Any) -> _Fetch | None:
     worker = get_worker_info()
-    if worker is not None and (worker.id >= WATCHED_WORKERS or _inherited().get(_SKIPS_WORKERS)):
+    if worker is not None and (
+        worker.id >= WATCHED_WORKERS or _inherited_config().get(_SKIPS_WORKERS)
+    ):
         return None
-    lane = recorder.lane() if worker is None else recorder.worker_lane()
-    if lane is None or lane.is_fetching:  # A data set may read from a loader of its own.
+    if worker is None:
+        thread = recorder.current_thread()
+    else:
+        thread = recorder.current_worker_thread()
+    if thread is None or thread.is_fetching:  # A data set may read from a loader of its own.
         return None
     sampler.start()
-    return _Fetch(lane, fetcher)
+    return _Fetch(thread, fetcher)
 
 
 def _measured(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,14 +147,16 @@ def _measured(original: Callable[..., Any]) -> Callable[..., Any]:
     def whyidle_fetch(fetcher: Any, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return original(fetcher, *args, **kwargs)
-        lane = recorder.lanes.get(get_ident())
-        if lane is not None and lane.quick_fetches:
-            lane.quick_fetches -= 1
+        thread = recorder.lanes.get(get_ident())
+        if thread is not None and thread.fetches_to_skip:
+            thread.fetches_to_skip -= 1
             return original(fetcher, *args, **kwargs)
         # Inside a compiled function, Dynamo would compile the fetch, and see our collate_fn.
         compiler = guard.set_eval_frame(None)
         guard.set_eval_frame(compiler)
-        fetch = _guard.run(_begin, fetcher) if compiler is None else None
+        fetch = None
+        if compiler is None:
+            fetch = _guard.run(_begin, fetcher)
         if fetch is None:
             return original(fetcher, *args, **kwargs)
         try:
@@ -144,6 +172,6 @@ def _measured(original: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     never_compile(_Collate.whyidle_collate)
     never_compile(_Fetch.leave)
-    kinds: Any = _utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher
-    for kind in kinds:
-        kind.fetch = _measured(kind.fetch)
+    fetcher_classes: Any = _utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher
+    for fetcher_class in fetcher_classes:
+        fetcher_class.fetch = _measured(fetcher_class.fetch)

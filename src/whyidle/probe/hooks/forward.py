@@ -1,4 +1,4 @@
-"""Outermost module calls."""
+"""Times the outermost calls of modules."""
 
 from __future__ import annotations
 
@@ -17,74 +17,101 @@ from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, is_tracing, never_compi
 from whyidle.probe.metadata.settings import guard as settings_guard
 from whyidle.probe.metadata.settings import settings
 from whyidle.probe.objects import Tags, first_tensor
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.step_count import listeners
 from whyidle.probe.trainer import CALLED_MODULE, RAN_MODEL, training
 
 _CALLER_DEPTH = 3  # From describe: the timed wrapper, whyidle_call, its caller.
-_LARGEST_COUNT = 2**31 - 1
-_Tensor, _has_grad = torch.Tensor, torch.is_grad_enabled
+_MAX_COUNT = 2**31 - 1
+
+# Bound once, to save attribute lookups in every call.
+_Tensor = torch.Tensor
+_is_grad_enabled = torch.is_grad_enabled
 graph_nodes = torch._C._autograd._get_sequence_nr
-_backward_pass, _is_jit_tracing = torch._C._current_graph_task_id, torch._C._is_tracing
+_backward_pass_id = torch._C._current_graph_task_id
+_is_jit_tracing = torch._C._is_tracing
+
 _modules: Tags[tuple[int, int]] = Tags()  # Key and flags.
 
 
-def opening_flags(lane: Lane, deed: int, tensor: torch.Tensor | None) -> int:
-    """Model calls and backward reveal the trainer and its device."""
-    if deed > training.deed or lane is not device_clock.lane:
-        training.saw(lane, deed)
+def opening_flags(thread: ThreadRecord, role: int, tensor: torch.Tensor | None) -> int:
+    """Return the flags that a model call and a backward share at their start.
+
+    These calls are also what reveals the training thread and its device.
+    """
+    if role > training.role or thread is not device_clock.trainer:
+        training.observe_role(thread, role)
     if device_clock.device is None and tensor is not None and not tensor.is_cpu:
-        training.saw_tensor(tensor)
-    return marks.GRAPH_GREW if graph_nodes() != lane.graph_nodes else 0
+        training.observe_tensor(tensor)
+    if graph_nodes() != thread.graph_nodes:
+        return marks.GRAPH_GREW
+    return 0
 
 
 class ModelCall(Hook):
-    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
+    """The base of the hooks on whatever runs a model: a module, compiled code or a CUDA graph."""
+
+    def finish(self, thread: ThreadRecord, args: Args, result: Any, flags: int, key: int) -> None:
         is_on_the_host = result is None or (type(result) is _Tensor and result.is_cpu)
         if device_clock.device is None and not is_on_the_host:
-            training.saw_tensor(first_tensor(result))
-        lane.mark(self.activity, flags, key, lane.input_elements)
-        lane.input_elements, lane.graph_nodes = 0, graph_nodes()
-        if lane.now_us >= training.due_us:
-            training.finished(lane, RAN_MODEL, key)
+            training.observe_tensor(first_tensor(result))
+        thread.mark(self.activity, flags, key, thread.input_elements)
+        thread.input_elements = 0
+        thread.graph_nodes = graph_nodes()
+        if thread.last_mark_us >= training.due_us:
+            training.call_ended(thread, RAN_MODEL, key)
 
-    def call(
-        self, lane: Lane, flags: int, key: int, tensor: torch.Tensor | None
+    def describe_call(
+        self, thread: ThreadRecord, flags: int, key: int, tensor: torch.Tensor | None
     ) -> tuple[int, int, int] | None:
+        """Return what `describe` does, for a call whose first input is `tensor`."""
         # Activation checkpointing calls modules again, on the autograd engine's threads.
-        if captures or _backward_pass() != -1:
+        if captures or _backward_pass_id() != -1:
             return None
-        flags |= opening_flags(lane, RAN_MODEL if flags & WEIGHTS else CALLED_MODULE, tensor)
-        learning = _has_grad()
-        if lane.events is not None and flags & WEIGHTS:
+        if flags & WEIGHTS:
+            flags |= opening_flags(thread, RAN_MODEL, tensor)
+        else:
+            flags |= opening_flags(thread, CALLED_MODULE, tensor)
+        has_grad = _is_grad_enabled()
+        if thread.device_clock is not None and flags & WEIGHTS:
             device_clock.follow_stream()
-        is_due = device_clock.device is not None or recorder.clock_ns() >= settings.due_ns[learning]
-        if is_due and flags & WEIGHTS and lane is device_clock.lane:
-            settings_guard.run(settings.look, tensor, learning)
-            forward_events.arm(lane)
+        is_due = device_clock.device is not None or recorder.clock_ns() >= settings.due_ns[has_grad]
+        if is_due and flags & WEIGHTS and thread is device_clock.trainer:
+            settings_guard.run(settings.note_call, tensor, has_grad)
+            forward_events.schedule(thread)
         rows = 0
         if tensor is not None:
             try:
                 shape = tensor.shape
             except RuntimeError:  # It is nested.
                 shape = torch.Size([tensor.size(0)])
-            rows, elements = shape[0], shape.numel()
-            lane.input_elements = elements if elements < _LARGEST_COUNT else _LARGEST_COUNT
-        return flags | marks.GRAD if learning else flags, key, rows
+            rows = shape[0]
+            elements = shape.numel()
+            if elements > _MAX_COUNT:  # Cheaper than a call of min().
+                elements = _MAX_COUNT
+            thread.input_elements = elements
+        if has_grad:
+            flags |= marks.GRAD
+        return flags, key, rows
 
 
 class Forward(ModelCall):
+    """Times a module's call."""
+
     name = "forward"
     activity = marks.FORWARD
     within = frozenset({marks.OTHER, marks.OPTIMIZER, marks.COMPILED})
 
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+    def describe(
+        self, thread: ThreadRecord, args: Args, kwargs: Kwargs
+    ) -> tuple[int, int, int] | None:
         if _is_jit_tracing():  # Even a look at the weights' sizes would enter the trace.
             return None
         module = args[0]
-        if (known := _modules.get(module)) is None:
+        known = _modules.get(module)
+        if known is None:
             if not isinstance(module, torch.nn.Module) or "_modules" not in vars(module):
-                return None  # torch will have something to say about this call; let it.
+                return None  # The call is invalid. Let torch raise its own error.
             known = _modules.put(module, _identify(module))
         key, flags = known
         if not getattr(module, "training", False):  # A frozen ScriptModule has no mode.
@@ -94,13 +121,16 @@ class Forward(ModelCall):
                 flags |= marks.IN_FORWARD
         except ValueError:  # Native code called it.
             pass
-        tensor = args[1] if len(args) > 1 else None
+        tensor = None
+        if len(args) > 1:
+            tensor = args[1]
         if type(tensor) is not _Tensor or not tensor.ndim:
             tensor = first_tensor((args[1:], kwargs))
-        return self.call(lane, flags, key, tensor)
+        return self.describe_call(thread, flags, key, tensor)
 
 
 def _identify(module: torch.nn.Module) -> tuple[int, int]:
+    """Return the key and the flags of a module that is called for the first time."""
     if not _has_weights(module):
         # Losses and activations are often made anew for each call.
         return recorder.key_of("module", type(module).__name__), 0
@@ -119,29 +149,33 @@ def _has_weights(module: torch.nn.Module) -> bool:
     )
 
 
-def _only_passes_the_call_on(call: Any) -> bool:
+def _only_dispatches(call: Any) -> bool:
+    """Return whether Module.__call__ does nothing but choose between its two implementations."""
     names = getattr(getattr(call, "__code__", None), "co_names", ())
     return names == ("_compiled_call_impl", "_call_impl")
 
 
 def install() -> None:
     module: Any = torch.nn.Module
-    original, hook, lanes = module.__call__, Forward(), recorder.lanes
-    outermost, can_stand_in = timed(original, hook), _only_passes_the_call_on(original)
+    original = module.__call__
+    hook = Forward()
+    threads = recorder.lanes
+    outermost = timed(original, hook)
+    can_skip_original = _only_dispatches(original)
 
     @functools.wraps(original)
     def whyidle_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return original(self, *args, **kwargs)
-        lane = lanes.get(get_ident())
-        if lane is None or lane.activity in hook.within:
+        thread = threads.get(get_ident())
+        if thread is None or thread.activity in hook.within:
             return outermost(self, *args, **kwargs)
-        if lane.tick_due_ns and lane.tick_due_ns < recorder.clock_ns():
-            hook.guard.run(forward_events.tick, lane)
-        # A model may have thousands of parts. In the original's place, this adds no call to each.
-        if can_stand_in and self._compiled_call_impl is None:
+        if thread.extra_event_due_ns and thread.extra_event_due_ns < recorder.clock_ns():
+            hook.guard.run(forward_events.record_if_starved, thread)
+        # A model may have thousands of submodules. Skipping the original adds no call to each.
+        if can_skip_original and self._compiled_call_impl is None:
             return self._call_impl(*args, **kwargs)
         return original(self, *args, **kwargs)
 
     never_compile(whyidle_call)
-    pickling.put(module, "__call__", whyidle_call)
+    pickling.patch(module, "__call__", whyidle_call)

@@ -1,4 +1,4 @@
-"""Hugging Face's generate(), its tokenizers, and the loading of its models."""
+"""Times Hugging Face's generate(), its tokenizers, and the loading of its models."""
 
 from __future__ import annotations
 
@@ -22,27 +22,35 @@ _guard = Guard("generate()")
 Ending = Callable[[Any], None]  # Is given the call's result.
 
 
-class _Thread(threading.local):
-    depth = 0  # An assistant model generates within its master's call.
+class _GenerationState(threading.local):
+    """Where the calling thread is in generating or tokenizing."""
+
+    depth = 0  # An assistant model generates within the main model's call.
     is_tokenizing = False
-    first_length = last_length = 0  # Of the sequences, when a token had been chosen.
+    # The length of the sequences after the first token was chosen, and after the latest.
+    first_length = 0
+    last_length = 0
 
 
-_thread = _Thread()
+_state = _GenerationState()
 _has_generated = False  # Until then, tokenizing is the preparation of a data set.
 
 
 def _mark(moment: int, size: int = 0) -> None:
-    if (lane := recorder.lane()) is not None:
-        lane.mark(marks.TICK, 0, moment, size)
+    thread = recorder.current_thread()
+    if thread is not None:
+        thread.mark(marks.TICK, 0, moment, size)
 
 
-def _around(owner: Any, name: str, begin: Callable[[Args, Kwargs], Ending | None]) -> None:
+def _wrap(owner: Any, name: str, begin: Callable[[Args, Kwargs], Ending | None]) -> None:
+    """Call `begin` before each call of a function, and whatever `begin` returns after it."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
     def whyidle_watched(*args: Any, **kwargs: Any) -> Any:
-        end = None if is_tracing() else _guard.run(begin, args, kwargs)
+        end = None
+        if not is_tracing():
+            end = _guard.run(begin, args, kwargs)
         result = RAISED
         try:
             result = original(*args, **kwargs)
@@ -55,88 +63,95 @@ def _around(owner: Any, name: str, begin: Callable[[Args, Kwargs], Ending | None
     setattr(owner, name, whyidle_watched)
 
 
-def _generating(args: Args, kwargs: Kwargs) -> Ending:
+def _begin_generate(args: Args, kwargs: Kwargs) -> Ending:
     global _has_generated
     _has_generated = True
-    _thread.depth += 1
-    if _thread.depth == 1:
-        _thread.first_length = 0
+    _state.depth += 1
+    if _state.depth == 1:
+        _state.first_length = 0
         _mark(marks.GENERATING, line_key())
         given = (*args[1:2], kwargs.get("inputs"), kwargs.get("input_ids"))
-        prompt = next((its for its in given if isinstance(its, torch.Tensor)), None)
+        prompt = next((value for value in given if isinstance(value, torch.Tensor)), None)
         if prompt is not None and prompt.ndim == 2 and not prompt.is_floating_point():
             _mark(marks.PROMPT, prompt.shape[1])
-    return _generated
+    return _end_generate
 
 
-def _generated(result: Any) -> None:
-    _thread.depth -= 1
+def _end_generate(result: Any) -> None:
+    _state.depth -= 1
     sequences = getattr(result, "sequences", result)
-    if _thread.depth == 0 and _thread.first_length and isinstance(sequences, torch.Tensor):
+    if _state.depth == 0 and _state.first_length and isinstance(sequences, torch.Tensor):
         _mark(marks.SEQUENCES, sequences.shape[0])
-        _mark(marks.GENERATED, _thread.last_length - _thread.first_length + 1)
-        if (lane := recorder.lane()) is not None:
-            lane.resolve_events()
+        _mark(marks.GENERATED, _state.last_length - _state.first_length + 1)
+        thread = recorder.current_thread()
+        if thread is not None:
+            thread.resolve_events()
 
 
-def _choosing(args: Args, kwargs: Kwargs) -> None:
-    """Every way of decoding asks its stopping criteria once it has chosen a token."""
-    if _thread.depth == 1:
-        _thread.last_length = (args[1] if len(args) > 1 else kwargs["input_ids"]).shape[-1]
-        if not _thread.first_length:
-            _thread.first_length = _thread.last_length
+def _after_token(args: Args, kwargs: Kwargs) -> None:
+    """Track the length. Every decoding method calls its stopping criteria after each token."""
+    if _state.depth == 1:
+        if len(args) > 1:
+            input_ids = args[1]
+        else:
+            input_ids = kwargs["input_ids"]
+        _state.last_length = input_ids.shape[-1]
+        if not _state.first_length:
+            _state.first_length = _state.last_length
             _mark(marks.FIRST_TOKEN)
 
 
-def _tokenizing(moment: int, args: Args, kwargs: Kwargs) -> Ending | None:
-    if not _has_generated or _thread.depth or _thread.is_tokenizing:
+def _begin_tokenize(moment: int, args: Args, kwargs: Kwargs) -> Ending | None:
+    if not _has_generated or _state.depth or _state.is_tokenizing:
         return None
-    lane = recorder.lane()
-    if lane is None or lane.activity != marks.OTHER:
+    thread = recorder.current_thread()
+    if thread is None or thread.activity != marks.OTHER:
         return None
-    _thread.is_tokenizing = True
+    _state.is_tokenizing = True
     _mark(moment, line_key())
-    return _tokenized
+    return _end_tokenize
 
 
-def _tokenized(result: Any) -> None:
-    _thread.is_tokenizing = False
+def _end_tokenize(result: Any) -> None:
+    _state.is_tokenizing = False
     _mark(marks.TOKENIZED)
 
 
-def _setting_up(what: str, args: Args, kwargs: Kwargs) -> Ending:
+def _begin_setup(what: str, args: Args, kwargs: Kwargs) -> Ending:
     began_us = recorder.clock_ns() // 1000
     return lambda _: recorder.note(
         "setup", what=what, began_us=began_us, ended_us=recorder.clock_ns() // 1000
     )
 
 
-def _in_generation(module: Any) -> None:
-    _around(module.GenerationMixin, "generate", _generating)
-    _around(module.StoppingCriteriaList, "__call__", _choosing)
+def _hook_generation(module: Any) -> None:
+    _wrap(module.GenerationMixin, "generate", _begin_generate)
+    _wrap(module.StoppingCriteriaList, "__call__", _after_token)
 
 
-def _in_tokenizers(module: Any) -> None:
+def _hook_tokenizers(module: Any) -> None:
     for moment, names in (
         (marks.ENCODING, ("__call__", "encode", "apply_chat_template")),
         (marks.DECODING, ("decode", "batch_decode")),
     ):
         for name in names:
-            _around(module.PreTrainedTokenizerBase, name, functools.partial(_tokenizing, moment))
+            _wrap(module.PreTrainedTokenizerBase, name, functools.partial(_begin_tokenize, moment))
 
 
-def _in_models(module: Any) -> None:
+def _hook_models(module: Any) -> None:
     model = module.PreTrainedModel
+    # Wrap the function inside the classmethod, so that subclasses still bind their own class.
     model.from_pretrained = vars(model)["from_pretrained"].__func__
     try:
-        _around(model, "from_pretrained", functools.partial(_setting_up, "load"))
+        _wrap(model, "from_pretrained", functools.partial(_begin_setup, "load"))
     finally:
         model.from_pretrained = classmethod(model.from_pretrained)
 
 
-def _in_downloads(module: Any) -> None:
-    for name in filter(functools.partial(hasattr, module), ("http_get", "xet_get")):
-        _around(module, name, functools.partial(_setting_up, "download"))
+def _hook_downloads(module: Any) -> None:
+    for name in ("http_get", "xet_get"):
+        if hasattr(module, name):
+            _wrap(module, name, functools.partial(_begin_setup, "download"))
 
 
 def _attach(name: str, attach: Callable[[Any], None], _import_s: object) -> None:
@@ -145,9 +160,9 @@ def _attach(name: str, attach: Callable[[Any], None], _import_s: object) -> None
 
 def install() -> None:
     for name, attach in (
-        ("transformers.generation.utils", _in_generation),
-        ("transformers.tokenization_utils_base", _in_tokenizers),
-        ("transformers.modeling_utils", _in_models),
-        ("huggingface_hub.file_download", _in_downloads),
+        ("transformers.generation.utils", _hook_generation),
+        ("transformers.tokenization_utils_base", _hook_tokenizers),
+        ("transformers.modeling_utils", _hook_models),
+        ("huggingface_hub.file_download", _hook_downloads),
     ):
         when_imported(name, functools.partial(_attach, name, attach))

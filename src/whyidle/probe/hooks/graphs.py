@@ -1,4 +1,4 @@
-"""CUDA graphs: keep out of a capture, and time a replay as the work that it holds."""
+"""Hooks CUDA graphs: keeps the probe out of a capture, and times a replay as a model call."""
 
 from __future__ import annotations
 
@@ -12,25 +12,32 @@ from whyidle.probe.device_clock import captures
 from whyidle.probe.hooks.forward import ModelCall
 from whyidle.probe.hooks.optimizer import captured_updates
 from whyidle.probe.hooks.wrap import RAISED, Args, Kwargs, never_compile, timed
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 
 
 class Replay(ModelCall):
+    """Times a graph's replay, and marks the weight updates that were captured in it."""
+
     name = "CUDA graphs"
     activity = marks.COMPILED
     within = frozenset({marks.OTHER})
 
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
-        return self.call(lane, marks.WEIGHTS, recorder.key_of("module", "CUDAGraph"), None)
+    def describe(
+        self, thread: ThreadRecord, args: Args, kwargs: Kwargs
+    ) -> tuple[int, int, int] | None:
+        return self.describe_call(
+            thread, marks.WEIGHTS, recorder.key_of("module", "CUDAGraph"), None
+        )
 
-    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
-        super().finish(lane, args, result, flags, key)
+    def finish(self, thread: ThreadRecord, args: Args, result: Any, flags: int, key: int) -> None:
+        super().finish(thread, args, result, flags, key)
         if result is not RAISED:
-            for optimizer in captured_updates.get(args[0]) or ():
-                lane.mark(marks.OPTIMIZER, marks.END, optimizer)
+            for optimizer_key in captured_updates.get(args[0]) or ():
+                thread.mark(marks.OPTIMIZER, marks.END, optimizer_key)
 
 
 def watch(graph: Any) -> None:
+    """Hook the capture and the replay of a graph class."""
     begin = graph.capture_begin
 
     @functools.wraps(begin)
@@ -43,13 +50,14 @@ def watch(graph: Any) -> None:
             raise
 
     never_compile(capture_begin)
-    graph.capture_begin, graph.replay = capture_begin, timed(graph.replay, Replay())
-    graph.capture_end = _ending(graph.capture_end)
+    graph.capture_begin = capture_begin
+    graph.replay = timed(graph.replay, Replay())
+    graph.capture_end = _wrap_capture_end(graph.capture_end)
     if hasattr(graph, "capture_end_pre"):  # Newer releases end a failed capture with it alone.
-        graph.capture_end_pre = _ending(graph.capture_end_pre)
+        graph.capture_end_pre = _wrap_capture_end(graph.capture_end_pre)
 
 
-def _ending(end: Any) -> Any:
+def _wrap_capture_end(end: Any) -> Any:
     @functools.wraps(end)
     def capture_end(self: Any, *args: Any, **kwargs: Any) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Time spent asking a DataLoader for data."""
+"""Times the waits for a DataLoader, and notes how each loader is set up."""
 
 from __future__ import annotations
 
@@ -14,28 +14,37 @@ from whyidle.probe.hooks import fetch, prefetch_thread
 from whyidle.probe.hooks.wrap import RAISED, Args, Hook, Kwargs, follow, timed
 from whyidle.probe.metadata import conditions
 from whyidle.probe.objects import Tags, first_tensor
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.stacks import frames
 
-MOST_DATASETS = 64
+MAX_DATASETS = 64
 # Lightning wraps a DataLoader's __init__, as the probe does.
 _WRAPPERS = ("whyidle", "lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
 
 
 class _Pass:
+    """One iteration over a loader, from iter() until it ends."""
+
     def __init__(self, key: int, batch_size: object) -> None:
         self.key = key
-        self._batch_size = batch_size if isinstance(batch_size, int) else None
+        self._batch_size: int | None = None
+        if isinstance(batch_size, int):
+            self._batch_size = batch_size
         self._packed: bool | None = None
 
     def samples_in(self, batch: Any) -> int:
-        first = batch[0] if type(batch) is list and batch else batch
+        """Return the number of samples in a batch, or 0 if it cannot be told."""
+        first = batch
+        if type(batch) is list and batch:
+            first = batch[0]
         if type(first) is Tensor and self._packed is not None and not first.is_nested:
             shape = first.shape
             if shape and shape[0] == self._batch_size:  # As nearly always.
                 return shape[0]
         tensor = first_tensor(batch)
-        leading = 0 if tensor is None else int(tensor.size(0))
+        leading = 0
+        if tensor is not None:
+            leading = int(tensor.size(0))
         if self._batch_size is None:
             return leading
         if self._packed is None:
@@ -51,24 +60,29 @@ class _Pass:
         return min(leading, self._batch_size)
 
 
-_passes: Tags[_Pass] = Tags()
-built_at: Tags[str | None] = Tags()
+_passes: Tags[_Pass] = Tags()  # By iterator.
+built_at: Tags[str | None] = Tags()  # By loader: the user's line that built it.
 _file_systems: Tags[str | None] = Tags()
 _lines_by_dataset: dict[int, str | None] = {}  # By id: a list takes no weak reference.
 
 
 class _Input(Hook):
+    """The base of the two hooks that time input."""
+
     name = "input wait"
     activity = marks.INPUT
     within = frozenset({marks.OTHER, marks.FORWARD, marks.OPTIMIZER, marks.COMPILED})
 
 
 class Opening(_Input):
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int]:
-        loader, key = args[0], recorder.new_key()
+    """Times iter(loader), and notes the loader's settings and its workers."""
+
+    def describe(self, thread: ThreadRecord, args: Args, kwargs: Kwargs) -> tuple[int, int, int]:
+        loader = args[0]
+        key = recorder.new_key()
         where = frames.user_line(frames.callers())
         fetch.plan_pass(where)
-        lane.quick_fetches = 0
+        thread.fetches_to_skip = 0
         recorder.note(
             "loader",
             key=key,
@@ -83,51 +97,71 @@ class Opening(_Input):
         )
         return marks.OPENING, key, 0
 
-    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
+    def finish(self, thread: ThreadRecord, args: Args, result: Any, flags: int, key: int) -> None:
         if isinstance(result, dataloader._BaseDataLoaderIter):
             loader = args[0]
             _passes.put(result, _Pass(key, getattr(loader.batch_sampler, "batch_size", None)))
-            if workers := getattr(result, "_workers", None):
+            workers = getattr(result, "_workers", None)
+            if workers:
                 pids = [worker.pid for worker in workers[: fetch.WATCHED_WORKERS]]
                 recorder.note("workers", key=key, pids=pids)
-        lane.mark(self.activity, flags, key)
+        thread.mark(self.activity, flags, key)
 
 
 class Fetch(_Input):
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int]:
-        if lane is not device_clock.lane:
-            prefetch_thread.saw_fetch_off_the_trainer(lane)
-        # It may have been opened before the hooks were in, or by a subclass.
-        its_pass = _passes.get(args[0]) or _passes.put(args[0], _Pass(recorder.new_key(), None))
-        return 0, its_pass.key, 0
+    """Times next() on a loader's iterator, and counts the batch's samples."""
 
-    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
-        its_pass, began_us = _passes.get(args[0]), lane.now_us
-        samples = its_pass.samples_in(result) if its_pass and result is not RAISED else 0
-        lane.mark(marks.INPUT, flags, key, samples)
-        if lane.now_us - began_us > fetch.STALL_US:
-            fetch.expect_more_stalls(lane, lane.now_us - began_us)
+    def describe(self, thread: ThreadRecord, args: Args, kwargs: Kwargs) -> tuple[int, int, int]:
+        if thread is not device_clock.trainer:
+            prefetch_thread.observe_background_fetch(thread)
+        loader_pass = _passes.get(args[0])
+        if loader_pass is None:  # It was opened before the hooks were in, or by a subclass.
+            loader_pass = _passes.put(args[0], _Pass(recorder.new_key(), None))
+        return 0, loader_pass.key, 0
+
+    def finish(self, thread: ThreadRecord, args: Args, result: Any, flags: int, key: int) -> None:
+        loader_pass = _passes.get(args[0])
+        began_us = thread.last_mark_us
+        samples = 0
+        if loader_pass and result is not RAISED:
+            samples = loader_pass.samples_in(result)
+        thread.mark(marks.INPUT, flags, key, samples)
+        if thread.last_mark_us - began_us > fetch.STALL_US:
+            fetch.expect_more_stalls(thread, thread.last_mark_us - began_us)
 
 
-def _note_its_line(loader: Any) -> None:
-    """Accelerate and Lightning build the user's loader anew, and a fix belongs at the first."""
+def _remember_line(loader: Any) -> None:
+    """Remember the line that built a loader.
+
+    Accelerate and Lightning rebuild the user's loader, and a fix belongs where it was first built.
+    """
     line = frames.user_line(frames.callers())
-    modules = (frames.library_of(frame.f_code.co_filename) for frame, _ in frames.callers())
-    if next((name for name in modules if not (name or "").startswith(_WRAPPERS)), None) is None:
+    if _is_built_by_the_user():
         _lines_by_dataset[id(loader.dataset)] = line
-        if len(_lines_by_dataset) > MOST_DATASETS:
+        if len(_lines_by_dataset) > MAX_DATASETS:
             del _lines_by_dataset[next(iter(_lines_by_dataset))]
     built_at.put(loader, _lines_by_dataset.get(id(loader.dataset), line))
 
 
-def _note_its_storage(loader: Any) -> None:
+def _is_built_by_the_user() -> bool:
+    """Return whether the user's code called DataLoader(), with only wrappers in between."""
+    for frame, _ in frames.callers():
+        library = frames.library_of(frame.f_code.co_filename)
+        if library is None:
+            return True
+        if not library.startswith(_WRAPPERS):
+            return False
+    return True
+
+
+def _remember_file_system(loader: Any) -> None:
     _file_systems.put(loader, conditions.file_system_of(loader.dataset))
 
 
 def install() -> None:
     loader: Any = dataloader.DataLoader
     iterator: Any = dataloader._BaseDataLoaderIter
-    follow(loader, "__init__", Guard("the line that builds the loader"), _note_its_line)
-    follow(loader, "__init__", Guard("the data's file system"), _note_its_storage)
+    follow(loader, "__init__", Guard("the line that builds the loader"), _remember_line)
+    follow(loader, "__init__", Guard("the data's file system"), _remember_file_system)
     loader.__iter__ = timed(loader.__iter__, Opening())
     iterator.__next__ = timed(iterator.__next__, Fetch())

@@ -1,4 +1,4 @@
-"""Weight updates, those that GradScaler skips, and gradient clipping."""
+"""Times weight updates, the updates that GradScaler skips, and gradient clipping."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, follow, is_tracing, nev
 from whyidle.probe.metadata.loss_values import losses
 from whyidle.probe.objects import Tags
 from whyidle.probe.pickling import PicklesAsOriginal
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.trainer import UPDATED_WEIGHTS, training
 
 _keys: Tags[int] = Tags()
@@ -25,41 +25,51 @@ captured_updates: Tags[list[int]] = Tags()
 
 
 class Update(Hook):
+    """Times Optimizer.step."""
+
     name = "optimizer"
     activity = marks.OPTIMIZER
     within = frozenset({marks.OTHER, marks.FORWARD, marks.COMPILED})
 
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+    def describe(
+        self, thread: ThreadRecord, args: Args, kwargs: Kwargs
+    ) -> tuple[int, int, int] | None:
         if torch._C._current_graph_task_id() != -1:  # An optimizer that runs inside backward.
             return None
         optimizer = args[0]
-        key = _keys.get(optimizer) or _keys.put(optimizer, recorder.new_key())
+        key = _keys.get(optimizer)
+        if key is None:
+            key = _keys.put(optimizer, recorder.new_key())
         if captures:
             graph = captures[-1]
             captured_updates.put(graph, [*(captured_updates.get(graph) or ()), key])
             return None
-        if training.deed < UPDATED_WEIGHTS or lane is not device_clock.lane:
-            training.saw(lane, UPDATED_WEIGHTS)
-        if lane.events is not None:
+        if training.role < UPDATED_WEIGHTS or thread is not device_clock.trainer:
+            training.observe_role(thread, UPDATED_WEIGHTS)
+        if thread.device_clock is not None:
             device_clock.follow_stream()
         return 0, key, 0
 
-    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
-        lane.mark(self.activity, flags, key)
-        if lane.now_us >= training.due_us:
-            training.finished(lane, UPDATED_WEIGHTS, key)
+    def finish(self, thread: ThreadRecord, args: Args, result: Any, flags: int, key: int) -> None:
+        thread.mark(self.activity, flags, key)
+        if thread.last_mark_us >= training.due_us:
+            training.call_ended(thread, UPDATED_WEIGHTS, key)
 
 
 class ScaledUpdate(Update):
-    """A step that GradScaler skips is still a turn of the loop."""
+    """Times GradScaler.step. An update that it skips still ends a step of the loop."""
 
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
+    def describe(
+        self, thread: ThreadRecord, args: Args, kwargs: Kwargs
+    ) -> tuple[int, int, int] | None:
         if args[0].is_enabled():
             losses.note_scaling()
-        return super().describe(lane, args[1:] or (kwargs["optimizer"],), {})
+        return super().describe(thread, args[1:] or (kwargs["optimizer"],), {})
 
 
 class Clip(Hook):
+    """Times clip_grad_norm_ and clip_grad_value_."""
+
     name = "gradient clipping"
     activity = marks.CLIP
     within = frozenset({marks.OTHER})
@@ -68,13 +78,14 @@ class Clip(Hook):
 def install() -> None:
     # Not the global step hooks: those miss a step that raises, and compiled code drops them.
     base: Any = torch.optim.Optimizer
-    profile, update = base.profile_hook_step, Update()
+    profile = base.profile_hook_step
+    update = Update()
 
     def profile_hook_step(step: Callable[..., Any]) -> Any:
         return _timed_step(profile(step), update)
 
     def time_an_unpickled_class(optimizer: Any) -> None:
-        """It is hooked already, so torch leaves it as it is."""
+        """Time a class that arrived already hooked, which torch does not hook again."""
         _time_in_place(type(optimizer).step, update)
 
     base.profile_hook_step = staticmethod(functools.wraps(profile)(profile_hook_step))
@@ -98,7 +109,8 @@ def _timed_step(original: Callable[..., Any], update: Update) -> Callable[..., A
     torch.compile needs a plain function here, so it is one that holds nothing of ours but a
     `PicklesAsOriginal`.
     """
-    timed_call, is_traced = PicklesAsOriginal(timed(original, update)), is_tracing
+    timed_call = PicklesAsOriginal(timed(original, update))  # `_time_in_place` knows this name.
+    is_traced = is_tracing  # In the closure, since the function gets torch.optim's globals.
 
     def step(*args: Any, **kwargs: Any) -> Any:
         if is_traced():

@@ -1,7 +1,8 @@
-"""The trainer's wait for a thread that drains a loader. Only jobs with such a thread get this.
+"""Times the training thread's waits for a background thread that drains a loader.
 
-Queues, futures, events and semaphores all block in Condition.wait. Whoever notifies the condition
-tells a wait for a batch from, say, a wait for a checkpoint.
+Only jobs with such a thread get these hooks. Queues, futures, events and semaphores all block in
+Condition.wait. The thread that notifies the condition tells a wait for a batch from, say, a wait
+for a checkpoint.
 """
 
 from __future__ import annotations
@@ -14,42 +15,55 @@ from whyidle.journal import marks
 from whyidle.probe.device_clock import device_clock
 from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, timed
 from whyidle.probe.objects import Tags
-from whyidle.probe.recorder import Lane
+from whyidle.probe.recorder import ThreadRecord
 
 _carries_batches: Tags[bool] = Tags()
-_loading_lanes: Tags[bool] = Tags()
+_loading_threads: Tags[bool] = Tags()
 
 
-class _Waiting(Hook):
+class _ConditionHook(Hook):
+    """The base of the two hooks on threading.Condition."""
+
     name = "waits for a background loader"
     activity = marks.OTHER
     within = frozenset({marks.OTHER})
 
 
-class Wait(_Waiting):
+class Wait(_ConditionHook):
+    """Times the training thread's Condition.wait."""
+
     def __init__(self) -> None:
         super().__init__()
         self.subject = marks.WAIT
 
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
-        return (0, 0, 0) if lane is device_clock.lane else None
+    def describe(
+        self, thread: ThreadRecord, args: Args, kwargs: Kwargs
+    ) -> tuple[int, int, int] | None:
+        if thread is device_clock.trainer:
+            return 0, 0, 0
+        return None
 
-    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
-        lane.mark(marks.WAIT, flags | (marks.FOR_A_BATCH if _carries_batches.get(args[0]) else 0))
+    def finish(self, thread: ThreadRecord, args: Args, result: Any, flags: int, key: int) -> None:
+        if _carries_batches.get(args[0]):
+            flags |= marks.FOR_A_BATCH
+        thread.mark(marks.WAIT, flags)
 
 
-class Notify(_Waiting):
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> None:
-        is_loading = _loading_lanes.get(lane) and lane is not device_clock.lane
+class Notify(_ConditionHook):
+    """Tags a condition that a loading thread notifies. It makes no mark."""
+
+    def describe(self, thread: ThreadRecord, args: Args, kwargs: Kwargs) -> None:
+        is_loading = _loading_threads.get(thread) and thread is not device_clock.trainer
         if is_loading and not _carries_batches.get(args[0]):
             _carries_batches.put(args[0], True)
 
 
-def saw_fetch_off_the_trainer(lane: Lane) -> None:
-    if _loading_lanes.get(lane):
+def observe_background_fetch(thread: ThreadRecord) -> None:
+    """Remember that a background thread loads batches, and install the hooks."""
+    if _loading_threads.get(thread):
         return
-    if device_clock.lane is not None or threading.get_ident() != threading.main_thread().ident:
-        _loading_lanes.put(lane, True)
+    if device_clock.trainer is not None or threading.get_ident() != threading.main_thread().ident:
+        _loading_threads.put(thread, True)
         _install()
 
 

@@ -1,4 +1,4 @@
-"""Joining and leaving the process group. Only a process that joins one gets further hooks."""
+"""Notes when the process joins or leaves a group. Joining installs the hooks on collectives."""
 
 from __future__ import annotations
 
@@ -18,25 +18,28 @@ from whyidle.probe.recorder import recorder
 from whyidle.probe.trainer import JOINED_RANKS, training
 
 
-def _follow_the_group() -> None:
+def _on_group_change() -> None:
     dist = torch.distributed
     if not dist.is_initialized():
         recorder.note("left", unix_s=time.time())
         recorder.flush()  # Ray kills its workers next.
         return
-    lane = recorder.lane()
-    if lane is None or dist.get_world_size() < 2:
+    thread = recorder.current_thread()
+    if thread is None or dist.get_world_size() < 2:
         return
     recorder.note("joined", unix_s=time.time(), rank=dist.get_rank(), ranks=dist.get_world_size())
     collectives.install()
     ddp_wait.install()
-    training.saw(lane, JOINED_RANKS)
-    lane.mark(marks.TICK)  # Stack samples need a mark to follow, and a job can hang before any.
-    _list_for_the_machine_sampler()
+    training.observe_role(thread, JOINED_RANKS)
+    thread.mark(marks.TICK)  # Stack samples need a mark to follow, and a job can hang before any.
+    _register_with_node_sampler()
 
 
-def _list_for_the_machine_sampler() -> None:
-    """Under srun, most of a node's ranks do not descend from the launcher that samples it."""
+def _register_with_node_sampler() -> None:
+    """Add this process to its node's list of tasks.
+
+    Under srun, most of a node's ranks do not descend from the launcher that samples the node.
+    """
     path = os.path.join(probe.run_folder or "", journal.FOLDER, journal.of_this_host(journal.TASKS))
     with contextlib.suppress(OSError), open(path, "a", encoding="ascii") as file:
         file.write(f"{os.getpid()}\n")
@@ -51,8 +54,8 @@ def install() -> None:
     @functools.wraps(original)
     def update_default_pg(group: Any) -> None:
         original(group)
-        guard.run(_follow_the_group)
+        guard.run(_on_group_change)
 
     c10d._update_default_pg = update_default_pg
     if torch.distributed.is_initialized():
-        _follow_the_group()
+        _on_group_change()

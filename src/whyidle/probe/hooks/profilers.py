@@ -1,4 +1,4 @@
-"""The job's own profilers, to which `--profile` gives way."""
+"""Attaches `--profile` to the job, and has it give way to the job's own profilers."""
 
 from __future__ import annotations
 
@@ -25,8 +25,13 @@ def _yield_to(owner: Any, method: str) -> None:
 
 def install() -> None:
     if profiling.after_steps:
-        own = torch.autograd.profiler
-        for owner in (torch.profiler.profile, own.profile, own.emit_nvtx, own.emit_itt):
+        autograd = torch.autograd.profiler
+        for owner in (
+            torch.profiler.profile,
+            autograd.profile,
+            autograd.emit_nvtx,
+            autograd.emit_itt,
+        ):
             _yield_to(owner, "__init__")
         follow(torch.optim.Optimizer, "__init__", guard, expect_training)
         listeners.append(profiling)

@@ -15,13 +15,15 @@ guard = Guard("syncs")
 
 
 def line_key() -> int:
+    """Return the key of the user's current line."""
     return recorder.key_of("line", frames.user_line(frames.callers()) or "")
 
 
 def mark(method: int) -> None:
-    lane = device_clock.lane
-    if lane is None or lane.activity in (marks.INPUT, marks.H2D) or captures:
+    """Mark a sync by the training thread. `method` is an index into marks.SYNC_METHODS."""
+    thread = device_clock.trainer
+    if thread is None or thread.activity in (marks.INPUT, marks.H2D) or captures:
         return
-    if recorder.lanes.get(get_ident()) is lane:
-        lane.mark(marks.SYNC, 0, line_key(), method)
-        forward_events.arm(lane)
+    if recorder.lanes.get(get_ident()) is thread:
+        thread.mark(marks.SYNC, 0, line_key(), method)
+        forward_events.schedule(thread)

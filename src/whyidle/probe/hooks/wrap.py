@@ -1,4 +1,4 @@
-"""The one wrapper that times a call as an activity, unseen by the job and by torch.compile."""
+"""Wraps a call so as to time it as an activity, unseen by the job and by torch.compile."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from whyidle import probe
 from whyidle.journal import marks
 from whyidle.probe import guard, pickling
-from whyidle.probe.recorder import Lane, recorder
+from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.stacks import frames
 
 Args = tuple[Any, ...]
@@ -23,68 +23,84 @@ RAISED: Any = object()  # Stands for the result of a call that raised.
 
 # torch.compile folds this to True while it traces, and so sees only the original call.
 is_tracing = torch.compiler.is_dynamo_compiling
-_compiler = vars(torch.compiler)
+_compiler_globals = vars(torch.compiler)
 _FAILED = marks.END | marks.RAISED
 
 
 class Hook:
     """Says what to record around a call. Its methods run behind its guard."""
 
-    name: str
+    name: str  # Of its guard.
     activity: int
-    within: frozenset[int]  # Inside any other activity, the call is just part of that one.
+    # The activities in which the call is timed. In any other, it is just part of that one.
+    within: frozenset[int]
 
     def __init__(self) -> None:
         self.guard = guard.Guard(self.name)
         self.subject = self.activity
 
-    def describe(self, lane: Lane, args: Args, kwargs: Kwargs) -> tuple[int, int, int] | None:
-        """The flags, key and size of the opening mark, or None to leave this call untimed."""
+    def describe(
+        self, thread: ThreadRecord, args: Args, kwargs: Kwargs
+    ) -> tuple[int, int, int] | None:
+        """Return the opening mark's flags, key and size, or None to leave this call untimed."""
         return 0, 0, 0
 
-    def finish(self, lane: Lane, args: Args, result: Any, flags: int, key: int) -> None:
-        lane.mark(self.subject, flags, key)
+    def finish(self, thread: ThreadRecord, args: Args, result: Any, flags: int, key: int) -> None:
+        """Make the closing mark. `result` is RAISED if the call raised."""
+        thread.mark(self.subject, flags, key)
 
 
 def timed(original: Callable[..., Any], hook: Hook) -> Any:
-    """Between a job's operators the caches are cold, and each call costs about a microsecond.
+    """Return a wrapper that marks the start and the end of each call, as `hook` directs.
 
-    So this does the guard's work itself, and hooks leave what is rare behind a comparison.
+    This is the hot path. Between a job's operators the CPU's caches are cold, and each Python call
+    costs about a microsecond. So the wrapper inlines `Guard.run`, and hooks keep their rare work
+    behind a comparison.
     """
-    lanes, within, its_guard = recorder.lanes, hook.within, hook.guard
+    threads = recorder.lanes
+    within = hook.within
+    hook_guard = hook.guard
 
     @functools.wraps(original)
     def whyidle_timed(*args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return original(*args, **kwargs)
-        lane = lanes.get(get_ident()) or its_guard.run(recorder.lane)
-        if lane is None or (outer := lane.activity) not in within or its_guard.failed:
+        thread = threads.get(get_ident()) or hook_guard.run(recorder.current_thread)
+        if thread is None:
             return original(*args, **kwargs)
-        opening, result = None, RAISED
+        outer_activity = thread.activity
+        if outer_activity not in within or hook_guard.failed:
+            return original(*args, **kwargs)
+        opening = None
+        result = RAISED
         try:
             compiler = guard.set_eval_frame(None)
             try:
-                if not (_compiler.get("_is_compiling_flag", True) and probe.is_compiling()):
-                    opening = hook.describe(lane, args, kwargs)
+                # The flag is read first because that is cheaper than the call.
+                if not (_compiler_globals.get("_is_compiling_flag", True) and probe.is_compiling()):
+                    opening = hook.describe(thread, args, kwargs)
                 if opening is not None:
-                    lane.activity = hook.activity
-                    lane.mark(hook.subject, opening[0], opening[1], opening[2])
+                    thread.activity = hook.activity
+                    thread.mark(hook.subject, opening[0], opening[1], opening[2])
             except Exception as error:  # noqa: BLE001
-                its_guard.fail(error)
+                hook_guard.fail(error)
             finally:
                 if compiler is not None:
                     guard.set_eval_frame(compiler)
             result = original(*args, **kwargs)
             return result
         finally:
-            lane.activity = outer  # First and here, so that not even Ctrl+C can skip it.
-            if opening is not None and not its_guard.failed:
+            thread.activity = outer_activity  # First, so that not even Ctrl+C can skip it.
+            if opening is not None and not hook_guard.failed:
                 compiler = guard.set_eval_frame(None)
                 try:
-                    ending = _FAILED if result is RAISED else marks.END
-                    hook.finish(lane, args, result, opening[0] | ending, opening[1])
+                    if result is RAISED:
+                        ending = _FAILED
+                    else:
+                        ending = marks.END
+                    hook.finish(thread, args, result, opening[0] | ending, opening[1])
                 except Exception as error:  # noqa: BLE001
-                    its_guard.fail(error)
+                    hook_guard.fail(error)
                 finally:
                     if compiler is not None:
                         guard.set_eval_frame(compiler)
@@ -93,7 +109,9 @@ def timed(original: Callable[..., Any], hook: Hook) -> Any:
     return whyidle_timed
 
 
-def follow(owner: type, method: str, by: guard.Guard, action: Callable[[Any], None]) -> None:
+def follow(
+    owner: type, method: str, action_guard: guard.Guard, action: Callable[[Any], None]
+) -> None:
     """Pass an object to `action` after each call of one of its methods that returns nothing."""
     original = getattr(owner, method)
 
@@ -101,10 +119,10 @@ def follow(owner: type, method: str, by: guard.Guard, action: Callable[[Any], No
     def followed(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if not is_tracing():
-            by.run(action, self)
+            action_guard.run(action, self)
 
     never_compile(followed)
-    pickling.put(owner, method, followed)
+    pickling.patch(owner, method, followed)
 
 
 def never_compile(function: Callable[..., Any]) -> None:
@@ -118,7 +136,8 @@ def never_compile(function: Callable[..., Any]) -> None:
 
 
 def install() -> None:
-    frames.declare_library(os.path.dirname(torch.__file__) + os.sep, "torch/")  # If built in place.
+    # A torch that was built in place lies outside site-packages.
+    frames.declare_library(os.path.dirname(torch.__file__) + os.sep, "torch/")
     probe.is_compiling = torch.compiler.is_compiling
     never_compile(guard.Guard.run)
     guard.set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame

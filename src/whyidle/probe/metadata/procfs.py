@@ -1,4 +1,4 @@
-"""What Linux says of this process and its threads. What it does not say is None."""
+"""Reads what Linux reports of this process and its threads. What it does not report is None."""
 
 from __future__ import annotations
 
@@ -7,27 +7,31 @@ import time
 from _thread import get_native_id
 
 # Descriptors are never closed: a job that closed them all may have reused their numbers.
-_MOST_DESCRIPTORS = 32
+_MAX_DESCRIPTORS = 32
 _descriptors: dict[tuple[int, str], int | None] = {}
 _thread_time_ns = time.thread_time_ns
 
 
 def _read_task(thread_id: int, name: str) -> bytes:
     try:
-        if (thread_id, name) not in _descriptors and len(_descriptors) < _MOST_DESCRIPTORS:
+        if (thread_id, name) not in _descriptors and len(_descriptors) < _MAX_DESCRIPTORS:
             _descriptors[thread_id, name] = None
             path = f"/proc/self/task/{thread_id}/{name}"
             _descriptors[thread_id, name] = os.open(path, os.O_RDONLY)
         descriptor = _descriptors.get((thread_id, name))
-        return b"" if descriptor is None else os.pread(descriptor, 64, 0)
+        if descriptor is None:
+            return b""
+        return os.pread(descriptor, 64, 0)
     except OSError:
         return b""
 
 
 def thread_usage_us() -> tuple[int, int]:
-    """How long the calling thread has run, and how long it has waited for a core."""
+    """Return how long the calling thread has run, and how long it has waited for a core."""
     fields = _read_task(get_native_id(), "schedstat").split()
-    queue_ns = int(fields[1]) if len(fields) == 3 and fields[1].isdigit() else 0
+    queue_ns = 0
+    if len(fields) == 3 and fields[1].isdigit():
+        queue_ns = int(fields[1])
     return _thread_time_ns() // 1000, queue_ns // 1000
 
 
@@ -35,7 +39,7 @@ def is_blocked(thread_id: int) -> bool:
     return _read_task(thread_id, "stat").rpartition(b") ")[2][:1] in (b"S", b"D")
 
 
-def _words(path: str) -> list[str]:
+def _read_words(path: str) -> list[str]:
     try:
         with open(path, encoding="ascii", errors="replace") as file:
             return file.read().split()
@@ -43,25 +47,33 @@ def _words(path: str) -> list[str]:
         return []
 
 
-def _field(path: str, name: str) -> int | None:
-    words = _words(path)
-    return int(words[words.index(name) + 1]) if name in words else None
+def _read_field(path: str, name: str) -> int | None:
+    words = _read_words(path)
+    if name not in words:
+        return None
+    return int(words[words.index(name) + 1])
 
 
 def anonymous_bytes() -> int | None:
-    """Mapped files are left out: reading through a data set is no leak."""
-    pages = _words("/proc/self/statm")
-    return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGESIZE") if pages else None
+    """Return the resident memory without mapped files, since reading a data set is no leak."""
+    pages = _read_words("/proc/self/statm")
+    if not pages:
+        return None
+    return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGESIZE")
 
 
 def private_bytes() -> int | None:
-    """Slower, but counts the pages that a forked worker has copied from its parent."""
-    kib = _field("/proc/self/smaps_rollup", "Pss_Anon:")
-    return None if kib is None else kib << 10
+    """Return the memory including the pages that a forked worker has copied. This is slower."""
+    kib = _read_field("/proc/self/smaps_rollup", "Pss_Anon:")
+    if kib is None:
+        return None
+    return kib << 10
 
 
 def allowed_cores() -> int | None:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count()
 
 
 class Cgroup:
@@ -69,8 +81,8 @@ class Cgroup:
 
     def __init__(self, root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> None:
         self.quota_cores: float | None = None
-        self._memory: tuple[int, str] | None = None
-        for entry in _words(membership):
+        self._memory: tuple[int, str] | None = None  # The limit, and its group's memory.stat.
+        for entry in _read_words(membership):
             _, controllers, path = [*entry.split(":", 2), "", ""][:3]
             parts = path.strip("/").split("/")
             # A container sees its own group at the root, whatever path it is told.
@@ -78,24 +90,26 @@ class Cgroup:
                 self._read_limits(os.path.join(root, controllers, *parts[:depth]))
 
     def _read_limits(self, folder: str) -> None:
-        quota = _words(f"{folder}/cpu.max") or [
-            *_words(f"{folder}/cpu.cfs_quota_us"),
-            *_words(f"{folder}/cpu.cfs_period_us"),
+        quota = _read_words(f"{folder}/cpu.max") or [
+            *_read_words(f"{folder}/cpu.cfs_quota_us"),
+            *_read_words(f"{folder}/cpu.cfs_period_us"),
         ]
         if len(quota) == 2 and quota[0].isdigit():
             cores = int(quota[0]) / int(quota[1])
             self.quota_cores = min(cores, self.quota_cores or cores)
-        limit = _words(f"{folder}/memory.max") or _words(f"{folder}/memory.limit_in_bytes")
+        limit = _read_words(f"{folder}/memory.max") or _read_words(
+            f"{folder}/memory.limit_in_bytes"
+        )
         if limit and limit[0].isdigit() and int(limit[0]) < 1 << 60:
-            found = int(limit[0]), f"{folder}/memory.stat"
-            self._memory = min(found, self._memory or found)
+            memory = int(limit[0]), f"{folder}/memory.stat"
+            self._memory = min(memory, self._memory or memory)
 
     def memory_bytes(self) -> tuple[int | None, int | None]:
-        """What the group holds and cannot drop, and its limit."""
+        """Return the memory that the group holds and cannot reclaim, and its limit."""
         if self._memory is None:
             return None, None
         limit, stat = self._memory
-        return _field(stat, "anon") or _field(stat, "total_rss"), limit
+        return _read_field(stat, "anon") or _read_field(stat, "total_rss"), limit
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""How a model is called: from which lines, on which shapes, and under which switches."""
+"""Notes how a model is called: from which lines, on which shapes, and under which settings."""
 
 from __future__ import annotations
 
@@ -13,14 +13,19 @@ from whyidle.probe.metadata import conditions
 from whyidle.probe.recorder import recorder
 from whyidle.probe.stacks import frames
 
-SHORTEST_PERIOD_NS, LONGEST_PERIOD_NS = 100_000_000, 2_000_000_000
-MOST_SHAPES = 1000
-MOST_MODELS = 100
+# The settings are read at a period of the time so far divided by PERIODS_SO_FAR, within limits.
+MIN_PERIOD_NS = 100_000_000
+MAX_PERIOD_NS = 2_000_000_000
+PERIODS_SO_FAR = 20
+MAX_SHAPES = 1000
+MAX_MODELS = 100
 
 guard = Guard("PyTorch's settings")
 
 
 class Settings:
+    """Notes each model, and now and then the settings and the lines of a model call."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -28,42 +33,47 @@ class Settings:
         self.due_ns = {False: 0, True: 0}  # By whether gradients are on.
         self._noted: set[tuple[Any, ...]] = set()
         self._shapes: set[tuple[int, ...]] = set()
-        self._models = self._first_ns = 0
+        self._models = 0
+        self._first_ns = 0
 
-    def look(self, inputs: torch.Tensor | None, learning: bool) -> None:
+    def note_call(self, inputs: torch.Tensor | None, has_grad: bool) -> None:
         now_ns = recorder.clock_ns()
         if device_clock.device is not None and inputs is not None and not inputs.is_nested:
             shape = inputs.shape
-            if shape not in self._shapes and len(self._shapes) < MOST_SHAPES:
+            if shape not in self._shapes and len(self._shapes) < MAX_SHAPES:
                 self._shapes.add(shape)
                 recorder.note("new_shape", at_us=now_ns // 1000)
-        if not self.due_ns[learning] and (learning or not self.due_ns[True]):
+        # The input is noted at the first call, and again at the first with gradients on.
+        if not self.due_ns[has_grad] and (has_grad or not self.due_ns[True]):
             _note_the_input(inputs)
-        if now_ns >= self.due_ns[learning]:
+        if now_ns >= self.due_ns[has_grad]:
             self._first_ns = self._first_ns or now_ns
-            period_ns = max((now_ns - self._first_ns) // 20, SHORTEST_PERIOD_NS)
-            self.due_ns[learning] = now_ns + min(period_ns, LONGEST_PERIOD_NS)
-            self._note_once("settings", **_switches())
-            for frame, line in frames.callers():
-                code = frame.f_code
-                if frames.library_of(code.co_filename) is None:
-                    name = getattr(code, "co_qualname", code.co_name)
-                    self._note_once(
-                        "model_call",
-                        file=code.co_filename,
-                        line=line,
-                        function=name,
-                        offset=frame.f_lasti,
-                    )
+            period_ns = max((now_ns - self._first_ns) // PERIODS_SO_FAR, MIN_PERIOD_NS)
+            self.due_ns[has_grad] = now_ns + min(period_ns, MAX_PERIOD_NS)
+            self._note_once("settings", **_read_settings())
+            self._note_calling_lines()
+
+    def _note_calling_lines(self) -> None:
+        for frame, line in frames.callers():
+            code = frame.f_code
+            if frames.library_of(code.co_filename) is None:
+                self._note_once(
+                    "model_call",
+                    file=code.co_filename,
+                    line=line,
+                    function=getattr(code, "co_qualname", code.co_name),
+                    offset=frame.f_lasti,
+                )
 
     def _note_once(self, name: str, /, **fields: Any) -> None:
-        if (values := (name, *fields.values())) not in self._noted:
+        values = (name, *fields.values())
+        if values not in self._noted:
             self._noted.add(values)
             recorder.note(name, **fields)
 
     def note_model(self, module: torch.nn.Module) -> None:
         self._models += 1
-        if self._models > MOST_MODELS:
+        if self._models > MAX_MODELS:
             return
         weights = [p for p in torch.nn.Module.parameters(module) if type(p) is torch.nn.Parameter]
         recorder.note(
@@ -78,16 +88,16 @@ class Settings:
 
 
 def _note_the_input(inputs: torch.Tensor | None) -> None:
-    """Of the first call, and again of the first that learns. The batch size is counted apart."""
-    found = conditions.versions()
+    """Note the versions, and the input's shape and dtype. The batch size is counted elsewhere."""
+    fields = conditions.versions()
     if inputs is not None and not inputs.is_nested:
         sizes = " x ".join(["N", *map(str, inputs.shape[1:])])
-        found["input"] = f"{sizes} of {str(inputs.dtype).removeprefix('torch.')}"
+        fields["input"] = f"{sizes} of {str(inputs.dtype).removeprefix('torch.')}"
     is_whole = inputs is not None and inputs.dtype in (torch.int32, torch.int64)
-    recorder.note("first_input", conditions=found, is_whole=is_whole)
+    recorder.note("first_input", conditions=fields, is_whole=is_whole)
 
 
-def _switches() -> dict[str, Any]:
+def _read_settings() -> dict[str, Any]:
     device = device_clock.device
     return {
         "autocast": torch._C._is_any_autocast_enabled(),

@@ -12,72 +12,96 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from types import CodeType
 
-_ENDINGS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
-_FILLING = {"append", "extend", "copy_"}
-_NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
+_STATEMENT_ENDS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
+_MUTATING_METHODS = {"append", "extend", "copy_"}
+_OPCODES_WITH_NAMES = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 
 
 @dataclass
 class Statement:
+    """The instructions from `offset` up to a store, a jump or a return, and the names in them."""
+
     offset: int
     lines: set[int] = field(default_factory=set)
     uses: list[str] = field(default_factory=list)
     sets: set[str] = field(default_factory=set)
+
+    def add_names(self, instruction: dis.Instruction) -> None:
+        operation = instruction.opname
+        names = _names_in(instruction)
+        if not operation.startswith("STORE_"):
+            self.uses += names
+        elif "LOAD" in operation:  # STORE_FAST_LOAD_FAST stores only its first name.
+            self.sets.update(names[:1])
+        else:
+            self.sets.update(names)
+        if operation == "STORE_SUBSCR":  # `container[index] = ...` sets the container.
+            self.sets.update(self.uses[-2:-1])
+
+
+def _names_in(instruction: dis.Instruction) -> list[str]:
+    if instruction.opcode not in _OPCODES_WITH_NAMES:
+        return []
+    if type(instruction.argval) is tuple:
+        return list(instruction.argval)
+    return [instruction.argval]
 
 
 Names = Callable[[Statement], Iterable[str]]
 
 
 class Listing:
+    """A function's statements, and the flow of data between them."""
+
     def __init__(self, code: CodeType) -> None:
         self._statements = [Statement(0)]
-        self._indexing: set[int] = set()
-        ended = False
-        for instruction in dis.get_instructions(code):
-            operation, value = instruction.opname, instruction.argval
-            if ended and not operation.startswith("STORE_"):
-                self._statements.append(Statement(instruction.offset))
-            statement, ended = self._statements[-1], operation.startswith(_ENDINGS)
-            names = list(value) if type(value) is tuple else [value]
-            if instruction.opcode not in _NAMED:
-                names = []
-            if operation.startswith("STORE_"):
-                statement.sets.update(names[:1] if "LOAD" in operation else names)
-            else:
-                statement.uses += names
-            if operation.endswith("_SUBSCR") or instruction.argrepr == "[]":
-                self._indexing.add(instruction.offset)
-            if operation == "STORE_SUBSCR":
-                statement.sets.update(statement.uses[-2:-1])
+        self._indexing_offsets: set[int] = set()
+        self._read_instructions(code)
         self._offsets = [statement.offset for statement in self._statements]
         for start, stop, line in code.co_lines():
-            for statement in self._statements[self._index(start) : self._index(stop - 1) + 1]:
-                statement.lines.update([line] if line else [])
+            if line:
+                for statement in self._statements[self._index(start) : self._index(stop - 1) + 1]:
+                    statement.lines.add(line)
         for statement in self._statements:
             pairs = zip(statement.uses, statement.uses[1:], strict=False)
-            statement.sets.update(name for name, method in pairs if method in _FILLING)
+            statement.sets.update(name for name, method in pairs if method in _MUTATING_METHODS)
+
+    def _read_instructions(self, code: CodeType) -> None:
+        has_ended = False
+        for instruction in dis.get_instructions(code):
+            operation = instruction.opname
+            if has_ended and not operation.startswith("STORE_"):
+                self._statements.append(Statement(instruction.offset))
+            has_ended = operation.startswith(_STATEMENT_ENDS)
+            self._statements[-1].add_names(instruction)
+            if operation.endswith("_SUBSCR") or instruction.argrepr == "[]":
+                self._indexing_offsets.add(instruction.offset)
 
     def _index(self, offset: int) -> int:
         return max(bisect_right(self._offsets, offset) - 1, 0)
 
     def uses(self, offset: int) -> list[str]:
-        """The names in a statement, and "[]" if this very instruction indexes."""
-        names = dict.fromkeys(self._statements[self._index(offset)].uses)
-        return [*names, "[]"] if offset in self._indexing else [*names]
+        """Return the names in a statement, and "[]" if the instruction at `offset` indexes."""
+        names = list(dict.fromkeys(self._statements[self._index(offset)].uses))
+        if offset in self._indexing_offsets:
+            names.append("[]")
+        return names
 
     def feeds(self, offset: int) -> list[int]:
-        """The lines that use what a statement makes, at any remove."""
-        return self._reach(offset, attrgetter("uses"), attrgetter("sets"))
+        """Return the lines that use a statement's results, directly or indirectly."""
+        return self._connected_lines(offset, attrgetter("uses"), attrgetter("sets"))
 
     def fed_by(self, offset: int) -> list[int]:
-        return self._reach(offset, attrgetter("sets"), attrgetter("uses"))
+        """Return the lines whose results a statement uses, directly or indirectly."""
+        return self._connected_lines(offset, attrgetter("sets"), attrgetter("uses"))
 
-    def _reach(self, offset: int, entering: Names, leaving: Names) -> list[int]:
-        names, lines = set(leaving(self._statements[self._index(offset)])), set[int]()
-        for _ in range(2):  # The second time round is another turn of the loop.
+    def _connected_lines(self, offset: int, inputs: Names, outputs: Names) -> list[int]:
+        names = set(outputs(self._statements[self._index(offset)]))
+        lines: set[int] = set()
+        for _ in range(2):  # The second pass follows data into a loop's next iteration.
             for statement in self._statements:
-                if not names.isdisjoint(entering(statement)):
-                    names.update(leaving(statement))
+                if not names.isdisjoint(inputs(statement)):
+                    names.update(outputs(statement))
                     lines |= statement.lines
         return sorted(lines)
 

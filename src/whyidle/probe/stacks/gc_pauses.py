@@ -8,17 +8,18 @@ import time
 from collections import deque
 from functools import partial
 
-_MOST_UNREAD = 4096
+_MAX_UNREAD = 4096
 _POSTPONED_BY = 1_000_003  # Allocations.
 
 _postponed_at: int | None = None
 
 
 def postpone() -> None:
-    """A collection would run the job's finalizers on the calling thread, where they may fail.
+    """Hold off garbage collection until `resume`.
 
-    Before Python 3.12, one in the middle of a stack walk can also deadlock or crash. The
-    threshold is raised, as gc.disable() would undo or be undone by the job's own calls.
+    A collection would run the job's finalizers on the calling thread, where they may fail. Before
+    Python 3.12, one in the middle of a stack walk can also deadlock or crash. The threshold is
+    raised, because gc.disable() would undo the job's own calls or be undone by them.
     """
     global _postponed_at
     threshold = gc.get_threshold()[0]
@@ -29,36 +30,44 @@ def postpone() -> None:
 
 def resume() -> None:
     global _postponed_at
-    if _postponed_at and _postponed_at == gc.get_threshold()[0]:  # Or the job has set its own.
+    if _postponed_at and _postponed_at == gc.get_threshold()[0]:  # Else the job set its own.
         gc.set_threshold(_postponed_at - _POSTPONED_BY)
     _postponed_at = None
 
 
 class Pauses:
-    """The callback is built of C functions: in Python code there, a Ctrl+C would be swallowed."""
+    """Times each garbage collection.
+
+    The callback is built of C functions alone, since Python code there would swallow a Ctrl+C.
+    """
 
     def __init__(self) -> None:
-        self._starts_ns: deque[int] = deque(maxlen=_MOST_UNREAD)
-        self._stops_ns: deque[int] = deque(maxlen=_MOST_UNREAD)
+        self._starts_ns: deque[int] = deque(maxlen=_MAX_UNREAD)
+        self._stops_ns: deque[int] = deque(maxlen=_MAX_UNREAD)
 
-        def noting_the_time(times: deque[int]) -> property:
+        def timing_property(times: deque[int]) -> property:
+            """Return a property that appends the current time to `times` whenever it is read."""
             return property(partial(next, map(times.append, iter(time.perf_counter_ns, None))))
 
         class Phases:
-            start = noting_the_time(self._starts_ns)
-            stop = noting_the_time(self._stops_ns)
+            """Has an attribute for each phase that the collector reports."""
+
+            start = timing_property(self._starts_ns)
+            stop = timing_property(self._stops_ns)
 
         # The collector calls this with the name of a phase, and details that go unused.
         gc.callbacks.append(partial(getattr, Phases()))
 
     def take_us(self) -> int:
-        """The length of the collections that have ended since the last call."""
+        """Return the total length of the collections that have ended since the last call."""
         total_ns = 0
         while self._stops_ns:
-            stop_ns, start_ns = self._stops_ns.popleft(), None
+            stop_ns = self._stops_ns.popleft()
+            start_ns = None
             while self._starts_ns and self._starts_ns[0] <= stop_ns:
                 start_ns = self._starts_ns.popleft()
-            total_ns += 0 if start_ns is None else stop_ns - start_ns
+            if start_ns is not None:
+                total_ns += stop_ns - start_ns
         return total_ns // 1000
 
 

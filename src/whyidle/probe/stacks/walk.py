@@ -15,24 +15,25 @@ from whyidle.probe.objects import Tags
 from whyidle.probe.recorder import recorder
 from whyidle.probe.stacks import bytecode, frames
 
-Position = tuple[CodeType, int]
+Position = tuple[CodeType, int]  # A frame's code, and the offset of its current instruction.
 
-MOST_STACKS = 4000
-MOST_NAMES = 48
-MOST_THREADS = 16
-# Their insides vary without end, and say nothing more.
+MAX_STACKS = 4000
+MAX_NAMES = 48
+MAX_THREADS = 16
+# The frames inside these are dropped: they vary without end, and say nothing more.
 _OPAQUE = ("importlib._bootstrap", "torch._dynamo.convert_frame", marks.DEVICE_MODULE)
+# The frames of these are dropped, and those inside them are kept.
 _PLUMBING = ("torch.nn.modules.module", "whyidle")
 
 _position = attrgetter("f_code", "f_lasti")
-_ONCE = [()]
+_ONCE = [()]  # For starmap: one call, with no arguments.
 
 
 # These two chain C functions alone. No bytecode runs, so no other thread does, and none of the
 # job's frames is held afterwards. Call them with the collector postponed.
-def stack_of(thread: int) -> list[Position]:
-    """Innermost first. Empty if the thread has ended."""
-    top = map(methodcaller("get", thread), starmap(sys._current_frames, _ONCE))
+def stack_of(ident: int) -> list[Position]:
+    """Return a thread's stack, innermost first. It is empty if the thread has ended."""
+    top = map(methodcaller("get", ident), starmap(sys._current_frames, _ONCE))
     outwards: Iterator[Any] = accumulate(chain(top, repeat("f_back")), getattr)
     return list(map(_position, takewhile(bool, outwards)))
 
@@ -43,14 +44,14 @@ def positions_of_all_threads() -> list[Position]:
 
 
 def awaited_by(stack: list[Position]) -> tuple[int, list[Position]] | None:
-    """For a thread that waits for another: the id and stack of one that runs the user's code."""
+    """If `stack` waits, return the native id and the stack of a thread that runs user code."""
     if not _waits(stack):
         return None
     # Not threading.enumerate(), whose lock a fork would leave held.
-    for thread in list(threading._active.values())[:MOST_THREADS]:  # type: ignore[attr-defined]
-        its = stack_of(thread.ident)
-        if not _waits(its) and any(frames.library_of(code.co_filename) is None for code, _ in its):
-            return thread.native_id, its
+    for thread in list(threading._active.values())[:MAX_THREADS]:  # type: ignore[attr-defined]
+        other_stack = stack_of(thread.ident)
+        if not _waits(other_stack) and _has_user_code(other_stack):
+            return thread.native_id, other_stack
     return None
 
 
@@ -58,7 +59,13 @@ def _waits(stack: list[Position]) -> bool:
     return bool(stack) and frames.library_of(stack[0][0].co_filename) == "threading"
 
 
+def _has_user_code(stack: list[Position]) -> bool:
+    return any(frames.library_of(code.co_filename) is None for code, _ in stack)
+
+
 class _Function:
+    """What is known of one code object, and the keys of the frames seen in it."""
+
     def __init__(self, code: CodeType) -> None:
         self.module = frames.library_of(code.co_filename)
         self.name = getattr(code, "co_qualname", code.co_name)
@@ -70,7 +77,8 @@ class _Function:
         self._keys: dict[int, int] = {}
 
     def key_at(self, code: CodeType, offset: int) -> int:
-        offset = 0 if self.module else offset
+        if self.module:
+            offset = 0  # A library's function is one frame, wherever in it the thread is.
         key = self._keys.get(offset)
         if key is None:
             key = self._keys[offset] = recorder.new_key()
@@ -79,15 +87,21 @@ class _Function:
 
     def _describe(self, code: CodeType, offset: int) -> dict[str, Any]:
         if self.module:
-            name = code.co_name if code.co_name in marks.BOUNDARIES else self.name
+            name = self.name
+            if code.co_name in marks.BOUNDARIES:
+                name = code.co_name
             return {"module": self.module, "function": name}
-        self._listing = self._listing or bytecode.Listing(code)
+        if self._listing is None:
+            self._listing = bytecode.Listing(code)
+        function_uses = code.co_names
+        if len(function_uses) > MAX_NAMES:
+            function_uses = ()
         return {
             "file": code.co_filename,
             "line": bytecode.line_at(code, offset),
             "function": self.name,
-            "uses": self._listing.uses(offset)[-MOST_NAMES:],
-            "function_uses": code.co_names if len(code.co_names) <= MOST_NAMES else (),
+            "uses": self._listing.uses(offset)[-MAX_NAMES:],
+            "function_uses": function_uses,
             "feeds": self._listing.feeds(offset),
             "fed_by": self._listing.fed_by(offset),
             "offset": offset,
@@ -95,14 +109,18 @@ class _Function:
 
 
 class StackKeys:
+    """Gives each distinct stack a key, and notes the stack when it is first seen."""
+
     def __init__(self) -> None:
         self._functions: Tags[_Function] = Tags()
         self._keys: dict[tuple[int, ...], int] = {}
 
     def key_of(self, stack: list[Position]) -> int:
-        kept: list[tuple[int, bool]] = []
+        kept: list[tuple[int, bool]] = []  # Each frame's key, and whether it is the user's.
         for code, offset in stack:
-            function = self._functions.get(code) or self._functions.put(code, _Function(code))
+            function = self._functions.get(code)
+            if function is None:
+                function = self._functions.put(code, _Function(code))
             if function.is_opaque:
                 kept.clear()
             if not function.is_plumbing:
@@ -110,7 +128,7 @@ class StackKeys:
             if function.begins_a_fetch:
                 break  # In a forked worker, the frames beyond are its parent's.
         keys = tuple(key for key, _ in kept)
-        if keys not in self._keys and len(self._keys) >= MOST_STACKS:
+        if keys not in self._keys and len(self._keys) >= MAX_STACKS:
             users = [key for key, is_the_users in kept if is_the_users]
             # Recursion makes stacks without end, but there are only so many lines.
             keys = tuple(dict.fromkeys(users[:1] + users[-1:]))
