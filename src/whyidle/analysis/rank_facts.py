@@ -139,7 +139,10 @@ class RankFacts:
     @property
     def request_wait_ms(self) -> float:
         """Return the part of the residual in which an inference job waits for a request."""
-        return self.sampled.request_waits.residual_share * self.phase_ms("residual")
+        residual_ms = self.phase_ms("residual")
+        if self.hand_made_batches:  # The share is of the residual that still held those.
+            residual_ms += self.hand_made_batches.phases_ms.get("residual", 0.0)
+        return self.sampled.request_waits.residual_share * residual_ms
 
     @cached_property
     def sync_costs(self) -> list[SyncCost]:
