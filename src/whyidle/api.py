@@ -10,13 +10,13 @@ import os
 
 from whyidle import probe
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Importing typing would slow every job's start.
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from pathlib import Path
     from typing import Any, SupportsInt
 
-_warnings: set[str] = set()
+_failed_calls: set[str] = set()
 
 
 def start(out: str | os.PathLike[str] | None = None) -> Path | None:
@@ -26,23 +26,28 @@ def start(out: str | os.PathLike[str] | None = None) -> Path | None:
     """
     from pathlib import Path
 
-    with _contained("whyidle.start()"):
+    with _warn_on_failure("whyidle.start()"):
         if not _is_in_a_run():
             from whyidle.in_process import start_recording
 
-            start_recording(None if out is None else Path(out))
+            folder = None
+            if out is not None:
+                folder = Path(out)
+            start_recording(folder)
         if _is_in_a_run():
             from whyidle.probe.user_marks import skip_pauses_between_cells
 
             skip_pauses_between_cells()
-    return Path(probe.run_folder) if probe.run_folder and _is_in_a_run() else None
+    if probe.run_folder and _is_in_a_run():
+        return Path(probe.run_folder)
+    return None
 
 
 def step(
     samples: SupportsInt | None = None, tokens: SupportsInt | None = None
 ) -> contextlib.AbstractContextManager[None]:
-    """Mark one turn of the loop: call it at the turn's end, or use it in `with` around the turn."""
-    if not _recording():
+    """Mark one training step: call it at the step's end, or use it in `with` around the step."""
+    if not _is_recording():
         return contextlib.nullcontext()
     from whyidle.probe.user_marks import Step
 
@@ -51,7 +56,7 @@ def step(
 
 def span(name: str) -> contextlib.AbstractContextManager[None]:
     """Time a `with` block. A phase's name, or "validation", makes the block count as that."""
-    if not _recording():
+    if not _is_recording():
         return contextlib.nullcontext()
     from whyidle.probe.user_marks import Span
 
@@ -59,9 +64,9 @@ def span(name: str) -> contextlib.AbstractContextManager[None]:
 
 
 def summary() -> dict[str, float]:
-    """The current run's figures so far, as flat metrics. Outside a run there are none."""
+    """Return the current run's figures so far, as flat metrics. Outside a run there are none."""
     if probe.run_folder and _is_in_a_run():
-        with _contained("whyidle.summary()"):
+        with _warn_on_failure("whyidle.summary()"):
             from whyidle.in_process import current_metrics
 
             return current_metrics(probe.run_folder)
@@ -69,12 +74,12 @@ def summary() -> dict[str, float]:
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The summary of a run folder or a final_summary.json. Printed, it is the text report.
+    """Return the summary of a run folder or a final_summary.json. It prints as the text report.
 
-    Raises ValueError if the path holds neither. It is empty if whyidle itself fails.
+    Raises ValueError if the path holds neither. The summary is empty if whyidle itself fails.
     """
     loaded: dict[str, Any] | ValueError = {}
-    with _contained("whyidle.load()"):
+    with _warn_on_failure("whyidle.load()"):
         from whyidle.in_process import load_summary
 
         loaded = load_summary(path)
@@ -89,13 +94,13 @@ def _is_in_a_run() -> bool:
     return probe.run_folder is not None and not membership.run_has_ended()
 
 
-def _recording() -> bool:
+def _is_recording() -> bool:
     # torch.compile traces this, and must find nothing to break its graph on.
     return probe.run_folder is not None and not probe.is_compiling()
 
 
 @contextlib.contextmanager
-def _contained(call: str) -> Iterator[None]:
+def _warn_on_failure(call: str) -> Iterator[None]:
     """Turn a failure into one warning. The next call tries again."""
     try:
         yield
@@ -105,6 +110,6 @@ def _contained(call: str) -> Iterator[None]:
 
         if raised_by_signal_handler(error.__traceback__):
             raise
-        if call not in _warnings:
-            _warnings.add(call)
+        if call not in _failed_calls:
+            _failed_calls.add(call)
             warn(f"{call} failed ({type(error).__name__}: {error}); the job goes on")

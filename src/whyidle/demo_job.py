@@ -9,11 +9,13 @@ from torch.utils.data import DataLoader, Dataset
 
 STEPS = 60
 BATCH = 16
-DECODE_DELAY_S = 0.005
+DECODE_DELAYS_S = {"fast": 0.0, "slow": 0.005}
 FEATURES = 64
 
 
 class Sequences(Dataset[torch.Tensor]):
+    """Random sequences, each of which takes `delay_s` of CPU time to load."""
+
     def __init__(self, delay_s: float) -> None:
         self.delay_s = delay_s
         self.rows = torch.randn(STEPS * BATCH, 16, FEATURES)
@@ -22,7 +24,7 @@ class Sequences(Dataset[torch.Tensor]):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        # Busy, as decoding is. A core that has slept also runs the model slower for a while.
+        # Spin, as decoding would. A core that has slept also runs the model slower for a while.
         done_s = time.perf_counter() + self.delay_s
         while time.perf_counter() < done_s:
             pass
@@ -31,9 +33,12 @@ class Sequences(Dataset[torch.Tensor]):
 
 def train(delay_s: float) -> None:
     on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda" if on_gpu else "cpu")
-    # Wide enough that each kernel outlasts its launch on a GPU, and quick on any CPU.
-    width = 8192 if on_gpu else 1024
+    if on_gpu:
+        device = torch.device("cuda")
+        width = 8192  # Wide enough that each kernel outlasts its launch.
+    else:
+        device = torch.device("cpu")
+        width = 1024  # Quick on any CPU.
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with device:
@@ -55,4 +60,4 @@ def train(delay_s: float) -> None:
 
 
 if __name__ == "__main__":
-    train(DECODE_DELAY_S if sys.argv[1] == "slow" else 0.0)
+    train(DECODE_DELAYS_S[sys.argv[1]])

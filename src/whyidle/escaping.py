@@ -1,4 +1,4 @@
-"""Makes users' text inert in a terminal or a page."""
+"""Escapes control characters in users' text, so that it is safe in a terminal or a page."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Does the launcher's work from inside the job, for the Python API.
+"""Implements the Python API: it does the launcher's work from inside the job.
 
 Recording needs only the standard library, so it goes on where a report's packages are missing.
 """
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from whyidle import probe
-from whyidle.escaping import printable
 from whyidle.launch.recording import Recording
 from whyidle.launch.run_folder import job_key
 from whyidle.model.summary import Report
@@ -70,56 +69,55 @@ def load_summary(path: str | os.PathLike[str]) -> Summary | ValueError:
 
 
 def current_metrics(folder: str) -> dict[str, float]:
-    compiler = guard.set_eval_frame(None)  # After a graph break, torch.compile would compile this.
+    # After a graph break, torch.compile would try to compile this.
+    compile_callback = guard.set_eval_frame(None)
     try:
         from whyidle import pipeline
 
         recorder.flush()
         return flat_metrics(pipeline.report_on(Path(folder)))
     finally:
-        guard.set_eval_frame(compiler)
+        guard.set_eval_frame(compile_callback)
 
 
 def start_recording(out: Path | None) -> None:
+    """Record this process until it exits, and then report on it."""
     if recorder.lanes:  # A follow-up job, whose steps so far belong to a run that has since ended.
         warn("whyidle.start() comes too late here; call it before the first step")
         return
-    name = "notebook" if "IPython" in sys.modules else os.path.basename(sys.argv[0]) or "python"
     try:
-        recording = Recording(out.absolute() if out else None, name, job_key([], bool(out)))
+        if out:
+            out = out.absolute()
+        recording = Recording(out, _job_name(), job_key([], folder_is_named=bool(out)))
     except OSError as error:
         warn(f"cannot write to {error.filename} ({error.strerror}); the job goes on unrecorded")
         return
     recording.folder = recording.folder.absolute()  # The job may change directory.
     membership.leave()
-    with contextlib.suppress(ImportError):  # At exit, Python no longer imports all that it needs.
-        importlib.import_module("whyidle.pipeline")
-        importlib.import_module("whyidle.save_report")
+    # Some of the report's modules can no longer be imported once Python is exiting.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("whyidle.final_report")
     recording.sample(os.getpid(), ["python", *sys.argv])
     # Before the probe's own exit handler is registered, so that this one runs after it.
     atexit.register(_finish, recording, os.getpid())
     probe.activate(str(recording.folder))
 
 
+def _job_name() -> str:
+    if "IPython" in sys.modules:
+        return "notebook"
+    return os.path.basename(sys.argv[0]) or "python"
+
+
 def _finish(recording: Recording, pid: int) -> None:
-    if pid != os.getpid():
+    if pid != os.getpid():  # A forked child inherits exit handlers.
         return
     try:
         recorder.flush()
         recording.finish(None)
         if recording.should_report():
-            _report(recording)
+            from whyidle.final_report import save_and_print_report
+
+            save_and_print_report(recording)
     except Exception as error:  # noqa: BLE001  (No traceback of ours in the job's output.)
         warn(f"no report was saved ({error}); try `whyidle report {recording.folder}`")
-
-
-def _report(recording: Recording) -> None:
-    from whyidle import pipeline
-    from whyidle.render.text import render_text
-    from whyidle.save_report import save
-
-    diagnosis = pipeline.diagnose_paths(recording.folder)
-    report = diagnosis.report
-    if not recording.is_superseded(report["status"]):
-        saved = save(report, diagnosis.charts(), recording.folder)
-        print(f"\n{render_text(report, Style.of(sys.stderr))}{printable(saved)}", file=sys.stderr)

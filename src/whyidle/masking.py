@@ -13,15 +13,17 @@ from collections.abc import Callable, Iterable
 
 MASK = "***"
 LONGEST_COMMAND = 1000
-LONGEST_WORD, LONGEST_NAME = 16, 64
+LONGEST_WORD = 16
+LONGEST_NAME = 64
 # A run of more digits may be an account, a card or a key.
 MOST_DIGITS = 10
 # The checksum is slow to compute and has only 16 bits, so that it is no use for finding a secret.
-CHECKSUM_ROUNDS, CHECKSUM_BYTES = 50_000, 2
+CHECKSUM_ROUNDS = 50_000
+CHECKSUM_BYTES = 2
 
 _NUMBER = rf"[-+]?(?:\d{{1,{MOST_DIGITS}}}(?:\.\d{{0,20}})?|\.\d{{1,20}})(?:[eE][-+]?\d{{1,3}})?"
 _NUMBERS = re.compile(rf"[\[(]?{_NUMBER}(?:[,:x] ?{_NUMBER})*(?:[\])%]|[a-zA-Z]{{1,3}})?")
-# Spelled as people do, and as no generator of keys does: adamw, AdamW, BF16, resnet50, 7b.
+# A word as people write them, unlike a generated key: adamw, AdamW, BF16, resnet50, 7b.
 _SYLLABLE = re.compile(
     r"(?:[A-Z]?[a-z]{1,14}(?:[A-Z][a-z]{2,10})?[A-Z]?|[A-Z]{1,12})(?:\d{1,3}[a-z]?)?|\d{1,4}[a-zA-Z]?"
 )
@@ -53,53 +55,63 @@ def shareable(conditions: dict[str, str]) -> dict[str, str]:
 
 
 def are_one_command(first: str, second: str) -> bool:
-    """Compare stored commands. A folder that one run made is masked in that run alone."""
+    """Return whether two stored commands are the same.
+
+    Their texts may differ, since a folder is masked in the run that made it and not in later ones.
+    """
     return first == second or _checksum_in(first) == _checksum_in(second)
 
 
 def _masked(words: list[str], is_a_path: Callable[[str], bool]) -> str:
-    kept = [_argument(*pair, is_a_path) for pair in itertools.pairwise(words)]
+    kept = [_masked_argument(before, word, is_a_path) for before, word in itertools.pairwise(words)]
     whole = shlex.join(words)
     text = " ".join([shlex.quote(words[0]), *map(_quoted, kept)])[:LONGEST_COMMAND]
-    return text if text == whole else f"{text} # {_checksum(whole)}"
+    if text == whole:
+        return text
+    return f"{text} # {_checksum(whole)}"
 
 
 def _quoted(word: str) -> str:
-    return word if word.endswith(MASK) else shlex.quote(word)
+    if word.endswith(MASK):
+        return word
+    return shlex.quote(word)
 
 
-def _argument(before: str, word: str, is_a_path: Callable[[str], bool]) -> str:
+def _masked_argument(before: str, word: str, is_a_path: Callable[[str], bool]) -> str:
+    """Return the argument, or a mask in its place. `before` is the argument that precedes it."""
     name, equals, value = word.partition("=")
     is_an_option = word.startswith("--") and _is_a_name(name[2:])
     if _is_named_a_secret(before, word) and not is_an_option:
         return MASK
     if equals and value.strip("=") and _is_a_name(name.lstrip("-+~")):
-        return f"{name}={_argument(name, value, is_a_path)}"
-    # As in --opts SOLVER.BASE_LR, or a module.
-    is_a_setting = (word.isupper() and "." in word) or before == "-m"
-    is_short = len(word) <= LONGEST_WORD
+        return f"{name}={_masked_argument(name, value, is_a_path)}"
     if word in ("", "-", "--") or _NUMBERS.fullmatch(word[:LONGEST_COMMAND]) or is_a_path(word):
         return word
-    if word.startswith("-") and not is_an_option:  # Longer ones may hold a value, as -pSECRET does.
-        return word if re.fullmatch(r"-[a-zA-Z]{1,3}\d?", word) else MASK
-    if (is_an_option and not equals) or ((is_short or is_a_setting) and _is_a_name(word)):
+    if word.startswith("-") and not is_an_option:
+        if re.fullmatch(r"-[a-zA-Z]{1,3}\d?", word):
+            return word
+        return MASK  # A longer flag may hold a value, as -pSECRET does.
+    if is_an_option and not equals:
+        return word
+    # As in --opts SOLVER.BASE_LR, or a module.
+    is_a_setting = (word.isupper() and "." in word) or before == "-m"
+    if (len(word) <= LONGEST_WORD or is_a_setting) and _is_a_name(word):
         return word
     return MASK
 
 
 def _is_named_a_secret(name: str, value: str) -> bool:
-    """A password may look like any word or number, so its name must tell."""
+    """Return whether an option's name marks its value as secret. A password can look harmless."""
     if "=" in name or os.sep in name or value.lower() in ("true", "false", "none"):
         return False
     if name.endswith((".py", ".sh")):
         return False
-    found = [
-        _MAYBE_SECRET_WORD.fullmatch(part) for part in re.split(r"[-_.]", name[-LONGEST_NAME:])
-    ]
-    ends_in_one = found[-1] is not None and not found[-1][1]
-    if ends_in_one or _SECRET_WORD.search(name[-LONGEST_NAME:]):
+    name = name[-LONGEST_NAME:]
+    matches = [_MAYBE_SECRET_WORD.fullmatch(part) for part in re.split(r"[-_.]", name)]
+    ends_in_singular = matches[-1] is not None and not matches[-1][1]  # --token, not --max-tokens
+    if ends_in_singular or _SECRET_WORD.search(name):
         return True
-    return any(found) and not _NUMBERS.fullmatch(value[:LONGEST_NAME])
+    return any(matches) and not _NUMBERS.fullmatch(value[:LONGEST_NAME])
 
 
 def may_name_a_job(word: str) -> bool:
@@ -113,7 +125,7 @@ def _is_a_name(text: str) -> bool:
 
 
 def _reads_as_a_path(word: str) -> bool:
-    """The files that a stored command names are not at hand."""
+    """Judge by spelling alone, since the files that a stored command names are not at hand."""
     is_local = os.sep in word or word.endswith((".py", ".sh", ".yaml", ".yml", ".json", ".toml"))
     parts = (part.lstrip("._") for part in word.split(os.sep))
     return is_local and all(map(_is_a_name, filter(None, parts)))
@@ -125,12 +137,14 @@ def _checksum(text: str) -> str:
 
 
 def _checksum_in(stored: str) -> str:
-    found = _CHECKSUM.search(stored)
-    return found[1] if found else _checksum(stored)
+    match = _CHECKSUM.search(stored)
+    if match:
+        return match[1]
+    return _checksum(stored)
 
 
 def masked_source(source: str) -> list[str]:
-    """Return Python source as lines, less its strings, comments and very long numbers.
+    """Return Python source as lines, with its strings, comments and very long numbers masked.
 
     Raises SyntaxError or tokenize.TokenError if it cannot tell which those are.
     """
@@ -146,6 +160,7 @@ def masked_source(source: str) -> list[str]:
 def _literals(
     tokens: Iterable[tokenize.TokenInfo],
 ) -> Iterable[tuple[tuple[int, int], tuple[int, int], str]]:
+    """Yield the start, the end and the replacement of each piece of source to mask."""
     opened: list[tuple[int, int]] = []  # Since Python 3.12, an f-string is many tokens.
     for token in tokens:
         kind = tokenize.tok_name[token.type]

@@ -21,9 +21,12 @@ PAGE = "report.html"
 
 
 def files_of(report: Report, charts: Charts) -> dict[str, str]:
-    """The JSON is last, since its presence tells others that a run is over."""
-    texts = {PAGE: render_html(report, charts), SUMMARY_TEXT: render_text(report, Style())}
-    return {**texts, SUMMARY_JSON: render_json(report)}
+    """Return each file's text by name. The JSON is last, since it signals that a run is over."""
+    return {
+        PAGE: render_html(report, charts),
+        SUMMARY_TEXT: render_text(report, Style()),
+        SUMMARY_JSON: render_json(report),
+    }
 
 
 def save(report: Report, charts: Charts, folder: Path) -> str:
@@ -31,15 +34,15 @@ def save(report: Report, charts: Charts, folder: Path) -> str:
     renamed = []
     for name, text in files_of(report, charts).items():
         data = text.encode()
-        path = next(path for path in _names_for(folder / name) if _may_replace(path))
-        _receipt(folder, data).touch()
-        save_whole(data, path)
+        path = next(path for path in _candidate_paths(folder / name) if _may_replace(path))
+        _checksum_marker(folder, data).touch()
+        write_atomically(data, path)
         if path.name != name:
             renamed.append(f"{name} is not whyidle's, so see {path.name}")
     return "; ".join([f"Saved in {folder}", *renamed])
 
 
-def _names_for(path: Path) -> Iterator[Path]:
+def _candidate_paths(path: Path) -> Iterator[Path]:
     yield path
     yield path.with_name(f"whyidle-{path.name}")
     for number in itertools.count(2):
@@ -47,20 +50,20 @@ def _names_for(path: Path) -> Iterator[Path]:
 
 
 def _may_replace(path: Path) -> bool:
-    """The job may keep a file of the same name there. Only an earlier report on this run may go."""
+    """Return whether the path is free or holds an earlier report, and not a file of the job's."""
     if not os.path.lexists(path):
         return True
     is_a_plain_file = path.is_file() and not path.is_symlink() and os.access(path, os.R_OK)
-    return is_a_plain_file and _receipt(path.parent, path.read_bytes()).exists()
+    return is_a_plain_file and _checksum_marker(path.parent, path.read_bytes()).exists()
 
 
-def _receipt(folder: Path, data: bytes) -> Path:
+def _checksum_marker(folder: Path, data: bytes) -> Path:
     """Return the empty file whose presence says that a launcher of this run wrote this data."""
     return folder / journal.FOLDER / f"saved-{hashlib.sha256(data).hexdigest()[:16]}"
 
 
-def save_whole(data: bytes, path: Path) -> None:
-    """Whoever waits for the file must never see half of it."""
+def write_atomically(data: bytes, path: Path) -> None:
+    """Write the file through a rename, so that a reader never sees half of it."""
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         unfinished.write_bytes(data)

@@ -22,34 +22,46 @@ COMMANDS = {
 }
 
 
-def _meant(word: str) -> str:
-    import difflib
-
-    if word.startswith(("python", "torchrun")) or word.endswith((".py", ".sh")):
-        return "run train.py"
-    return next(iter(difflib.get_close_matches(word, COMMANDS)), "--help")
-
-
 def main(argv: list[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    parser = Parser(
-        prog="whyidle",
-        description=whyidle.__doc__,
-        epilog="commands:\n" + "\n".join(f"  {name:<9}{job}" for name, job in COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"whyidle {whyidle.__version__}")
-    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see below")
-    if not words:
+    """Run a command, and return its exit code. A WhyidleError is printed as one line."""
+    if argv is None:
+        argv = sys.argv[1:]
+    parser = _parser()
+    if not argv:
         parser.print_help(sys.stderr)
         return 2
-    if words[0] not in COMMANDS and not words[0].startswith("-"):
-        parser.error(f"{words[0]!r} is not a command; try `whyidle {_meant(words[0])}`")
+    if argv[0] not in COMMANDS and not argv[0].startswith("-"):
+        parser.error(f"{argv[0]!r} is not a command; try `whyidle {_suggest_command(argv[0])}`")
     # The rest is not parsed here: argparse would swallow the `--` that `run` needs to see.
-    command = parser.parse_args(words[:1]).command
+    command = parser.parse_args(argv[:1]).command
+    module = importlib.import_module(f"whyidle.cli.{command}")
     try:
-        exit_code: int = importlib.import_module(f"whyidle.cli.{command}").main(words[1:])
+        exit_code: int = module.main(argv[1:])
     except WhyidleError as error:
         say(str(error))
         return error.exit_code
     return exit_code
+
+
+def _parser() -> Parser:
+    listing = "\n".join(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items())
+    parser = Parser(
+        prog="whyidle",
+        description=whyidle.__doc__,
+        epilog=f"commands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"whyidle {whyidle.__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see below")
+    return parser
+
+
+def _suggest_command(word: str) -> str:
+    import difflib
+
+    if word.startswith(("python", "torchrun")) or word.endswith((".py", ".sh")):
+        return "run train.py"
+    matches = difflib.get_close_matches(word, COMMANDS)
+    if matches:
+        return matches[0]
+    return "--help"

@@ -1,4 +1,4 @@
-"""Types of command-line values."""
+"""The options and value parsers that several commands share."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import contextlib
 import re
 from pathlib import Path
 
-from whyidle.launch.command import lacks_its_script
+from whyidle.launch.command import is_script_missing
 
-_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def positive(text: str) -> int:
@@ -32,29 +32,42 @@ def amount(text: str) -> float:
 
 
 def time_span(text: str) -> float:
-    """In seconds."""
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d*)?) ?(s|m|min|h|)", text.strip().lower())
-    if found and float(found[1]):
-        return float(found[1]) * _SECONDS[found[2]]
+    """Return the seconds in a time such as 90s, 30m or 2h."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?) ?(s|m|min|h|)", text.strip().lower())
+    if match and float(match[1]):
+        return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
     raise argparse.ArgumentTypeError(f"{text!r} is not a time, such as 90s, 30m or 2h")
 
 
-def own_and_the_jobs(
-    parser: argparse.ArgumentParser, words: list[str]
+def parse_options_and_job(
+    parser: argparse.ArgumentParser, argv: list[str]
 ) -> tuple[argparse.Namespace, list[str]]:
-    """Long options are ours. The job's words start at the first that is not one."""
-    switches = [name for its in parser._actions if its.nargs == 0 for name in its.option_strings]
-    own = 0
-    while own < len(words) and words[own] != "--" and words[own].startswith(("--", "-h")):
-        own += 1 if "=" in words[own] or words[own] in switches else 2
-    options, rest = parser.parse_args(words[:own]), words[own:]
-    if rest in ([], ["--"]):
+    """Return whyidle's options, and the arguments after them, which are the job's."""
+    job_start = _job_start_index(parser, argv)
+    options = parser.parse_args(argv[:job_start])
+    job_args = argv[job_start:]
+    if job_args in ([], ["--"]):
         parser.error("name a script, a module or a command to run")
-    if lacks_its_script(rest):
-        is_a_variable = re.match(r"[A-Z_][A-Z\d_]*=", rest[0])
-        cause = "put variables before `whyidle`" if is_a_variable else "no such file or command"
-        parser.exit(2, f"whyidle: {rest[0]!r}: {cause}\n")
-    return options, rest
+    if is_script_missing(job_args):
+        cause = "no such file or command"
+        if re.match(r"[A-Z_][A-Z\d_]*=", job_args[0]):
+            cause = "put variables before `whyidle`"
+        parser.exit(2, f"whyidle: {job_args[0]!r}: {cause}\n")
+    return options, job_args
+
+
+def _job_start_index(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    """Return the index of the first argument that is neither a long option nor its value."""
+    switches = [
+        name for action in parser._actions if action.nargs == 0 for name in action.option_strings
+    ]
+    index = 0
+    while index < len(argv) and argv[index] != "--" and argv[index].startswith(("--", "-h")):
+        if "=" in argv[index] or argv[index] in switches:
+            index += 1
+        else:
+            index += 2
+    return index
 
 
 def add_html(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""whyidle compare"""
+"""`whyidle compare`: says whether a change made a job faster."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 from whyidle.cli.arguments import add_html, add_price, amount
-from whyidle.cli.output import Parser, showing_progress, write, write_page
+from whyidle.cli.output import Parser, reading_progress, write, write_page
 from whyidle.compare.verdict import compare
+from whyidle.model.summary import Report
 from whyidle.pipeline import report_on
 from whyidle.read_sources import runs_in
+from whyidle.readers.stream import Progress
 from whyidle.render.comparison import render_comparison, render_comparison_as_markdown
 from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_comparison_as_html
@@ -50,24 +52,36 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(words: list[str]) -> int:
+def main(argv: list[str]) -> int:
     parser = _parser()
-    options = parser.parse_intermixed_args(words)
-    if not options.vs and len(options.paths) != 2:
-        parser.error("give BEFORE and AFTER, or put --vs between the two sides' runs")
-    sides = (options.paths, options.vs) if options.vs else ([path] for path in options.paths)
-    with showing_progress() as progress:
-        before, after = (
-            [priced(report_on(run, progress=progress), options.price_per_hour) for run in runs]
-            for runs in map(runs_in, sides)
-        )
-    found = compare(before, after, options.max_step_time_regression_pct)
-    if options.html:
-        write_page(options.html, render_comparison_as_html(found, chart_sides(before, after)))
-    if options.json:
-        write(render_json(found))
-    elif options.markdown:
-        write(render_comparison_as_markdown(found))
+    options = parser.parse_intermixed_args(argv)
+    if options.vs:
+        before_paths = options.paths
+        after_paths = options.vs
+    elif len(options.paths) == 2:
+        before_paths = options.paths[:1]
+        after_paths = options.paths[1:]
     else:
-        write(render_comparison(found, Style.of(sys.stdout)))
-    return EXIT_CODES[found["gate"]["result"]] if found["gate"] else 0
+        parser.error("give BEFORE and AFTER, or put --vs between the two sides' runs")
+    with reading_progress() as progress:
+        before = _read_reports(before_paths, options.price_per_hour, progress)
+        after = _read_reports(after_paths, options.price_per_hour, progress)
+
+    comparison = compare(before, after, options.max_step_time_regression_pct)
+    if options.html:
+        write_page(options.html, render_comparison_as_html(comparison, chart_sides(before, after)))
+    if options.json:
+        write(render_json(comparison))
+    elif options.markdown:
+        write(render_comparison_as_markdown(comparison))
+    else:
+        write(render_comparison(comparison, Style.of(sys.stdout)))
+    if comparison["gate"]:
+        return EXIT_CODES[comparison["gate"]["result"]]
+    return 0
+
+
+def _read_reports(
+    paths: list[Path], price_per_hour: float | None, progress: Progress
+) -> list[Report]:
+    return [priced(report_on(run, progress=progress), price_per_hour) for run in runs_in(paths)]

@@ -1,4 +1,4 @@
-"""whyidle doctor"""
+"""`whyidle doctor`: checks this machine before a job is run on it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from whyidle.render.checks import render_checks
 from whyidle.render.style import Style
 
 
-def main(words: list[str]) -> int:
+def main(argv: list[str]) -> int:
     parser = Parser(
         prog="whyidle doctor", description="Check this machine before a job is run on it."
     )
@@ -27,11 +27,13 @@ def main(words: list[str]) -> int:
         help="say whether this is on a network mount; may be repeated",
     )
     parser.add_argument("--json", action="store_true", help="print the checks as JSON")
-    options = parser.parse_args(words)
+    options = parser.parse_args(argv)
     try:
         checks = checks_of(take_inventory(options.data))
     except OSError as error:
         raise WhyidleError(f"{error.filename}: {error.strerror}") from None
-    as_json = json.dumps({"checks": checks}, indent=2) + "\n"
-    write(as_json if options.json else render_checks(checks, Style.of(sys.stdout)))
+    if options.json:
+        write(json.dumps({"checks": checks}, indent=2) + "\n")
+    else:
+        write(render_checks(checks, Style.of(sys.stdout)))
     return 0

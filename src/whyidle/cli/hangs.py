@@ -1,4 +1,4 @@
-"""Says that a job hangs while it does."""
+"""Watches a job under `whyidle run`, and prints a hang while the job is still stuck in it."""
 
 from __future__ import annotations
 
@@ -16,21 +16,24 @@ from whyidle.cli.output import say, show
 from whyidle.launch.command import own_python
 from whyidle.model.summary import Finding
 
-LOOK_EVERY_S = 1.0
-MOST_TIME_SHARE = 0.1  # Reading a large run takes a while.
+POLL_PERIOD_S = 1.0
+# Reading a large run takes a while, so reads are spaced to use at most this share of a core.
+MAX_CPU_SHARE = 0.1
+SPACING_ALLOWANCE_S = 5  # Taken off that spacing, so that a cheap read delays nothing.
 
 
 @contextlib.contextmanager
 def announcing_hangs(folder: Path) -> Iterator[None]:
+    """Watch the run on a background thread for as long as the block lasts."""
     ended = threading.Event()
-    threading.Thread(target=_guard, args=(folder, ended), daemon=True).start()
+    threading.Thread(target=_watch_safely, args=(folder, ended), daemon=True).start()
     try:
         yield
     finally:
         ended.set()
 
 
-def _guard(folder: Path, ended: threading.Event) -> None:
+def _watch_safely(folder: Path, ended: threading.Event) -> None:
     try:
         _watch(folder, ended)
     except Exception as error:  # noqa: BLE001  (No traceback of ours in the job's output.)
@@ -38,35 +41,55 @@ def _guard(folder: Path, ended: threading.Event) -> None:
 
 
 def _watch(folder: Path, ended: threading.Event) -> None:
-    announced, wait_s = None, LOOK_EVERY_S
+    announced_place = None
+    wait_s = POLL_PERIOD_S
     while not ended.wait(wait_s):
-        wait_s = LOOK_EVERY_S
-        try:
-            (folder / journal.FOLDER / journal.STILL).unlink()  # Only one launcher succeeds.
-        except OSError:
+        wait_s = POLL_PERIOD_S
+        if not _take_pause_signal(folder):
             continue
-        from whyidle.render.findings import render_finding
-        from whyidle.render.style import Style
-
-        hang, cost_s = _read_apart(folder)
-        wait_s = max(cost_s / MOST_TIME_SHARE - 5, LOOK_EVERY_S)
-        place = hang and (hang["rank"], hang["where"])
-        if hang and place != announced and not ended.is_set():
-            show(f"\nwhyidle: the job is stuck.\n{render_finding(hang, Style.of(sys.stderr))}")
-        elif announced and not hang and not ended.is_set():
+        hang, cpu_s = _find_hang_in_subprocess(folder)
+        if ended.is_set():
+            return
+        wait_s = max(cpu_s / MAX_CPU_SHARE - SPACING_ALLOWANCE_S, POLL_PERIOD_S)
+        place = None
+        if hang:
+            place = (hang["rank"], hang["where"])
+            if place != announced_place:
+                _announce(hang)
+        elif announced_place:
             say("the job is moving again.")
-        announced = place
+        announced_place = place
 
 
-def _read_apart(folder: Path) -> tuple[Finding | None, float]:
-    """A large run takes much memory, and if the launcher were killed for that, so were the job."""
+def _take_pause_signal(folder: Path) -> bool:
+    """Remove the file by which the probe signals a pause. Only one launcher succeeds."""
+    try:
+        (folder / journal.FOLDER / journal.STILL).unlink()
+    except OSError:
+        return False
+    return True
+
+
+def _announce(hang: Finding) -> None:
+    from whyidle.render.findings import render_finding
+    from whyidle.render.style import Style
+
+    show(f"\nwhyidle: the job is stuck.\n{render_finding(hang, Style.of(sys.stderr))}")
+
+
+def _find_hang_in_subprocess(folder: Path) -> tuple[Finding | None, float]:
+    """Return what `main` prints.
+
+    A large run takes much memory to read. If the launcher were killed for that, the job would
+    die with it.
+    """
     command = own_python(__name__, str(folder))
     reader = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if reader.returncode:
         last_line = reader.stderr.strip().rpartition("\n")[2]
         raise ChildProcessError(last_line or f"the reader ended with status {reader.returncode}")
-    hang, cost_s = json.loads(reader.stdout)
-    return hang, cost_s
+    hang, cpu_s = json.loads(reader.stdout)
+    return hang, cpu_s
 
 
 def main(folder: str) -> None:

@@ -1,4 +1,4 @@
-"""whyidle report"""
+"""`whyidle report`: diagnoses a recorded run, profiler traces or logs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from whyidle.cli.arguments import add_html, add_price, positive
-from whyidle.cli.output import Parser, say, showing_progress, write, write_page
+from whyidle.cli.output import Parser, reading_progress, say, write, write_page
 from whyidle.model.gaps import GapId
 from whyidle.model.log import Layout
 from whyidle.pipeline import diagnose_paths
@@ -18,7 +18,7 @@ from whyidle.render.text import render_text
 from whyidle.report.cost import priced
 
 
-def main(words: list[str]) -> int:
+def _parser() -> Parser:
     parser = Parser(
         prog="whyidle report",
         description="Diagnose a run, finished or not, or the traces and logs of one job.",
@@ -49,10 +49,16 @@ def main(words: list[str]) -> int:
         metavar="N",
         help="how many GPUs take turns, with no index column",
     )
-    options = parser.parse_args(words)
-    columns = tuple(name.strip() for name in options.columns.split(",") if options.columns)
-    with showing_progress() as progress:
-        layout = Layout(columns, options.gpus)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    columns: tuple[str, ...] = ()
+    if options.columns:
+        columns = tuple(name.strip() for name in options.columns.split(","))
+    layout = Layout(columns, options.gpus)
+    with reading_progress() as progress:
         diagnosis = diagnose_paths(*options.paths, layout=layout, progress=progress)
     report = priced(diagnosis.report, options.price_per_hour)
     for gap in report["not_measured"]:
@@ -62,6 +68,8 @@ def main(words: list[str]) -> int:
         write_page(options.html, render_html(report, diagnosis.charts()))
     if options.markdown:
         write(render_markdown(report))
+    elif options.json:
+        write(render_json(report))
     else:
-        write(render_json(report) if options.json else render_text(report, Style.of(sys.stdout)))
+        write(render_text(report, Style.of(sys.stdout)))
     return 0

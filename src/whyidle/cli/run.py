@@ -1,23 +1,24 @@
-"""whyidle run"""
+"""`whyidle run`: starts a job, records it, prints the report and exits as the job did.
+
+Nothing slow to import, such as NumPy, rich or jinja2, is loaded before the job has started.
+"""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import sys
 from pathlib import Path
 
 from whyidle import journal
-from whyidle.cli.arguments import add_price, own_and_the_jobs, positive
+from whyidle.cli.arguments import add_price, parse_options_and_job, positive
 from whyidle.cli.hangs import announcing_hangs
-from whyidle.cli.output import Parser, say, show
-from whyidle.escaping import printable
+from whyidle.cli.output import Parser, say
 from whyidle.journal import marks
 from whyidle.launch.command import job_command, job_name, torchrun_command
 from whyidle.launch.job import run_job
 from whyidle.launch.recording import Recording
 from whyidle.launch.run_folder import job_key
-from whyidle.launch.signals import Relay, exit_as
+from whyidle.launch.signals import SignalBlock, exit_as
 
 USAGE = """whyidle run [OPTIONS] script.py [ARGS]
        whyidle run [OPTIONS] -m module [ARGS]
@@ -34,17 +35,19 @@ TORCHRUN_OPTIONS = {
 }
 
 
-def main(words: list[str]) -> int:
-    options, command = _parse(words)
-    relay = Relay()
+def main(argv: list[str]) -> int:
+    options, job_args = parse_options_and_job(_parser(), argv)
+    command = _command(options, job_args)
+    signal_block = SignalBlock()
     recording = _start_recording(options, command)
-    with announcing_hangs(recording.folder) if recording else contextlib.nullcontext():
-        returncode = run_job(command, recording, relay, _profile_after(options))
-    if recording:
-        try:
-            _report(recording, options.price_per_hour)
-        except Exception as error:  # noqa: BLE001  (The exit status must stay the job's.)
-            say(f"no report ({type(error).__name__}: {error}); recordings: {recording.folder}")
+    if recording is None:
+        return exit_as(run_job(command, None, signal_block))
+    with announcing_hangs(recording.folder):
+        returncode = run_job(command, recording, signal_block, _profile_after(options))
+    try:
+        _report(recording, options.price_per_hour)
+    except Exception as error:  # noqa: BLE001  (The exit status must stay the job's.)
+        say(f"no report ({type(error).__name__}: {error}); recordings: {recording.folder}")
     return exit_as(returncode)
 
 
@@ -81,14 +84,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_price(parser)
     group = parser.add_argument_group("to start the job with torchrun")
-    for name, (value, meaning) in TORCHRUN_OPTIONS.items():
+    for name, (metavar, help_text) in TORCHRUN_OPTIONS.items():
         spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
-        group.add_argument(*spellings, metavar=value, help=meaning)
+        group.add_argument(*spellings, metavar=metavar, help=help_text)
     return parser
 
 
 def _profile_after(options: argparse.Namespace) -> int:
-    return int(options.profile_after or PROFILE_AFTER_STEPS * options.profile)
+    """Return the number of steps after which to profile, or 0 for no profile."""
+    if options.profile_after:
+        return int(options.profile_after)
+    if options.profile:
+        return PROFILE_AFTER_STEPS
+    return 0
 
 
 def _seconds(text: str) -> float:
@@ -98,20 +106,25 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 1 or more")
 
 
-def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    options, rest = own_and_the_jobs(_parser(), words)
-    ranks = {name: value for name in TORCHRUN_OPTIONS if (value := getattr(options, name))}
-    return options, torchrun_command(ranks, rest) if ranks else job_command(rest)
+def _command(options: argparse.Namespace, job_args: list[str]) -> list[str]:
+    values = vars(options)
+    torchrun_options = {name: values[name] for name in TORCHRUN_OPTIONS if values[name]}
+    if torchrun_options:
+        return torchrun_command(torchrun_options, job_args)
+    return job_command(job_args)
 
 
 def _start_recording(options: argparse.Namespace, command: list[str]) -> Recording | None:
+    """Return the recording, or None if its folder cannot be written. The job runs either way."""
     out = options.out
     try:
         recording = Recording(
             out, job_name(command), job_key(command, bool(out)), options.hang_after
         )
     except OSError as error:
-        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        reason = error.strerror
+        if isinstance(error, FileExistsError):
+            reason = "it is a file"
         where = out or error.filename or "the run folder"
         say(f"cannot write to {where} ({reason}); running the job unrecorded")
         return None
@@ -122,8 +135,8 @@ def _start_recording(options: argparse.Namespace, command: list[str]) -> Recordi
 
 def _report(recording: Recording, price_per_hour: float | None) -> None:
     folder = recording.folder
-    if recording.trouble:
-        why = f"cannot write to {folder} ({recording.trouble})"
+    if recording.write_error:
+        why = f"cannot write to {folder} ({recording.write_error})"
         say(f"no report: {why}; `whyidle report` reads what came before")
         return
     if not (folder / journal.FOLDER).is_dir():
@@ -133,19 +146,6 @@ def _report(recording: Recording, price_per_hour: float | None) -> None:
         say(f"another node or task of this job writes the report to {folder}")
         return
 
-    # Only now, so that NumPy does not delay the job's start.
-    from whyidle.pipeline import diagnose_paths
-    from whyidle.render.style import Style
-    from whyidle.render.text import render_text
-    from whyidle.report.cost import priced
-    from whyidle.save_report import save
+    from whyidle.final_report import save_and_print_report  # It loads NumPy.
 
-    diagnosis = diagnose_paths(folder)
-    report = priced(diagnosis.report, price_per_hour)
-    if recording.is_superseded(report["status"]):
-        return
-    try:
-        saved = save(report, diagnosis.charts(), folder)
-    except OSError as error:
-        saved = f"Not saved in {folder}: {error.strerror}"
-    show(f"\n{render_text(report, Style.of(sys.stderr))}{printable(saved)}\n")
+    save_and_print_report(recording, price_per_hour)

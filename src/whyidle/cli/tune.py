@@ -1,4 +1,4 @@
-"""whyidle tune"""
+"""`whyidle tune`: tries fixes in short, sandboxed trials of a job, and prints what helped."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from whyidle.cli.arguments import own_and_the_jobs, time_span
-from whyidle.cli.output import Parser, say, show, write
+from whyidle.cli.arguments import parse_options_and_job, time_span
+from whyidle.cli.output import Parser, progress_line, say, show, stderr_is_terminal, write
 from whyidle.errors import WhyidleError
 from whyidle.escaping import printable
 from whyidle.launch.command import job_command
@@ -33,12 +33,11 @@ USAGE = """whyidle tune [OPTIONS] script.py [ARGS]
        whyidle tune [OPTIONS] -- COMMAND [ARGS]"""
 
 # They hand the job to a daemon or another machine, where nothing could guard or stop it.
-ELSEWHERE = (
+REMOTE_LAUNCHERS = (
     *("docker", "podman", "nerdctl", "kubectl", "ssh", "sbatch", "srun", "qsub", "bsub"),
     *("ray", "sky", "modal", "sudo", "systemd-run", "tmux", "screen"),
 )
-SHOWN_LINES = 8
-_CLEAR_THE_LINE = "\r\x1b[K"
+SHOWN_LINES = 8  # From the end of a failed trial's output.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,82 +86,100 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(words: list[str]) -> int:
-    options, rest = own_and_the_jobs(_parser(), words)
-    command = job_command(rest)
-    if (program := os.path.basename(command[0])) in ELSEWHERE:
-        raise WhyidleError(
-            f"trials started by {program} could not be guarded or stopped; put it before whyidle"
-        )
-    if not shutil.which(command[0]):
-        raise WhyidleError(f"{command[0]}: command not found")
-    named = [os.path.realpath(path) for path in options.writable]
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-    refusals = _Refusals()
+def main(argv: list[str]) -> int:
+    options, job_args = parse_options_and_job(_parser(), argv)
+    command = job_command(job_args)
+    _check_program(command[0])
+    writable = [os.path.realpath(path) for path in options.writable]
+    _exit_cleanly_on_signals()
+    blocked = _BlockedServers()
     try:
-        guards = _guards(options)
-        show("\n".join(paragraph("whyidle: ", _notice(guards, named))) + "\n")
-        with bounds_of(guards, named, refusals.tell) as bounds, _showing_trials() as progress:
-            series = TrialLog(Job(command, bounds), options.budget, progress)
-            tuning = tune(series, options.numerics)
+        guards = _choose_guards(options)
+        show("\n".join(paragraph("whyidle: ", _sandbox_notice(guards, writable))) + "\n")
+        with bounds_of(guards, writable, blocked.add) as bounds, _trial_progress() as progress:
+            trial_log = TrialLog(Job(command, bounds), options.budget, progress)
+            tuning = tune(trial_log, options.numerics)
     except FailedError as error:
-        lines = error.output.strip().splitlines()[-SHOWN_LINES:]
-        show("".join(f"  | {printable(line)}\n" for line in lines))
-        raise WhyidleError(_explain(error, guards, refusals.first)) from None
+        for line in error.output.strip().splitlines()[-SHOWN_LINES:]:
+            show(f"  | {printable(line)}\n")
+        raise WhyidleError(_failure_message(error, guards, blocked.first)) from None
     except OSError as error:
         raise WhyidleError(f"cannot set a trial up: {error.filename}: {error.strerror}") from None
     except KeyboardInterrupt:
         say("stopped; no trial is left running")
         return 128 + signal.SIGINT
-    if refusals.first:
+    if blocked.first:
         tuning["warnings"].append(
-            f"The trials were kept from {refusals.first}. If the job's data or speed depends on "
+            f"The trials were kept from {blocked.first}. If the job's data or speed depends on "
             "that, tune again with --network."
         )
-    write(render_json(tuning) if options.json else render_tuning(tuning, Style.of(sys.stdout)))
+    if options.json:
+        write(render_json(tuning))
+    else:
+        write(render_tuning(tuning, Style.of(sys.stdout)))
     return 0
 
 
-class _Refusals:
-    """Says at once that a trial was kept from a server, since the job may retry for ever."""
+def _check_program(program: str) -> None:
+    name = os.path.basename(program)
+    if name in REMOTE_LAUNCHERS:
+        raise WhyidleError(
+            f"trials started by {name} could not be guarded or stopped; put it before whyidle"
+        )
+    if not shutil.which(program):
+        raise WhyidleError(f"{program}: command not found")
+
+
+def _exit_cleanly_on_signals() -> None:
+    """Turn SIGTERM and SIGHUP into SystemExit, so that the running trial is cleaned up."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+class _BlockedServers:
+    """Prints the first server that a trial could not reach, at once: the job may retry for ever."""
 
     def __init__(self) -> None:
         self.first: str | None = None
 
-    def tell(self, address: str) -> None:
+    def add(self, address: str) -> None:
         if self.first is None:
             self.first = address
-            show(_CLEAR_THE_LINE if sys.stderr and sys.stderr.isatty() else "")
             say(f"the trial was kept from {address}; --network allows that")
 
 
-def _guards(options: argparse.Namespace) -> Guards:
-    """Return the guards that trials get. Raise WhyidleError if they are too few."""
+def _choose_guards(options: argparse.Namespace) -> Guards:
+    """Return the guards that trials get. Raise WhyidleError if the kernel offers too few."""
     with tempfile.TemporaryDirectory(prefix="whyidle-") as name:
         scratch = os.path.realpath(name)
-        no_mounts = why_not(Guards(has_read_only_mounts=True), scratch)
-        no_network = None if options.network else why_not(Guards(has_own_network=True), scratch)
+        mounts_error = why_not(Guards(has_read_only_mounts=True), scratch)
+        network_error = None
+        if not options.network:
+            network_error = why_not(Guards(has_own_network=True), scratch)
     has_landlock = landlock.is_available()
-    why = no_mounts or no_network
-    has_opted_out = options.no_lock or (options.partial_lock and (has_landlock or not no_mounts))
-    if why and not has_opted_out:
-        way = "--partial-lock guards files' contents" if has_landlock else "--no-lock guards less"
+    can_guard_files = has_landlock or not mounts_error
+    has_opted_out = options.no_lock or (options.partial_lock and can_guard_files)
+    error = mounts_error or network_error
+    if error and not has_opted_out:
+        opt_out = "--no-lock guards less"
+        if has_landlock:
+            opt_out = "--partial-lock guards files' contents"
         raise WhyidleError(
-            f"cannot guard a trial here, since the kernel gives it no namespaces ({why}); "
-            f"allow those, or opt out: {way}, and only Python's own network calls"
+            f"cannot guard a trial here, since the kernel gives it no namespaces ({error}); "
+            f"allow those, or opt out: {opt_out}, and only Python's own network calls"
         )
     return Guards(
-        has_read_only_mounts=not (no_mounts or options.no_lock),
+        has_read_only_mounts=not (mounts_error or options.no_lock),
         has_landlock=has_landlock and not options.no_lock,
-        has_own_network=not (no_network or options.network),
+        has_own_network=not (network_error or options.network),
         is_offline=not options.network,
     )
 
 
-def _notice(guards: Guards, named: list[str]) -> str:
-    unguarded = list(named)
+def _sandbox_notice(guards: Guards, writable: list[str]) -> str:
+    """Return the paragraph that says what trials can and cannot touch."""
+    unguarded = list(writable)
     if not guards.has_read_only_mounts and guards.has_landlock:
         unguarded.append("/dev/shm, and files' modes and times, from native code or other programs")
     elif not guards.has_read_only_mounts:
@@ -171,44 +188,55 @@ def _notice(guards: Guards, named: list[str]) -> str:
         unguarded.append("the network (uploads, databases)")
     elif not guards.has_own_network:
         unguarded.append("the network, from native code or other programs")
+
     text = "The job is run many times, briefly. What it writes goes to a scratch folder"
-    text += ", and it reaches no server." if guards.is_offline else "."
-    return f"{text} Not guarded: {'; '.join(unguarded)}." if unguarded else text
+    if guards.is_offline:
+        text += ", and it reaches no server"
+    if unguarded:
+        text += f". Not guarded: {'; '.join(unguarded)}"
+    return f"{text}."
 
 
-def _explain(error: FailedError, guards: Guards, refused_server: str | None) -> str:
-    output, hints = error.output.lower(), []
+def _failure_message(error: FailedError, guards: Guards, blocked_server: str | None) -> str:
+    """Return why the job failed as a trial, with the options that may help."""
+    sentences = [f"cannot tune the job, since as a trial {error}"]
+    output = error.output.lower()
     is_locked = guards.has_read_only_mounts or guards.has_landlock
     if is_locked and any(sign in output for sign in ("denied", "read-only", "busy")):
-        hints.append(
+        sentences.append(
             "A write may have been refused: make any output folder first, or see --writable"
         )
     elif "no such file" in output:
-        hints.append("If native code cannot find what the job wrote, see --writable")
+        sentences.append("If native code cannot find what the job wrote, see --writable")
     elif isinstance(error, TooSlowError):
-        hints.append("Give a larger --budget")
-    if guards.is_offline and (refused_server or isinstance(error, CrashedError)):
-        hints.append("If it needs the network, --network allows that, uploads included")
-    return ". ".join([f"cannot tune the job, since as a trial {error}", *hints])
+        sentences.append("Give a larger --budget")
+    if guards.is_offline and (blocked_server or isinstance(error, CrashedError)):
+        sentences.append("If it needs the network, --network allows that, uploads included")
+    return ". ".join(sentences)
 
 
 @contextlib.contextmanager
-def _showing_trials() -> Iterator[Progress]:
-    is_a_terminal, shown = bool(sys.stderr and sys.stderr.isatty()), ""
+def _trial_progress() -> Iterator[Progress]:
+    """Yield the callback that shows the running trial. A log file gets one line for each."""
+    is_terminal = stderr_is_terminal()
+    shown_trial = ""
+    shown_clock = ""
 
-    def progress(what: str, spent_s: float, budget_s: float) -> None:
-        nonlocal shown
-        clock = duration(int(spent_s)).replace(".0", "")
-        clock += f" of {duration(budget_s).replace('.0', '')}" if budget_s < math.inf else ""
-        line = f"whyidle: [{clock}] {what}"
-        if is_a_terminal and line != shown:
-            shown = line
-            show(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K")
-        elif not is_a_terminal and what != shown:
-            shown = what
-            show(line + "\n")
+    with progress_line() as show_line:
 
-    try:
-        yield progress
-    finally:
-        show(_CLEAR_THE_LINE if is_a_terminal else "")
+        def update(trial: str, spent_s: float, budget_s: float) -> None:
+            nonlocal shown_trial, shown_clock
+            clock = _clock(spent_s, budget_s)
+            if trial != shown_trial or (is_terminal and clock != shown_clock):
+                shown_trial = trial
+                shown_clock = clock
+                show_line(f"[{clock}] {trial}")
+
+        yield update
+
+
+def _clock(spent_s: float, budget_s: float) -> str:
+    text = duration(int(spent_s))
+    if budget_s < math.inf:
+        text += f" of {duration(budget_s)}"
+    return text.replace(".0", "")

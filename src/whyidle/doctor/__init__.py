@@ -1,1 +1,1 @@
-"""`whyidle doctor`: whether a machine is fit to start a job on."""
+"""Inspects this machine for `whyidle doctor`, and says whether it is fit to start a job on."""

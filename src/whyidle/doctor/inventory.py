@@ -1,4 +1,4 @@
-"""What `whyidle doctor` finds on this machine. It judges nothing."""
+"""Collects the facts about this machine that `checks.py` judges."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ from whyidle.launch.samplers.gpus import Card, or_none
 from whyidle.model.machine import Driver, Machine, Mount, SeenGpu, Torch
 from whyidle.probe.metadata.procfs import Cgroup, allowed_cores
 
-BASELINE_SAMPLES, BASELINE_PERIOD_S = 5, 0.2
-DRIVER_PATIENCE_S, TORCH_PATIENCE_S = 20, 180
+BASELINE_SAMPLES = 5
+BASELINE_PERIOD_S = 0.2
+DRIVER_TIMEOUT_S = 20
+TORCH_TIMEOUT_S = 180
 
 # By the nearest part of the PCIe tree that two cards share, as `nvidia-smi topo -m` has them.
 _ROUTES = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
@@ -40,10 +42,11 @@ print("\\n" + json.dumps(facts))
 """
 
 
-def take_inventory(data: list[Path]) -> Machine:
-    mounts = list(map(mount_of, data))
-    driver = _within_patience()  # Before torch, whose own context would be on the cards.
-    allowed, quota = allowed_cores() or 1, Cgroup().quota_cores
+def take_inventory(data_paths: list[Path]) -> Machine:
+    mounts = [mount_of(path) for path in data_paths]
+    driver = _ask_driver_with_timeout()  # Before torch, whose CUDA context would be on the cards.
+    allowed = allowed_cores() or 1
+    quota = Cgroup().quota_cores
     shm_bytes = None
     with contextlib.suppress(OSError):
         shm_bytes = shutil.disk_usage("/dev/shm").total
@@ -59,59 +62,89 @@ def take_inventory(data: list[Path]) -> Machine:
 
 
 def mount_of(path: Path) -> Mount:
+    """Return the type of the file system that holds a path. Raise OSError if it does not exist."""
     real = path.resolve(strict=True)
-    around = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    mounts = psutil.disk_partitions(all=True)
+    enclosing = [mount for mount in mounts if real.is_relative_to(mount.mountpoint)]
+    if not enclosing:
+        return Mount(str(path), None)
     # Of several mounts on one point, the last hides the others.
-    nearest = max(reversed(around), key=lambda mount: len(mount.mountpoint), default=None)
-    return Mount(str(path), nearest.fstype if nearest else None)
+    nearest = max(reversed(enclosing), key=lambda mount: len(mount.mountpoint))
+    return Mount(str(path), nearest.fstype)
 
 
-def _within_patience() -> Driver:
+def _ask_driver_with_timeout() -> Driver:
     answers: list[Driver] = []
-    asking = threading.Thread(target=lambda: answers.append(_ask_the_driver()), daemon=True)
-    asking.start()
-    asking.join(DRIVER_PATIENCE_S)
-    return answers[0] if answers else Driver(error=f"no answer in {DRIVER_PATIENCE_S} s")
+    thread = threading.Thread(target=lambda: answers.append(_ask_driver()), daemon=True)
+    thread.start()
+    thread.join(DRIVER_TIMEOUT_S)
+    if answers:
+        return answers[0]
+    return Driver(error=f"no answer in {DRIVER_TIMEOUT_S} s")
 
 
-def _ask_the_driver() -> Driver:
+def _ask_driver() -> Driver:
     try:
         pynvml.nvmlInit()
-        cards = list(map(Card, range(pynvml.nvmlDeviceGetCount())))
+        cards = [Card(index) for index in range(pynvml.nvmlDeviceGetCount())]
     except pynvml.NVMLError as error:
         return Driver(error=str(error))
-    readings = []
-    for _ in range(BASELINE_SAMPLES if cards else 0):
-        readings.append([card.read() for card in cards])
-        time.sleep(BASELINE_PERIOD_S)
-    cuda = or_none(pynvml.nvmlSystemGetCudaDriverVersion)
     return Driver(
+        gpus=_sample_baseline(cards),
         version=or_none(pynvml.nvmlSystemGetDriverVersion),
-        cuda=(cuda // 1000, cuda % 1000 // 10) if cuda else None,
-        gpus=list(map(_seen, cards, zip(*readings, strict=True))),
-        links={
-            f"{a.index}-{b.index}": link
-            for a, b in itertools.combinations(cards, 2)
-            if (link := _link(a, b))
-        },
+        cuda=_newest_supported_cuda(),
+        links=_links(cards),
     )
 
 
-def _seen(card: Card, readings: tuple[dict[str, Any], ...]) -> SeenGpu:
-    utils = [each["util_pct"] for each in readings if "util_pct" in each]
+def _newest_supported_cuda() -> tuple[int, int] | None:
+    version = or_none(pynvml.nvmlSystemGetCudaDriverVersion)  # 12040 stands for 12.4.
+    if not version:
+        return None
+    return version // 1000, version % 1000 // 10
+
+
+def _sample_baseline(cards: list[Card]) -> list[SeenGpu]:
+    if not cards:
+        return []
+    readings: dict[int, list[dict[str, Any]]] = {card.index: [] for card in cards}
+    for _ in range(BASELINE_SAMPLES):
+        for card in cards:
+            readings[card.index].append(card.read())
+        time.sleep(BASELINE_PERIOD_S)
+    return [_summarize_gpu(card, readings[card.index]) for card in cards]
+
+
+def _summarize_gpu(card: Card, readings: list[dict[str, Any]]) -> SeenGpu:
+    """Return a card's mean utilization, and the latest value of every other reading."""
+    utils_pct = [reading["util_pct"] for reading in readings if "util_pct" in reading]
+    mean_util_pct = None
+    if utils_pct:
+        mean_util_pct = sum(utils_pct) / len(utils_pct)
     return SeenGpu(
         index=card.index,
         name=card.describe()["title"],
-        util_pct=sum(utils) / len(utils) if utils else None,
-        readings={name: value for each in readings for name, value in each.items()},
+        util_pct=mean_util_pct,
+        readings={name: value for reading in readings for name, value in reading.items()},
         pids=card.pids(),
     )
 
 
-def _link(a: Card, b: Card) -> str | None:
-    if a.is_linked_to(b):
+def _links(cards: list[Card]) -> dict[str, str]:
+    """Return how each pair of cards is joined, where the driver says."""
+    links = {}
+    for first, second in itertools.combinations(cards, 2):
+        link = _link(first, second)
+        if link:
+            links[f"{first.index}-{second.index}"] = link
+    return links
+
+
+def _link(first: Card, second: Card) -> str | None:
+    if first.is_linked_to(second):
         return "NVLink"
-    return _ROUTES.get(or_none(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle))
+    ancestor = or_none(pynvml.nvmlDeviceGetTopologyCommonAncestor, first.handle, second.handle)
+    return _ROUTES.get(ancestor)
 
 
 def _ask_torch() -> Torch:
@@ -121,11 +154,11 @@ def _ask_torch() -> Torch:
             capture_output=True,
             errors="replace",
             stdin=subprocess.DEVNULL,
-            timeout=TORCH_PATIENCE_S,
+            timeout=TORCH_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        return Torch(error=f"no answer in {TORCH_PATIENCE_S} s")
+        return Torch(error=f"no answer in {TORCH_TIMEOUT_S} s")
     with contextlib.suppress(ValueError, IndexError, TypeError):
         return Torch(**json.loads(result.stdout.splitlines()[-1]))
-    last_words = result.stderr.strip().rpartition("\n")[2]
-    return Torch(error=last_words or f"Python ended with status {result.returncode}")
+    last_line = result.stderr.strip().rpartition("\n")[2]
+    return Torch(error=last_line or f"Python ended with status {result.returncode}")

@@ -1,4 +1,4 @@
-"""From what follows `whyidle run` to the command and environment that start the job."""
+"""Builds the command lines that start a job, and whyidle's own helper processes."""
 
 from __future__ import annotations
 
@@ -12,26 +12,31 @@ from pathlib import Path
 from whyidle import probe
 from whyidle.masking import may_name_a_job
 
+# On a job's PYTHONPATH, the sitecustomize in this folder starts the probe.
 BOOT = str(Path(probe.__file__).with_name("boot"))
 _TORCHRUN = "torch.distributed.run"
 _LAUNCHERS = (_TORCHRUN, "torch.distributed.launch", "accelerate.commands.launch")
 
 
-def torchrun_command(options: dict[str, str], words: list[str]) -> list[str]:
-    """`options` are torchrun's own, by name."""
+def torchrun_command(options: dict[str, str], job_args: list[str]) -> list[str]:
+    """Return the command that starts the job under torchrun, with torchrun's options by name."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     if options.get("nnodes", "1") == "1" and not any("master" in name for name in options):
         flags += ["--standalone", "--local-addr=127.0.0.1"]  # On a free port.
-    if words[0] == "--" or _is_a_program(words[0]):
-        words = ["--no-python", *words[words[0] == "--" :]]
-    return [job_python(), "-m", _TORCHRUN, *flags, *words]
+    if job_args[0] == "--":
+        job_args = ["--no-python", *job_args[1:]]
+    elif _is_a_program(job_args[0]):
+        job_args = ["--no-python", *job_args]
+    return [job_python(), "-m", _TORCHRUN, *flags, *job_args]
 
 
-def job_command(words: list[str]) -> list[str]:
-    """Python's own arguments, or a whole command if it follows `--` or can only be one."""
-    if words[0] == "--":
-        return words[1:]
-    return words if _is_a_program(words[0]) else [job_python(), *words]
+def job_command(job_args: list[str]) -> list[str]:
+    """Return the job's command. Its arguments go to Python, unless they are a whole command."""
+    if job_args[0] == "--":
+        return job_args[1:]
+    if _is_a_program(job_args[0]):
+        return job_args
+    return [job_python(), *job_args]
 
 
 def _is_a_program(word: str) -> bool:
@@ -40,22 +45,23 @@ def _is_a_program(word: str) -> bool:
     return os.sep in word or not os.path.exists(word)
 
 
-def lacks_its_script(words: list[str]) -> bool:
-    word = words[0]
-    is_in_an_archive = any(map(os.path.isfile, Path(word).parents))
-    is_there = os.path.exists(word) or is_in_an_archive or _is_a_program(word)
-    return not (word.startswith("-") or is_there)
+def is_script_missing(job_args: list[str]) -> bool:
+    script = job_args[0]
+    if script.startswith("-"):
+        return False
+    is_in_an_archive = any(map(os.path.isfile, Path(script).parents))
+    return not (os.path.exists(script) or is_in_an_archive or _is_a_program(script))
 
 
 def job_python() -> str:
-    # Installed on its own, as pipx does, whyidle is not where the user's torch is.
+    """Return the Python that runs the job. Under pipx, whyidle's own does not have torch."""
     if importlib.util.find_spec("torch") is not None:
         return sys.executable
     return shutil.which("python") or shutil.which("python3") or sys.executable
 
 
 def job_name(command: list[str]) -> str:
-    """The script or module."""
+    """Return the name of the script or module that a command runs, or else of its program."""
     for before, word in itertools.pairwise(command):
         is_a_module = before == "-m" and word not in _LAUNCHERS
         is_a_script = word.endswith((".py", ".sh")) and len(word.split()) == 1

@@ -7,7 +7,7 @@ import subprocess
 
 from whyidle.errors import WhyidleError
 from whyidle.launch.recording import Recording
-from whyidle.launch.signals import Relay, Supervisor
+from whyidle.launch.signals import SignalBlock, Supervisor
 from whyidle.probe.writer import warn
 
 
@@ -15,20 +15,28 @@ class CannotStartError(WhyidleError):
     """The job's program could not be run. The exit codes are those that a shell gives."""
 
     def __init__(self, program: str, error: OSError) -> None:
-        missing = isinstance(error, FileNotFoundError)
-        super().__init__(f"{program}: {'command not found' if missing else error.strerror}")
-        self.exit_code = 127 if missing else 126
+        if isinstance(error, FileNotFoundError):
+            super().__init__(f"{program}: command not found")
+            self.exit_code = 127
+        else:
+            super().__init__(f"{program}: {error.strerror}")
+            self.exit_code = 126
 
 
 def run_job(
-    command: list[str], recording: Recording | None, relay: Relay, profile_after: int = 0
+    command: list[str],
+    recording: Recording | None,
+    signal_block: SignalBlock,
+    profile_after: int = 0,
 ) -> int:
-    """Wait for the job, for as long as it takes. A negative result is the signal that ended it."""
-    environment = recording.job_environment(profile_after) if recording else None
+    """Run the job to its end. Return its exit status, or minus the signal that ended it."""
+    environment = None
+    if recording:
+        environment = recording.job_environment(profile_after)
     try:
         # Open descriptors are the job's too: `--data <(zcat train.gz)` arrives as one.
         job = subprocess.Popen(
-            command, env=environment, close_fds=False, preexec_fn=relay.prepare_the_job
+            command, env=environment, close_fds=False, preexec_fn=signal_block.restore_in_job
         )
     except OSError as error:
         if recording:

@@ -1,4 +1,4 @@
-"""The launcher's half of a run: its folder, the machine's readings, and how the job ended."""
+"""Records the launcher's part of a run: the machine's readings, and how the job ended."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from pathlib import Path
 from whyidle import journal, probe
 from whyidle.journal import Notes, marks
 from whyidle.launch.command import BOOT
-from whyidle.launch.run_folder import FINISHED, claim, default_folder, wins
+from whyidle.launch.run_folder import FINISHED, claim_folder, create_exclusively, default_folder
 from whyidle.launch.samplers.threads import Samplers
 from whyidle.probe import membership
 
-SIBLINGS_WAIT_S = 8
-ENDED, GAVE_UP = ".ended", "gave-up"
+OTHER_LAUNCHERS_TIMEOUT_S = 8
+# Marker files: a launcher's job has ended, and a launcher has stopped waiting for the others.
+ENDED = ".ended"
+GAVE_UP = "gave-up"
 # Where Slurm, PBS, LSF and Ray put the job's id.
 SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "RAY_JOB_ID")
 
@@ -35,7 +37,10 @@ def _scheduler_id() -> str | None:
 
 
 class Recording:
-    """Raises OSError if the folder cannot be written. After that, nothing here raises."""
+    """One launcher's journal in a run folder, which other launchers of the job may share.
+
+    Creating it raises OSError if the folder cannot be written. After that, nothing here raises.
+    """
 
     def __init__(
         self,
@@ -44,14 +49,19 @@ class Recording:
         job_key: str | None = None,
         hang_after_s: float = marks.HANG_AFTER_S,
     ) -> None:
-        # With no key, only a folder that the user has named on several hosts is shared.
-        key = job_key or ("named folder" if out else None)
+        key = job_key
+        if not key and out:
+            # With no key, only a folder that the user has named on several hosts is shared.
+            key = "named folder"
         job = {"name": name, "job_key": key, "allocation": os.environ.get("SLURM_JOB_ID")}
-        self.folder, is_first = claim(out or default_folder(name, job_key), job, bool(job_key))
+        wanted = out or default_folder(name, job_key)
+        self.folder, is_first = claim_folder(wanted, job, may_share_a_host=bool(job_key))
         self.hang_after_s = hang_after_s
-        self._name = "launcher" if is_first else f"launcher-{os.urandom(6).hex()}"
+        self._name = "launcher"
+        if not is_first:
+            self._name = f"launcher-{os.urandom(6).hex()}"
         self._writer = journal.Writer(
-            str(self._beside(self._name + journal.SUFFIX)),
+            str(self._path(self._name + journal.SUFFIX)),
             **job,
             hang_after_s=hang_after_s,
             user=_user(),
@@ -62,80 +72,89 @@ class Recording:
             unix_s=time.time(),
             visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
-        self._samplers, self._lock = Samplers(self.write), threading.Lock()
-        self.trouble: str | None = None
+        self._samplers = Samplers(self.write)
+        self._lock = threading.Lock()
+        self.write_error: str | None = None
 
-    def _beside(self, name: str) -> Path:
+    def _path(self, name: str) -> Path:
         return self.folder / journal.FOLDER / name
 
     def job_environment(self, profile_after: int = 0) -> dict[str, str]:
         """Return the environment in which a job records into this run."""
-        inherited = os.environ.get("PYTHONPATH")
+        python_path = BOOT
+        if os.environ.get("PYTHONPATH"):
+            python_path += os.pathsep + os.environ["PYTHONPATH"]
         return {
             **os.environ,
-            "PYTHONPATH": BOOT + os.pathsep + inherited if inherited else BOOT,
+            "PYTHONPATH": python_path,
             probe.FOLDER_VARIABLE: str(self.folder.absolute()),
             probe.HANG_VARIABLE: str(self.hang_after_s),
             probe.PROFILE_VARIABLE: str(profile_after),
-            membership.VARIABLE: membership.describe(self._beside(self._name + ENDED).absolute()),
+            membership.VARIABLE: membership.describe(self._path(self._name + ENDED).absolute()),
         }
 
     def sample(self, pid: int, command: list[str]) -> None:
-        if not wins(self._beside(journal.of_this_host(journal.SAMPLER))):
+        """Start sampling the machine, unless another launcher on this host already does."""
+        if not create_exclusively(self._path(journal.of_this_host(journal.SAMPLER))):
             return
-        self._samplers.follow_a_job(pid, self._beside(journal.of_this_host(journal.TASKS)), command)
+        rank_pids_file = self._path(journal.of_this_host(journal.TASKS))
+        self._samplers.follow_a_job(pid, rank_pids_file, command)
 
     def note(self, name: str, /, **fields: object) -> None:
         self.write([(name, fields)])
 
     def finish(self, returncode: int | None) -> None:
-        """Afterwards, `trouble` says why the recording is not whole, if it is not."""
+        """Record the job's exit. If the disk fails or stalls, `write_error` then says why."""
         ended_unix_s = time.time()
         self._samplers.stop()
-        try:
+        try:  # On a thread, since a stalled disk must not keep the launcher from exiting.
             ending = threading.Thread(
-                target=self._end, args=(ended_unix_s, returncode), daemon=True
+                target=self._write_exit, args=(ended_unix_s, returncode), daemon=True
             )
             ending.start()
         except RuntimeError:  # Python is exiting, and starts no more threads.
-            self._end(ended_unix_s, returncode)
+            self._write_exit(ended_unix_s, returncode)
             return
         ending.join(journal.STALLED_DISK_S)
         if ending.is_alive():
-            self.trouble = "it does not answer"
+            self.write_error = "it does not answer"
 
-    def _end(self, unix_s: float, returncode: int | None) -> None:
+    def _write_exit(self, unix_s: float, returncode: int | None) -> None:
         self.note("exit", unix_s=unix_s, returncode=returncode)
         with contextlib.suppress(OSError):
             self._writer.publish()
-        wins(self._beside(self._name + ENDED))
+        create_exclusively(self._path(self._name + ENDED))
 
     def should_report(self) -> bool:
-        """The last launcher to end does. In case one never ends, so does one that gives up."""
-        deadline = time.monotonic() + SIBLINGS_WAIT_S
+        """Return whether this launcher writes the report.
+
+        The last one to end does. In case one never ends, so does one that gives up waiting.
+        """
+        deadline = time.monotonic() + OTHER_LAUNCHERS_TIMEOUT_S
         while self._others_are_running():
             if time.monotonic() > deadline:
-                return wins(self._beside(f"{GAVE_UP}-{len(self._launchers(ENDED))}"))
+                return create_exclusively(self._path(f"{GAVE_UP}-{len(self._launchers(ENDED))}"))
             time.sleep(0.1)
-        return wins(self._beside(FINISHED)) or not self._beside(FINISHED).exists()
+        return create_exclusively(self._path(FINISHED)) or not self._path(FINISHED).exists()
 
     def is_superseded(self, status: str) -> bool:
-        """A report on a job that still runs must not replace the final one."""
-        return status == "running" and self._beside(FINISHED).exists() and self._has_siblings()
+        """Return whether a report on a running job would overwrite the job's final report."""
+        return status == "running" and self._path(FINISHED).exists() and self._has_other_launchers()
 
-    def _has_siblings(self) -> bool:
+    def _has_other_launchers(self) -> bool:
         return len(self._launchers(journal.SUFFIX)) > 1
 
     def _others_are_running(self) -> bool:
         return bool(self._launchers(journal.SUFFIX) - self._launchers(ENDED) - {self._name})
 
     def _launchers(self, suffix: str) -> set[str]:
-        return {path.stem for path in self._beside("").glob(journal.LAUNCHERS + suffix)}
+        """Return the names of the launchers that have a file with this suffix."""
+        return {path.stem for path in self._path("").glob(journal.LAUNCHERS + suffix)}
 
     def discard(self) -> None:
         """Free the folder of a job that could not be started."""
         with contextlib.suppress(OSError):
-            self._beside(self._name + journal.SUFFIX).unlink()
+            self._path(self._name + journal.SUFFIX).unlink()
             (self.folder / journal.FOLDER).rmdir()
             self.folder.rmdir()
 
@@ -143,6 +162,6 @@ class Recording:
         with self._lock:
             try:
                 self._writer.append(journal.notes(notes))
-                self.trouble = None
+                self.write_error = None
             except OSError as error:
-                self.trouble = error.strerror  # The job's probe meets the same disk, and warns.
+                self.write_error = error.strerror  # The job's probe meets the same disk, and warns.

@@ -1,4 +1,4 @@
-"""Finds a run its folder: one that no other run has, or the one that the job's other nodes use."""
+"""Chooses a run's folder: one that no other run has, or the one that the job's other nodes use."""
 
 from __future__ import annotations
 
@@ -15,8 +15,15 @@ from typing import Any
 
 from whyidle import journal
 
+DEFAULT_ROOT = Path("whyidle-runs")
+FINISHED = "finished"  # Made by the launcher that writes the final report.
+
+HEADER_WAIT_S = 2
+HEADER_BYTES = 16384
+ABANDONED_AFTER_S = 30  # A folder whose launchers have written nothing for this long is not joined.
+
 _SEVERAL_NODES = re.compile(r"--(?:nnodes|num[-_]machines|num[-_]nodes)[= ]+(?!1(?![\d:]))\S")
-_MEETING = re.compile(
+_RENDEZVOUS = re.compile(
     r"--(?:(?:master[-_]port|main[-_]process[-_]port|rdzv[-_]id)[= ]+|rdzv[-_]endpoint[= ]+\S+:)"
     r"(\S+)"
 )
@@ -24,34 +31,26 @@ _ADDRESS = re.compile(r"--(?:master[-_]addr|main[-_]process[-_]ip|rdzv[-_]endpoi
 
 
 def job_key(command: list[str], folder_is_named: bool) -> str | None:
-    """The same for all launchers of a job, and None for one that seems to be on its own."""
+    """Return a key that all launchers of a job share, or None if this one seems to be alone."""
     text = " ".join(command)
     if _exceeds_one("SLURM_STEP_NUM_TASKS"):
         return f"slurm-{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
     if _SEVERAL_NODES.search(text):
-        facts = sorted(_MEETING.findall(text))
+        identity = sorted(_RENDEZVOUS.findall(text))
     elif _exceeds_one("WORLD_SIZE") or _exceeds_one("OMPI_COMM_WORLD_SIZE"):
-        facts = [os.environ.get(name, "") for name in ("MASTER_PORT", "PMIX_NAMESPACE")]
+        identity = [os.environ.get(name, "") for name in ("MASTER_PORT", "PMIX_NAMESPACE")]
     else:
         return None
     # The first node may call itself localhost. Without a folder's name, though, the address is
     # all that tells two jobs apart.
     if not folder_is_named:
-        facts += _ADDRESS.findall(text) or [os.environ.get("MASTER_ADDR", "")]
-    return "job-" + hashlib.sha256(ascii(facts).encode()).hexdigest()[:8]
+        identity += _ADDRESS.findall(text) or [os.environ.get("MASTER_ADDR", "")]
+    return "job-" + hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]
 
 
 def _exceeds_one(variable: str) -> bool:
     value = os.environ.get(variable, "")
     return value.isdecimal() and int(value) > 1
-
-
-DEFAULT_ROOT = Path("whyidle-runs")
-FINISHED = "finished"  # Made by the launcher that writes the final report.
-
-HEADER_WAIT_S = 2
-HEADER_BYTES = 16384
-SILENT_FOR_GOOD_S = 30
 
 
 def default_folder(name: str, job_key: str | None = None) -> Path:
@@ -63,10 +62,10 @@ def default_folder(name: str, job_key: str | None = None) -> Path:
     return DEFAULT_ROOT / f"{job_key or time.strftime('%Y%m%d-%H%M%S')}-{stem}"
 
 
-def claim(wanted: Path, job: dict[str, Any], may_share_a_host: bool) -> tuple[Path, bool]:
-    """The first of wanted, wanted-2... that is free or is this job's, and whether it was free."""
+def claim_folder(wanted: Path, job: dict[str, Any], may_share_a_host: bool) -> tuple[Path, bool]:
+    """Return the first of wanted, wanted-2... that is free or this job's, and if it was free."""
     folder = wanted
-    for attempt in itertools.count(2):
+    for number in itertools.count(2):
         folder.mkdir(parents=True, exist_ok=True)
         if not any(folder.glob("final_summary.*")):
             with contextlib.suppress(FileExistsError):
@@ -74,15 +73,18 @@ def claim(wanted: Path, job: dict[str, Any], may_share_a_host: bool) -> tuple[Pa
                 break
         if _is_this_job(folder / journal.FOLDER, job, may_share_a_host):
             return folder, False
-        numbered = f"{wanted.name}-{attempt}"
-        # "." has no name to add to, and its parent is not ours to write in.
-        has_a_name = wanted.name not in ("", "..")
-        folder = wanted.with_name(numbered) if has_a_name else wanted / f"run-{attempt}"
+        folder = _numbered(wanted, number)
     return folder, True
 
 
-def wins(path: Path) -> bool:
-    """True for the one process, on whichever node, that makes this file."""
+def _numbered(folder: Path, number: int) -> Path:
+    if folder.name in ("", ".."):  # "." has no name to add to, and its parent is not ours.
+        return folder / f"run-{number}"
+    return folder.with_name(f"{folder.name}-{number}")
+
+
+def create_exclusively(path: Path) -> bool:
+    """Create an empty file. Return True in the one process, on whichever node, that does."""
     try:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
     except OSError:
@@ -93,7 +95,7 @@ def wins(path: Path) -> bool:
 def _is_this_job(recordings: Path, job: dict[str, Any], may_share_a_host: bool) -> bool:
     if not job["job_key"] or not recordings.is_dir() or (recordings / FINISHED).exists():
         return False
-    header = _header(recordings)
+    header = _wait_for_header(recordings)
     if header is None or any(header.get(name) != value for name, value in job.items()):
         return False
     if header["host"] == socket.gethostname():
@@ -101,12 +103,13 @@ def _is_this_job(recordings: Path, job: dict[str, Any], may_share_a_host: bool) 
     return _is_being_written(recordings)
 
 
-def _header(recordings: Path) -> dict[str, Any] | None:
-    """The first launcher may have made the folder a moment ago."""
+def _wait_for_header(recordings: Path) -> dict[str, Any] | None:
+    """Return the first launcher's header. It may have made the folder only a moment ago."""
     deadline = time.monotonic() + HEADER_WAIT_S
     while True:
         with contextlib.suppress(OSError), (recordings / journal.LAUNCHER).open("rb") as file:
-            if header := journal.read_header(file.read(HEADER_BYTES)):
+            header = journal.read_header(file.read(HEADER_BYTES))
+            if header:
                 return header
         if time.monotonic() > deadline or any(recordings.parent.glob("final_summary.*")):
             return None
@@ -119,6 +122,6 @@ def _is_being_written(recordings: Path) -> bool:
         with tempfile.TemporaryFile(dir=recordings) as fresh:
             now_s = os.fstat(fresh.fileno()).st_mtime
         launchers = recordings.glob(journal.LAUNCHERS + journal.SUFFIX)
-        return any(now_s - path.stat().st_mtime < SILENT_FOR_GOOD_S for path in launchers)
+        return any(now_s - path.stat().st_mtime < ABANDONED_AFTER_S for path in launchers)
     except OSError:
         return False

@@ -1,7 +1,8 @@
-"""The process that stands beside the job, and tells the launcher which signals it has had.
+"""A process in the job's process group, which tells the launcher which signals it has received.
 
-It writes the number of each, and answers a ping after them. It also keeps the job stopped while
-the launcher is, and kills it if the launcher is killed. It runs without whyidle on its path.
+It writes each signal's number to stdout, and answers a ping after them. It also keeps the job
+stopped while the launcher is, and kills the job if the launcher is killed. It runs without
+whyidle on its path.
 """
 
 import contextlib
@@ -9,8 +10,12 @@ import os
 import select
 import signal
 
-PING, FOLLOWS_THE_JOB, RUNS_AGAIN = b"\0", b"\1", b"\2"
-LOOK_EVERY_S = 0.2
+# The launcher's messages.
+PING = b"\0"
+STOPPING_WITH_JOB = b"\1"
+RUNNING_AGAIN = b"\2"
+
+POLL_PERIOD_S = 0.2
 
 
 def _is_stopped(pid: int) -> bool:
@@ -26,21 +31,22 @@ def serve(launcher: int, job: int) -> None:
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    launcher_follows = False
+    launcher_stopped_with_job = False
     while True:
-        select.select([0], [], [], LOOK_EVERY_S)
-        is_stopped = _is_stopped(launcher)  # First, since the launcher writes before it stops.
+        select.select([0], [], [], POLL_PERIOD_S)
+        # Checked before the pipe, since the launcher writes before it stops.
+        launcher_is_stopped = _is_stopped(launcher)
         if select.select([0], [], [], 0)[0]:
             message = os.read(0, 1)
-            if not message:
+            if not message:  # The launcher has gone.
                 os.kill(job, signal.SIGKILL)
                 return
             if message == PING:
                 os.write(1, PING)
             else:
-                launcher_follows = message == FOLLOWS_THE_JOB
-        elif is_stopped and not _is_stopped(job):
-            if launcher_follows:
+                launcher_stopped_with_job = message == STOPPING_WITH_JOB
+        elif launcher_is_stopped and not _is_stopped(job):
+            if launcher_stopped_with_job:
                 os.kill(launcher, signal.SIGCONT)
                 continue
             os.kill(job, signal.SIGSTOP)

@@ -2,7 +2,7 @@
 
 The job shares the launcher's process group, so that it keeps the terminal. Ctrl+C, a scheduler
 or `pkill` therefore signal both, while `kill PID` signals the launcher alone, and the signal
-itself does not tell which happened. A third process, the witness, does: if it got the signal too,
+itself does not tell which happened. A third process, the monitor, does: if it got the signal too,
 so did the job. It also passes on SIGSTOP and SIGKILL, which the launcher cannot catch.
 """
 
@@ -24,16 +24,16 @@ from pathlib import Path
 from whyidle.launch import linux, signal_monitor
 
 RELAYED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-# Schedulers signal a job's processes one by one.
+# Schedulers signal a job's processes one by one, so the monitor may get its copy this much later.
 SAME_SIGNAL_S = 0.2
-WITNESS_ANSWER_S = 5.0
+MONITOR_TIMEOUT_S = 5.0
 
 _STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _SENT_BY_KILL = 0  # SI_USER
 
 
-class Relay:
-    """Holds back every signal from its creation on, so that the launcher outlives them.
+class SignalBlock:
+    """Blocks every signal from its creation on, so that the launcher outlives them.
 
     Signals are blocked and not handled: what was ignored, as under nohup, stays so for the job.
     Create it before any thread, since threads inherit the block.
@@ -45,7 +45,7 @@ class Relay:
         self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
         self._pid = os.getpid()
 
-    def prepare_the_job(self) -> None:
+    def restore_in_job(self) -> None:
         """Give the job, between fork and exec, the signal state that the launcher was given."""
         linux.die_with_parent(self._pid)
         signal.signal(signal.SIGCHLD, self._on_child)
@@ -57,33 +57,34 @@ class Supervisor:
 
     def __init__(self, pid: int, command: list[str]) -> None:
         self._pid = pid
-        self._witness = _Witness(pid, command)
+        self._monitor = _Monitor(pid, command)
         self._received: queue.SimpleQueue[tuple[int | None, float]] = queue.SimpleQueue()
         self._stopped_by: int | None = None
         self._continued_s = 0.0
         self._has_ended = False
-        self._lock = threading.Lock()  # No signal may go to a pid that was given up.
+        self._lock = threading.Lock()  # No signal may go to a pid that has been reaped.
 
     def wait(self) -> int:
         """Return the job's exit status, or minus the signal that ended it."""
         threading.Thread(target=self._keep_forwarding, daemon=True).start()
         while True:
-            number = _next_signal(not_from=(self._pid, os.getpid(), self._witness.pid))
+            number = _next_signal(not_from=(self._pid, os.getpid(), self._monitor.pid))
             with self._lock:
                 returncode = self._poll()
             if returncode is not None:
-                self._witness.end()
+                self._monitor.end()
                 return returncode
             if number == signal.SIGCONT and self._stopped_by:
-                # At once, since by later the job may have been stopped anew.
+                # Sent at once: after a delay, the job may have been stopped again.
                 self._stopped_by = None
                 self._continued_s = time.monotonic()
                 self._send(number)
-                self._witness.resume()
+                self._monitor.resume()
                 number = None
             self._received.put((number, time.monotonic()))
 
     def _poll(self) -> int | None:
+        """Return the job's return code if it has ended, and keep track of its stops."""
         while True:
             pid, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             if not pid:
@@ -99,19 +100,25 @@ class Supervisor:
     def _keep_forwarding(self) -> None:
         while True:
             number, received_s = self._received.get()
-            stop = self._stopped_by
+            stop_signal = self._stopped_by
             time.sleep(max(received_s + SAME_SIGNAL_S - time.monotonic(), 0))
-            self._witness.listen()
+            self._monitor.collect_signals()
             if number in _STOPS and received_s < self._continued_s:
                 number = None  # As the kernel would, SIGCONT has discarded it.
-            if number and not (self._witness.got(number, received_s) and self._shares_our_group()):
+            if number and not self._job_also_received(number, received_s):
                 self._send(number)
-            # Only if it has stayed so: stopping would discard a SIGCONT that is on its way.
-            if stop and stop == self._stopped_by and self._received.empty() and not self._has_ended:
-                with self._witness.expecting_a_stop():
-                    _stop_ourselves(stop)
+            # Only if the job has stayed stopped: stopping would discard a SIGCONT on its way.
+            if stop_signal and self._is_still_stopped_by(stop_signal):
+                with self._monitor.expecting_a_stop():
+                    _stop_launcher(stop_signal)
 
-    def _shares_our_group(self) -> bool:
+    def _is_still_stopped_by(self, number: int) -> bool:
+        return number == self._stopped_by and self._received.empty() and not self._has_ended
+
+    def _job_also_received(self, number: int, since_s: float) -> bool:
+        """Return whether the signal went to the whole process group, with the job still in it."""
+        if not self._monitor.has_received(number, since_s):
+            return False
         with contextlib.suppress(ProcessLookupError):
             return os.getpgid(self._pid) == os.getpgrp()
         return False
@@ -126,14 +133,18 @@ def _next_signal(not_from: tuple[int | None, ...]) -> int | None:
     """Wait for a signal. Return None if it only concerns the launcher and its children."""
     if sys.platform != "linux":  # No sender is known.
         number = signal.sigwait(RELAYED)
-        return None if number in (signal.SIGCHLD, signal.SIGPIPE) else number
+        if number in (signal.SIGCHLD, signal.SIGPIPE):
+            return None
+        return number
     info = signal.sigwaitinfo(RELAYED)
     is_about_a_child = info.si_signo == signal.SIGCHLD and info.si_code != _SENT_BY_KILL
-    return None if is_about_a_child or info.si_pid in not_from else info.si_signo
+    if is_about_a_child or info.si_pid in not_from:
+        return None
+    return info.si_signo
 
 
-def _stop_ourselves(number: int) -> None:
-    """Return once continued. A shell learns from this that its job has stopped."""
+def _stop_launcher(number: int) -> None:
+    """Stop this process until it is continued, so that a shell learns that its job has stopped."""
     if number == signal.SIGSTOP or signal.getsignal(number) == signal.SIG_IGN:
         signal.raise_signal(signal.SIGSTOP)
         return
@@ -142,15 +153,16 @@ def _stop_ourselves(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
 
-class _Witness:
+class _Monitor:
     """The launcher's side of `signal_monitor.py`. If it cannot start, each signal is passed on."""
 
     def __init__(self, job_pid: int, command: list[str]) -> None:
-        self._got_s: dict[int, float] = {}
+        self._received_s: dict[int, float] = {}
         self._process: subprocess.Popen[bytes] | None = None
+        self.pid: int | None = None
         with contextlib.suppress(OSError):
             source = Path(signal_monitor.__file__).read_text(encoding="utf-8")
-            # With the job's words and not our name in its command line, `pkill -f train.py`
+            # With the job's arguments and not our name in its command line, `pkill -f train.py`
             # finds it as it finds the job, and `pkill -f whyidle` does not.
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", "import os; exec(os.environ['CODE'])", *command],
@@ -160,30 +172,32 @@ class _Witness:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
             )
-        self.pid = self._process.pid if self._process else None
+            self.pid = self._process.pid
 
-    def listen(self) -> None:
-        """Learn which signals the witness has had since it was last asked."""
+    def collect_signals(self) -> None:
+        """Learn which signals the monitor has received since it was last asked."""
         self._tell(signal_monitor.PING)
-        output = self._process and self._process.stdout
-        while output and select.select([output], [], [], WITNESS_ANSWER_S)[0]:
+        if self._process is None or self._process.stdout is None:
+            return
+        output = self._process.stdout
+        while select.select([output], [], [], MONITOR_TIMEOUT_S)[0]:
             byte = output.read(1)
             if byte in (signal_monitor.PING, b""):
                 break
-            self._got_s[byte[0]] = time.monotonic()
+            self._received_s[byte[0]] = time.monotonic()
 
-    def got(self, number: int, since_s: float) -> bool:
-        return self._got_s.get(number, -1.0) >= since_s
+    def has_received(self, number: int, since_s: float) -> bool:
+        return self._received_s.get(number, -1.0) >= since_s
 
     @contextlib.contextmanager
     def expecting_a_stop(self) -> Iterator[None]:
         """Say that the launcher is about to stop only because the job has."""
-        self._tell(signal_monitor.FOLLOWS_THE_JOB)
+        self._tell(signal_monitor.STOPPING_WITH_JOB)
         yield
-        self._tell(signal_monitor.RUNS_AGAIN)
+        self._tell(signal_monitor.RUNNING_AGAIN)
 
     def resume(self) -> None:
-        """Continue it, in case the whole group was stopped."""
+        """Continue the monitor, in case the whole group was stopped."""
         if self._process:
             self._process.send_signal(signal.SIGCONT)
 
@@ -199,10 +213,13 @@ class _Witness:
 
 
 def exit_as(returncode: int) -> int:
-    """Die of the signal that the job died of, since shells and schedulers tell the two apart."""
+    """Return the job's exit status, or die of the signal that it died of.
+
+    Shells and schedulers tell a death by signal from an exit status.
+    """
     if returncode >= 0:
         return returncode
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the job's.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core dump would replace the job's.
     if -returncode != signal.SIGKILL:
         signal.signal(-returncode, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [-returncode])

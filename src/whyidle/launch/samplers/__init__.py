@@ -1,1 +1,1 @@
-"""Sample the GPUs, the host or an inference server while a job runs."""
+"""Samples the GPUs, the host or an inference server while a job runs."""

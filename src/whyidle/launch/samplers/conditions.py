@@ -1,4 +1,7 @@
-"""What a job was started with. Nothing here may be a secret."""
+"""Collects what a job was started with: its command, container, variables and git revision.
+
+These are stored and shared, so none may hold a secret.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from pathlib import Path
 
 from whyidle.masking import masked_command
 
-GIT_PATIENCE_S = 10
+GIT_TIMEOUT_S = 10
 
 VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TOKENIZERS_PARALLELISM"),
@@ -22,36 +25,46 @@ VARIABLES = (
 
 
 def conditions_of(command: list[str]) -> dict[str, str]:
-    found = {
+    conditions = {
         "command": masked_command(command),
         "container": _container(),
         **{f"env.{name}": os.environ.get(name) for name in VARIABLES},
     }
-    return {name: value for name, value in found.items() if value}
+    return {name: value for name, value in conditions.items() if value}
 
 
 def _container() -> str | None:
-    if image := os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER"):
+    image = os.environ.get("APPTAINER_CONTAINER") or os.environ.get("SINGULARITY_CONTAINER")
+    if image:
         return os.path.basename(image)
-    if version := os.environ.get("NVIDIA_PYTORCH_VERSION"):
-        return f"NGC PyTorch {version}"
-    with contextlib.suppress(OSError):  # Podman says; Docker does not.
-        if found := re.search(r'^image="(.+)"', Path("/run/.containerenv").read_text(), re.M):
-            return found[1]
+    ngc_version = os.environ.get("NVIDIA_PYTORCH_VERSION")
+    if ngc_version:
+        return f"NGC PyTorch {ngc_version}"
+    with contextlib.suppress(OSError):  # Podman names its image here. Docker has no such file.
+        match = re.search(r'^image="(.+)"', Path("/run/.containerenv").read_text(), re.M)
+        if match:
+            return match[1]
     return None
 
 
 def revision() -> dict[str, str]:
-    """Of the working directory. Files that git does not track are not looked at."""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
+    """Return the working directory's git commit, if any. Untracked files are not changes."""
+    try:
         lines = subprocess.run(
             ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=GIT_PATIENCE_S,
+            timeout=GIT_TIMEOUT_S,
         ).stdout.splitlines()
-        if lines and (found := re.fullmatch(r"# branch.oid ([0-9a-f]+)", lines[0])):
-            is_dirty = any(not line.startswith("#") for line in lines)
-            return {"revision": found[1][:12] + (" with changes" if is_dirty else "")}
-    return {}
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    if not lines:
+        return {}
+    match = re.fullmatch(r"# branch.oid ([0-9a-f]+)", lines[0])
+    if not match:
+        return {}
+    commit = match[1][:12]
+    if any(not line.startswith("#") for line in lines):
+        commit += " with changes"
+    return {"revision": commit}

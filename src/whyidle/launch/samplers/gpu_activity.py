@@ -1,4 +1,4 @@
-"""SM, tensor and memory activity, which NVML's GPM gives on Hopper and newer."""
+"""Reads SM, tensor and memory activity from NVML's GPU Performance Monitoring (GPM)."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import pynvml
 
-_METRICS = {
+_METRICS = {  # By NVML's id.
     "engine_active_pct": 1,
     "sm_active_pct": 2,
     "tensor_active_pct": 5,
@@ -18,25 +18,32 @@ SHORTEST_S = 0.1
 
 
 class Activity:
-    """Raises NVMLError or AttributeError where the card, the driver or the bindings lack GPM."""
+    """One card's activity counters, which Hopper and newer cards have.
+
+    Creating it raises NVMLError or AttributeError if the card, driver or bindings lack GPM.
+    """
 
     def __init__(self, handle: Any) -> None:
         if not pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         self._handle = handle
-        self._earlier, self._later = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
+        self._earlier = pynvml.nvmlGpmSampleAlloc()
+        self._later = pynvml.nvmlGpmSampleAlloc()
         pynvml.nvmlGpmSampleGet(handle, self._earlier)
         self._earlier_s = time.monotonic()
 
     def read(self) -> dict[str, float]:
-        """Means over the time since the last reading."""
+        """Return each metric's mean over the time since the last reading."""
         if time.monotonic() - self._earlier_s <= SHORTEST_S:
             return {}
         pynvml.nvmlGpmSampleGet(self._handle, self._later)
         request = pynvml.c_nvmlGpmMetricsGet_t()
-        request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_METRICS)
-        request.sample1, request.sample2 = self._earlier, self._later
-        self._earlier, self._later, self._earlier_s = self._later, self._earlier, time.monotonic()
+        request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        request.numMetrics = len(_METRICS)
+        request.sample1 = self._earlier
+        request.sample2 = self._later
+        self._earlier, self._later = self._later, self._earlier  # The two buffers are reused.
+        self._earlier_s = time.monotonic()
         for metric, number in zip(request.metrics, _METRICS.values(), strict=False):
             metric.metricId = number
         pynvml.nvmlGpmMetricsGet(request)

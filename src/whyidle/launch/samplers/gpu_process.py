@@ -17,28 +17,31 @@ from whyidle.journal import Notes, is_still_open
 from whyidle.launch.command import own_python
 from whyidle.model.gaps import no_gpu_readings
 
-_NO_MORE = b"null\n"
+_END_OF_READINGS = b"null\n"
 
 
-def sample_gpus_apart(with_programs: bool) -> Iterator[Notes]:
+def sample_gpus_in_subprocess(with_programs: bool) -> Iterator[Notes]:
     """Yield what `gpus.sample_gpus` yields, one reading for each request."""
-    (their_input, requests), (answers, their_output) = os.pipe(), os.pipe()
+    child_stdin, requests = os.pipe()
+    answers, child_stdout = os.pipe()
     pipes = {end: os.fstat(end) for end in (requests, answers)}
     try:
         try:
             subprocess.run(
                 own_python(__name__, json.dumps(with_programs)),
-                stdin=their_input,
-                stdout=their_output,
+                stdin=child_stdin,
+                stdout=child_stdout,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
         finally:
-            os.close(their_input)
-            os.close(their_output)
+            os.close(child_stdin)
+            os.close(child_stdout)
         with open(answers, "rb", closefd=False) as lines:
-            while (line := lines.readline()).endswith(b"\n"):
-                if line == _NO_MORE:
+            for line in lines:
+                if not line.endswith(b"\n"):
+                    break
+                if line == _END_OF_READINGS:
                     return
                 yield json.loads(line)
                 if len(_still_ours(pipes)) < len(pipes):
@@ -52,6 +55,7 @@ def sample_gpus_apart(with_programs: bool) -> Iterator[Notes]:
 
 
 def _still_ours(pipes: dict[int, os.stat_result]) -> list[int]:
+    """Return the pipe ends that are still open. Under whyidle.start(), the job may close them."""
     return [end for end, identity in pipes.items() if is_still_open(end, identity)]
 
 
@@ -59,7 +63,8 @@ def main(with_programs: str) -> None:
     """Print a reading, and another for each line of input, until the input ends."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if os.fork():  # Under whyidle.start(), a job that waits for its children must not meet us.
+    # Detach, so that a job under whyidle.start() that waits for its children does not wait for us.
+    if os.fork():
         os._exit(0)
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_answer, args=(json.loads(with_programs), requests)).start()

@@ -1,4 +1,4 @@
-"""The one gateway to NVML. Every card is sampled: which ones the job uses is known only later."""
+"""Reads the GPUs through NVML. It reads all of them: which the job uses is known only later."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from whyidle.launch.samplers.gpu_activity import Activity
 from whyidle.model.gaps import Gap, GapId, no_gpu_readings
 
 _P2P_OVER_NVLINK = 2
-_PERMANENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_PERMANENT_ERRORS = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
 def or_none(read: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the result of an NVML call, or None if it fails."""
     try:
         return read(*arguments)
     except (pynvml.NVMLError, UnicodeDecodeError):
@@ -81,6 +82,8 @@ _CONSTANTS: dict[str, Callable[[Any], float]] = {
 
 
 class Card:
+    """One GPU. A reading that its driver does not support is not asked for again."""
+
     def __init__(self, index: int) -> None:
         self.index = index
         self.handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -100,13 +103,17 @@ class Card:
         }
 
     def is_linked_to(self, other: Card) -> bool | None:
-        """By NVLink. Cards that are bridged in pairs have links, but not to every other card."""
+        """Return whether NVLink joins the two. Cards bridged in pairs have no link to others."""
         status = or_none(pynvml.nvmlDeviceGetP2PStatus, self.handle, other.handle, _P2P_OVER_NVLINK)
-        return None if status is None else status == 0
+        if status is None:
+            return None
+        return bool(status == 0)
 
     def pids(self) -> list[int] | None:
         running = or_none(pynvml.nvmlDeviceGetComputeRunningProcesses, self.handle)
-        return None if running is None else [process.pid for process in running]
+        if running is None:
+            return None
+        return [process.pid for process in running]
 
     def programs(self) -> list[str]:
         return list(map(_program, self.pids() or ()))
@@ -117,47 +124,67 @@ class Card:
             try:
                 values[name] = read(self.handle)
             except pynvml.NVMLError as error:
-                if error.value in _PERMANENT:
+                if error.value in _PERMANENT_ERRORS:
                     del self._readings[name]
             if name in _CONSTANTS and name in values:
                 del self._readings[name]
-        with contextlib.suppress(pynvml.NVMLError):
-            values.update(self._activity.read() if self._activity else {})
+        if self._activity:
+            with contextlib.suppress(pynvml.NVMLError):
+                values.update(self._activity.read())
         return values
 
 
 def sample_gpus(with_programs: bool) -> Iterator[Notes]:
+    """Yield a reading of every card, for ever. The first also describes the cards."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         yield [no_gpu_readings(f"No NVIDIA driver answered: {error}.").as_note()]
         return
-    cards: list[Card] = []
-    notes = [] if count else [no_gpu_readings("The driver lists no GPU.").as_note()]
+    cards, notes = _open_cards(count)
+    notes += _describe_cards(cards)
+    last_programs: dict[int, list[str]] = {card.index: [] for card in cards}
+    while True:
+        if with_programs:
+            for card in cards:
+                programs = card.programs()
+                if programs != last_programs[card.index]:
+                    notes.append(("gpu_programs", {"index": card.index, "programs": programs}))
+                    last_programs[card.index] = programs
+        yield notes + [("gpu", card.read()) for card in cards]
+        notes = []
+
+
+def _open_cards(count: int) -> tuple[list[Card], Notes]:
+    """Return the cards that can be read, and notes that say why any others cannot."""
+    if not count:
+        return [], [no_gpu_readings("The driver lists no GPU.").as_note()]
+    cards = []
+    notes: Notes = []
     for index in range(count):
         try:
             cards.append(Card(index))
         except pynvml.NVMLError as error:
             why = f"The driver refused it: {error}."
             notes.append(Gap(GapId.GPU_REFUSED, f"GPU {index}", why).as_note())
-    if (driver := or_none(pynvml.nvmlSystemGetDriverVersion)) is not None:
+    return cards, notes
+
+
+def _describe_cards(cards: list[Card]) -> Notes:
+    notes: Notes = []
+    driver = or_none(pynvml.nvmlSystemGetDriverVersion)
+    if driver is not None:
         notes.append(("conditions", {"found": {"driver": driver}}))
     for card in cards:
-        apart = [its.index for its in cards if its is not card and card.is_linked_to(its) is False]
-        notes.append(("gpu_card", {**card.describe(), "no_nvlink_to": apart}))
-    programs: dict[int, list[str]] = {}
-    while True:
-        for card in cards if with_programs else ():
-            if (running := card.programs()) != programs.get(card.index, []):
-                notes.append(("gpu_programs", {"index": card.index, "programs": running}))
-                programs[card.index] = running
-        yield notes + [("gpu", card.read()) for card in cards]
-        notes = []
+        others = [other for other in cards if other is not card]
+        unlinked = [other.index for other in others if card.is_linked_to(other) is False]
+        notes.append(("gpu_card", {**card.describe(), "no_nvlink_to": unlinked}))
+    return notes
 
 
 def _program(pid: int) -> str:
-    """Not its arguments, which may hold a key. A container sees no names."""
+    """Return a process's name, which a container may hide. Its arguments may hold a key."""
     try:
         return f"{psutil.Process(pid).name()} {pid}"
     except psutil.Error:

@@ -1,4 +1,4 @@
-"""CPU, memory and disk readings."""
+"""Reads the host's CPU, memory and disk use, and the CPU use of a job's processes."""
 
 from __future__ import annotations
 
@@ -16,28 +16,50 @@ import psutil
 
 from whyidle.journal import Notes
 
-MOST_TIME_SHARE = 0.005  # A job can have thousands of threads, and each is a file to read.
+# A job can have thousands of threads, and each is a file to read. Such scans are spaced so that
+# each kind uses at most this share of a core.
+MAX_CPU_SHARE = 0.005
+
+# Each rate's name, the two counters whose increases it divides, and a scale.
+_RATES = (
+    ("job_cores", "job_cpu_s", "time_s", 1),
+    ("cpu_pct", "busy_cpu_s", "all_cpu_s", 100),
+    ("io_wait_pct", "io_wait_s", "all_cpu_s", 100),
+    ("disk_read_bytes_per_s", "read_bytes", "time_s", 1),
+    ("disk_write_bytes_per_s", "write_bytes", "time_s", 1),
+    ("swap_in_bytes_per_s", "swap_in_bytes", "time_s", 1),
+)
 
 
 class RunQueues:
+    """Measures how many of a job's threads are ready to run but wait for a core, on average."""
+
     def __init__(self) -> None:
         self._waited_ns: dict[str, int] = {}
-        self._read_s = self._due_s = 0.0
+        self._read_s = 0.0
+        self._due_s = 0.0
 
     def read(self, pids: list[int]) -> dict[str, float]:
-        now_s, began_s = time.monotonic(), time.thread_time()
+        """Return the mean since the last scan, or nothing if this is the first or none is due."""
+        now_s = time.monotonic()
         if now_s < self._due_s:
             return {}
-        before, before_s = self._waited_ns, self._read_s
+        began_cpu_s = time.thread_time()
+        before_ns = self._waited_ns
+        elapsed_s = now_s - self._read_s
         self._waited_ns = {thread: ns for pid in pids for thread, ns in _waited_ns(pid).items()}
-        self._read_s, self._due_s = now_s, now_s + (time.thread_time() - began_s) / MOST_TIME_SHARE
-        if not before:
+        self._read_s = now_s
+        self._due_s = now_s + (time.thread_time() - began_cpu_s) / MAX_CPU_SHARE
+        if not before_ns:
             return {}
-        grown_ns = sum(max(ns - before.get(thread, 0), 0) for thread, ns in self._waited_ns.items())
-        return {"job_waiting_cores": round(grown_ns / 1e9 / (now_s - before_s), 2)}
+        increase_ns = sum(
+            max(ns - before_ns.get(thread, 0), 0) for thread, ns in self._waited_ns.items()
+        )
+        return {"job_waiting_cores": round(increase_ns / 1e9 / elapsed_s, 2)}
 
 
 def _waited_ns(pid: int) -> dict[str, int]:
+    """Return how long each thread of a process has waited for a core, by thread id."""
     waited_ns = {}
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -47,35 +69,32 @@ def _waited_ns(pid: int) -> dict[str, int]:
     return waited_ns
 
 
-def sample_host(job: tuple[int, Path] | None) -> Iterator[Notes]:
-    """A job is a process, and a file that lists its ranks on this host, whoever started them."""
+def sample_host(job: JobProcesses | None) -> Iterator[Notes]:
+    """Yield a reading of the host, and of the job if there is one, for ever."""
     before: dict[str, float] = {}
-    family = job and _Family(*job)
     while True:
-        levels, totals = _read()
-        if family:
-            family.read(levels, totals)
+        levels, totals = _read_machine()
+        if job:
+            job_levels, job_totals = job.read()
+            levels.update(job_levels)
+            totals.update(job_totals)
         else:
             levels.update(_queued_processes())
-        grown = {
-            name: max(totals[name] - before[name], 0) for name in totals.keys() & before.keys()
-        }
+        yield [("host", {**levels, **_rates(before, totals)})]
         before = totals
-        for name, part, whole, scale in (
-            ("job_cores", "job_cpu_s", "time_s", 1),
-            ("cpu_pct", "busy_cpu_s", "all_cpu_s", 100),
-            ("io_wait_pct", "io_wait_s", "all_cpu_s", 100),
-            ("disk_read_bytes_per_s", "read_bytes", "time_s", 1),
-            ("disk_write_bytes_per_s", "write_bytes", "time_s", 1),
-            ("swap_in_bytes_per_s", "swap_in_bytes", "time_s", 1),
-        ):
-            if part in grown and grown.get(whole):
-                levels[name] = round(scale * grown[part] / grown[whole], 2)
-        yield [("host", levels)]
 
 
-def _read() -> tuple[dict[str, Any], dict[str, float]]:
-    """Levels as they are now, and counters. Sandboxes lack some of each, which are left out."""
+def _rates(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
+    increases = {name: max(after[name] - before[name], 0) for name in after.keys() & before.keys()}
+    return {
+        name: round(scale * increases[numerator] / increases[denominator], 2)
+        for name, numerator, denominator, scale in _RATES
+        if numerator in increases and increases.get(denominator)
+    }
+
+
+def _read_machine() -> tuple[dict[str, Any], dict[str, float]]:
+    """Return the gauges and the cumulative counters. Any that a sandbox lacks are left out."""
     levels: dict[str, Any] = {}
     totals = {"time_s": time.monotonic()}
     with contextlib.suppress(OSError):
@@ -84,7 +103,9 @@ def _read() -> tuple[dict[str, Any], dict[str, float]]:
     with contextlib.suppress(OSError):
         cpu = psutil.cpu_times()._asdict()
         # Linux counts guest time under user time as well.
-        totals["all_cpu_s"] = sum(s for name, s in cpu.items() if not name.startswith("guest"))
+        totals["all_cpu_s"] = sum(
+            time_s for name, time_s in cpu.items() if not name.startswith("guest")
+        )
         totals["busy_cpu_s"] = totals["all_cpu_s"] - cpu["idle"] - cpu.get("iowait", 0)
         if "iowait" in cpu:
             totals["io_wait_s"] = cpu["iowait"]
@@ -97,47 +118,69 @@ def _read() -> tuple[dict[str, Any], dict[str, float]]:
         levels.update(shm_used_bytes=shm.used, shm_total_bytes=shm.total)
     with contextlib.suppress(OSError):
         # Not psutil.swap_memory(): it warns on the job's stderr where a counter is missing.
-        if pages := re.search(r"^pswpin (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+        pages = re.search(r"^pswpin (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+        if pages:
             totals["swap_in_bytes"] = int(pages[1]) * mmap.PAGESIZE
     return levels, totals
 
 
 def _queued_processes() -> dict[str, int]:
-    """vmstat's r and b. The reader itself is one of those that run."""
+    """Return vmstat's r and b columns, without the process that reads them."""
     with contextlib.suppress(OSError):
         text = Path("/proc/stat").read_text()
-        if found := re.search(r"procs_running (\d+)\nprocs_blocked (\d+)", text):
-            return {"runnable": max(int(found[1]) - 1, 0), "blocked": int(found[2])}
+        match = re.search(r"procs_running (\d+)\nprocs_blocked (\d+)", text)
+        if match:
+            return {"runnable": max(int(match[1]) - 1, 0), "blocked": int(match[2])}
     return {}
 
 
-class _Family:
-    def __init__(self, pid: int, tasks: Path) -> None:
-        self._pid, self._tasks, self._queues = pid, tasks, RunQueues()
-        self._members: list[psutil.Process] = []
+class JobProcesses:
+    """A job's processes on this host: its first, the ranks that a file lists, and their children.
+
+    The file covers ranks that something other than the first process has started.
+    """
+
+    def __init__(self, pid: int, rank_pids_file: Path) -> None:
+        self._pid = pid
+        self._rank_pids_file = rank_pids_file
+        self._queues = RunQueues()
+        self._processes: list[psutil.Process] = []
         self._due_s = 0.0
 
-    def read(self, levels: dict[str, Any], totals: dict[str, float]) -> None:
+    def read(self) -> tuple[dict[str, Any], dict[str, float]]:
+        """Return the job's gauges and its cumulative counters."""
+        levels: dict[str, Any] = {}
+        totals: dict[str, float] = {}
         with contextlib.suppress(OSError, psutil.Error):
-            job, began_s = psutil.Process(self._pid), time.thread_time()
+            root = psutil.Process(self._pid)
             # Finding children means reading every process of the machine.
             if time.monotonic() >= self._due_s:
-                self._members = _members(job, self._tasks)
-                self._due_s = time.monotonic() + (time.thread_time() - began_s) / MOST_TIME_SHARE
-            totals["job_cpu_s"] = sum(map(_cpu_s, self._members))
-            levels.update(self._queues.read([process.pid for process in self._members]))
-            has_affinity = hasattr(job, "cpu_affinity")
-            levels["usable_cores"] = len(job.cpu_affinity()) if has_affinity else psutil.cpu_count()
+                began_cpu_s = time.thread_time()
+                self._processes = self._find_processes(root)
+                self._due_s = time.monotonic() + (time.thread_time() - began_cpu_s) / MAX_CPU_SHARE
+            totals["job_cpu_s"] = sum(map(_cpu_s, self._processes))
+            levels.update(self._queues.read([process.pid for process in self._processes]))
+            levels["usable_cores"] = _usable_cores(root)
+        return levels, totals
+
+    def _find_processes(self, root: psutil.Process) -> list[psutil.Process]:
+        processes = _process_tree(root)
+        if self._rank_pids_file.exists():
+            for pid in map(int, self._rank_pids_file.read_text().split()):
+                if pid not in processes:
+                    with contextlib.suppress(psutil.Error):
+                        processes.update(_process_tree(psutil.Process(pid)))
+        return list(processes.values())
 
 
-def _members(job: psutil.Process, tasks: Path) -> list[psutil.Process]:
-    family = {process.pid: process for process in (job, *job.children(recursive=True))}
-    for pid in map(int, tasks.read_text().split() if tasks.exists() else ()):
-        with contextlib.suppress(psutil.Error):
-            if pid not in family:
-                rank = psutil.Process(pid)
-                family.update({each.pid: each for each in (rank, *rank.children(recursive=True))})
-    return list(family.values())
+def _process_tree(root: psutil.Process) -> dict[int, psutil.Process]:
+    return {process.pid: process for process in (root, *root.children(recursive=True))}
+
+
+def _usable_cores(process: psutil.Process) -> int | None:
+    if hasattr(process, "cpu_affinity"):
+        return len(process.cpu_affinity())
+    return psutil.cpu_count()
 
 
 def _cpu_s(process: psutil.Process) -> float:
@@ -145,5 +188,5 @@ def _cpu_s(process: psutil.Process) -> float:
         times = process.cpu_times()
     except psutil.Error:
         return 0.0
-    # Workers that have ended live on in their parent's count.
+    # Workers that have ended are counted in their parent's children times.
     return times.user + times.system + times.children_user + times.children_system

@@ -32,11 +32,16 @@ class ScrapeError(WhyidleError):
 
 
 class Endpoint:
-    """Not urllib, which would go to a proxy, and follow a redirect, to other addresses."""
+    """A server's metrics URL.
+
+    It does not use urllib, which would reach other addresses through a proxy or a redirect.
+    """
 
     def __init__(self, url: str) -> None:
+        if "://" not in url:
+            url = f"http://{url}"
         try:
-            self._url = parts = urlsplit(url if "://" in url else f"http://{url}")
+            parts = urlsplit(url)
             self._port = parts.port
         except ValueError as error:
             raise ScrapeError(f"not a URL ({error})") from None
@@ -44,14 +49,16 @@ class Endpoint:
             raise ScrapeError("not an http or https URL, such as http://localhost:8000/metrics")
         # Without its password and query, which may hold a key.
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._url = parts
         self._host = parts.hostname
 
     @property
     def is_local(self) -> bool:
-        own = ("localhost", "::1", "0.0.0.0", socket.gethostname().lower())
-        return self._host in own or self._host.startswith("127.")
+        local_names = ("localhost", "::1", "0.0.0.0", socket.gethostname().lower())
+        return self._host in local_names or self._host.startswith("127.")
 
     def scrape(self) -> Scrape:
+        """Return the server's metrics as they are now, or raise ScrapeError."""
         asked_unix_s = time.time()
         try:
             page = self._fetch()
@@ -63,7 +70,9 @@ class Endpoint:
             raise ScrapeError(f"{self.name}: no proper HTTP ({type(error).__name__})") from None
         scrapes, _ = read_scrapes(page.decode(errors="replace").splitlines())
         if not scrapes:
-            hint = "" if self._url.path.endswith("metrics") else "; they are usually at /metrics"
+            hint = ""
+            if not self._url.path.endswith("metrics"):
+                hint = "; they are usually at /metrics"
             raise ScrapeError(f"{self.name}: not the metrics of vLLM, SGLang or llama.cpp{hint}")
         return replace(scrapes[0], unix_s=(asked_unix_s + time.time()) / 2)
 
@@ -72,28 +81,39 @@ class Endpoint:
             pair = unquote(f"{self._url.username}:{self._url.password or ''}")
             return {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
         token = os.environ.get(TOKEN_VARIABLE, "").strip()
-        return {"Authorization": f"Bearer {token}"} if token else {}
+        if token:
+            return {"Authorization": f"Bearer {token}"}
+        return {}
+
+    def _connection(self) -> http.client.HTTPConnection:
+        if self._url.scheme == "https":
+            return http.client.HTTPSConnection(self._host, self._port, timeout=PATIENCE_S)
+        return http.client.HTTPConnection(self._host, self._port, timeout=PATIENCE_S)
 
     def _fetch(self) -> bytes:
-        url, is_late = self._url, threading.Event()
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        with contextlib.closing(kind(self._host, self._port, timeout=PATIENCE_S)) as connection:
+        target = self._url.path or "/"
+        if self._url.query:
+            target += f"?{self._url.query}"
+        page = b""
+        is_late = threading.Event()
+        with contextlib.closing(self._connection()) as connection:
             connection.connect()
             # The socket's own time-out starts again with each byte.
             timer = threading.Timer(PATIENCE_S, _hang_up, (connection.sock, is_late))
             timer.start()
             try:
-                target = (url.path or "/") + (f"?{url.query}" if url.query else "")
                 connection.request("GET", target, headers=self._headers())
                 response = connection.getresponse()
-                page = response.read(LARGEST_BYTES + 1) if response.status == 200 else b""
+                if response.status == 200:
+                    page = response.read(LARGEST_BYTES + 1)
             finally:
                 timer.cancel()
                 if is_late.is_set():
                     raise TimeoutError
         if response.status != 200:
             hint = _HINTS.get(response.status, "")
-            hint = "; redirects are not followed" if response.status // 100 == 3 else hint
+            if response.status // 100 == 3:
+                hint = "; redirects are not followed"
             raise ScrapeError(f"{self.name}: HTTP status {response.status}{hint}")
         if len(page) > LARGEST_BYTES:
             raise ScrapeError(f"{self.name}: over {LARGEST_BYTES >> 20} MiB, so not metrics")
@@ -102,7 +122,7 @@ class Endpoint:
         return page
 
 
-def _hang_up(link: socket.socket, is_late: threading.Event) -> None:
+def _hang_up(sock: socket.socket, is_late: threading.Event) -> None:
     is_late.set()
     with contextlib.suppress(OSError):
-        link.shutdown(socket.SHUT_RDWR)
+        sock.shutdown(socket.SHUT_RDWR)

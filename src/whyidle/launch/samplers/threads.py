@@ -1,4 +1,4 @@
-"""Reads the machine on a thread for each source: a driver call can hang, and must hang alone."""
+"""Runs each sampler on its own thread, so that a driver call that hangs stops no other."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from whyidle.model.gaps import Gap, GapId
 EARLY_PERIOD_S = 0.2
 LATE_PERIOD_S = 1.0
 EARLY_FOR_S = 60
-STUCK_SAMPLER_S = 0.5
+STOP_TIMEOUT_S = 0.5  # A sampler that is stuck is left behind.
 
-_SAMPLED = {
+_GAP_TITLES = {
     GapId.GPU_READINGS: "GPU readings",
     GapId.HOST_READINGS: "host readings",
     GapId.CONDITIONS: "the run's conditions",
@@ -27,45 +27,48 @@ Source = Callable[[], Iterator[Notes]]
 
 
 class Samplers:
+    """The sampling threads. Each passes its notes to `write`, and a failure becomes a gap."""
+
     def __init__(self, write: Callable[[Notes], None]) -> None:
         self._write = write
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
 
-    def follow_a_job(self, pid: int, tasks: Path, command: list[str]) -> None:
+    def follow_a_job(self, pid: int, rank_pids_file: Path, command: list[str]) -> None:
         self._start(GapId.GPU_READINGS, lambda: _gpus(with_programs=False))
-        self._start(GapId.HOST_READINGS, lambda: _host((pid, tasks)))
+        self._start(GapId.HOST_READINGS, lambda: _host_and_job(pid, rank_pids_file))
         self._start(GapId.CONDITIONS, lambda: _conditions(command))
 
     def follow_the_machine(self) -> None:
         self._start(GapId.GPU_READINGS, lambda: _gpus(with_programs=True))
-        self._start(GapId.HOST_READINGS, lambda: _host(None))
+        self._start(GapId.HOST_READINGS, _host)
 
     def stop(self) -> None:
         self._stopping.set()
-        deadline = time.monotonic() + STUCK_SAMPLER_S
+        deadline = time.monotonic() + STOP_TIMEOUT_S
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _start(self, sampled: GapId, source: Source) -> None:
-        thread = threading.Thread(target=self._guard, args=(sampled, source), daemon=True)
+    def _start(self, gap_id: GapId, source: Source) -> None:
+        thread = threading.Thread(target=self._run, args=(gap_id, source), daemon=True)
         thread.start()
         self._threads.append(thread)
 
-    def _guard(self, sampled: GapId, source: Source) -> None:
+    def _run(self, gap_id: GapId, source: Source) -> None:
         # Under whyidle.start(), signals belong to the job's threads.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._record(source)
         except Exception as error:  # noqa: BLE001  (No traceback of ours in the job's output.)
-            gap = Gap(sampled, _SAMPLED[sampled], f"{type(error).__name__}: {error}")
+            gap = Gap(gap_id, _GAP_TITLES[gap_id], f"{type(error).__name__}: {error}")
             self._write([gap.as_note()])
 
     def _record(self, source: Source) -> None:
-        started_s, period_s = time.monotonic(), EARLY_PERIOD_S
+        started_s = time.monotonic()
+        period_s = EARLY_PERIOD_S
         for notes in source():
-            stamp = {"unix_s": round(time.time(), 3), "period_s": period_s}
-            self._write([(name, {**stamp, **fields}) for name, fields in notes])
+            timing = {"unix_s": round(time.time(), 3), "period_s": period_s}
+            self._write([(name, {**timing, **fields}) for name, fields in notes])
             if time.monotonic() - started_s > EARLY_FOR_S:
                 period_s = LATE_PERIOD_S
             if self._stopping.wait(period_s):
@@ -74,9 +77,9 @@ class Samplers:
 
 # Imported on the samplers' threads, so that the job is not kept waiting.
 def _gpus(with_programs: bool) -> Iterator[Notes]:
-    from whyidle.launch.samplers.gpu_process import sample_gpus_apart
+    from whyidle.launch.samplers.gpu_process import sample_gpus_in_subprocess
 
-    return sample_gpus_apart(with_programs)
+    return sample_gpus_in_subprocess(with_programs)
 
 
 def _conditions(command: list[str]) -> Iterator[Notes]:
@@ -85,7 +88,13 @@ def _conditions(command: list[str]) -> Iterator[Notes]:
     yield [("conditions", {"found": {**conditions_of(command), **revision()}})]
 
 
-def _host(job: tuple[int, Path] | None) -> Iterator[Notes]:
+def _host() -> Iterator[Notes]:
     from whyidle.launch.samplers.host import sample_host
 
-    return sample_host(job)
+    return sample_host(None)
+
+
+def _host_and_job(pid: int, rank_pids_file: Path) -> Iterator[Notes]:
+    from whyidle.launch.samplers.host import JobProcesses, sample_host
+
+    return sample_host(JobProcesses(pid, rank_pids_file))
