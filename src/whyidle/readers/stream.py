@@ -1,96 +1,107 @@
-"""A file's bytes, however it was packed and encoded. It is opened once, so a pipe will do."""
+"""Streams an input file in chunks, unpacking gzip and converting text to UTF-8."""
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import itertools
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from whyidle.errors import UnreadableError
 from whyidle.model.gaps import Gap, GapId
 
-Progress = Callable[[Path, float], None]  # Is told the share of a file that has been read.
+Progress = Callable[[Path, float], None]  # Is called with the share of a file that has been read.
 
 CHUNK_BYTES = 1 << 20
 LARGEST_BYTES = 64 << 30
 
-_GZIP = b"\x1f\x8b"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
-class Source:
+class InputFile:
+    """A file that is read once, from start to end, so that it may be a pipe.
+
+    Read it either as text, with `head` and `chunks`, or as binary, with `raw_chunks`.
+    """
+
     def __init__(self, path: Path, file: io.BufferedReader, progress: Progress | None) -> None:
         self.path = path
-        self.is_gzipped = file.peek(2).startswith(_GZIP)
+        self.is_gzipped = file.peek(2).startswith(_GZIP_MAGIC)
         self.is_cut_short = False  # Known once all of it has been read.
-        self._file, self._progress = file, progress
+        self._file = file
+        self._progress = progress
         self._size_bytes = os.fstat(file.fileno()).st_size
-        self._rest = _as_utf_8(self._unpacked())
-        self.head = next(self._rest, b"")
+        unpacked = self._unpack()
+        self.raw_head = next(unpacked, b"")  # The first chunk, not decoded.
+        self._raw = itertools.chain([self.raw_head], unpacked)
+        self._text = _to_utf_8(self._raw)
 
-    def refusal(self, cause: str) -> UnreadableError:
-        return UnreadableError(f"{self.path}: {cause}")
-
-    def truncation(self) -> Gap:
-        why = "The file is cut short. What it holds was read."
-        return Gap(
-            GapId.TRUNCATED_FILE, what=f"the rest of {self.path.name}, which is truncated", why=why
-        )
+    @cached_property
+    def head(self) -> bytes:
+        """The first chunk of the text, in UTF-8."""
+        return next(self._text, b"")
 
     def chunks(self, what: str, largest_bytes: int = LARGEST_BYTES) -> Iterator[bytes]:
+        """Yield the whole text in UTF-8. `what` names the format, should the file be too large."""
+        return self._limit_size(itertools.chain([self.head], self._text), what, largest_bytes)
+
+    def raw_chunks(self, what: str) -> Iterator[bytes]:
+        """Yield all of the bytes, unpacked but not decoded."""
+        return self._limit_size(self._raw, what, LARGEST_BYTES)
+
+    def error(self, cause: str) -> UnreadableError:
+        """Return the error to raise, with this file's path in its message."""
+        return UnreadableError(f"{self.path}: {cause}")
+
+    def truncation_gap(self) -> Gap:
+        """Return the note for the report that the end of this file is missing."""
+        return Gap(
+            GapId.TRUNCATED_FILE,
+            what=f"the rest of {self.path.name}, which is truncated",
+            why="The file is cut short. What it holds was read.",
+        )
+
+    def _limit_size(
+        self, chunks: Iterable[bytes], what: str, largest_bytes: int
+    ) -> Iterator[bytes]:
         read_bytes = 0
-        for chunk in itertools.chain([self.head], self._rest):
+        for chunk in chunks:
             read_bytes += len(chunk)
             if max(read_bytes, self._size_bytes) > largest_bytes:
-                raise self.refusal(f"over the limit of {largest_bytes >> 20:,} MiB for {what}")
+                raise self.error(f"over the limit of {largest_bytes >> 20:,} MiB for {what}")
             yield chunk
 
-    def _unpacked(self) -> Iterator[bytes]:
-        stream = gzip.GzipFile(fileobj=self._file) if self.is_gzipped else self._file
-        chunk, is_first = bytearray(), True
+    def _unpack(self) -> Iterator[bytes]:
+        stream: io.BufferedIOBase = self._file
+        if self.is_gzipped:
+            stream = gzip.GzipFile(fileobj=self._file)
+        chunk = bytearray()
+        is_first = True
         try:
             # Not read(), which drops what it has unpacked when the file turns out to be cut short.
-            while piece := stream.read1(CHUNK_BYTES):
+            for piece in iter(lambda: stream.read1(CHUNK_BYTES), b""):
                 chunk += piece
                 if len(chunk) >= CHUNK_BYTES:
                     yield bytes(chunk)
-                    chunk, is_first = bytearray(), False
+                    chunk = bytearray()
+                    is_first = False
                     if self._progress and self._size_bytes:
                         self._progress(self.path, self._file.tell() / self._size_bytes)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             if is_first and not (chunk and isinstance(error, EOFError)):
-                raise self.refusal(f"damaged gzip data ({error})") from None
+                raise self.error(f"damaged gzip data ({error})") from None
             self.is_cut_short = True
         if chunk:
             yield bytes(chunk)
 
 
-def _as_utf_8(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(chunks, b"")
-    everything, encoding = itertools.chain([first], chunks), _encoding_of(first[:64])
-    if encoding is None:
-        yield from everything
-    else:
-        yield from (text.encode() for text in codecs.iterdecode(everything, encoding, "replace"))
+def _to_utf_8(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield text as UTF-8. It is read as UTF-8, unless its byte-order mark says UTF-16."""
+    import webencodings  # Here, so that running a job does not pay for the import.
 
-
-def _encoding_of(start: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 8:
-        for high, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-            if not any(start[high::2]) and all(start[1 - high :: 2]):
-                return encoding
-    return None
+    texts, _ = webencodings.iter_decode(chunks, "utf-8", errors="replace")
+    yield from map(str.encode, texts)

@@ -7,7 +7,7 @@ from typing import cast
 
 from whyidle.model.log import TraceMLSummary
 from whyidle.model.summary import SCHEMA_VERSION, Report
-from whyidle.readers.stream import Source
+from whyidle.readers.stream import InputFile
 from whyidle.readers.traceml import is_tracemls, read_traceml
 from whyidle.readers.upgrade import upgrade_summary
 
@@ -20,24 +20,24 @@ def _sane(text: str) -> float:
     return value
 
 
-def read_summary(source: Source) -> Report | TraceMLSummary:
+def read_summary(file: InputFile) -> Report | TraceMLSummary:
     import msgspec  # Here, so that running a job does not pay for the import.
 
-    data = b"".join(source.chunks("a summary", LARGEST_BYTES))
+    data = b"".join(file.chunks("a summary", LARGEST_BYTES))
     try:
         fields = json.loads(data, parse_constant=lambda _: None, parse_float=_sane)
     except (ValueError, RecursionError) as error:
-        raise source.refusal(f"the summary is damaged (not JSON: {error})") from None
+        raise file.error(f"the summary is damaged (not JSON: {error})") from None
     if is_tracemls(fields):
         return read_traceml(fields)
     version = fields.get("schema_version") if isinstance(fields, dict) else None
     if version is None or "verdict" not in fields:
-        raise source.refusal("JSON, but neither a profiler trace nor a whyidle summary")
+        raise file.error("JSON, but neither a profiler trace nor a whyidle summary")
     if isinstance(version, int) and version > SCHEMA_VERSION:
-        raise source.refusal(f"written by a newer whyidle (schema {version}); upgrade")
+        raise file.error(f"written by a newer whyidle (schema {version}); upgrade")
     fields = upgrade_summary(fields)
     try:
         msgspec.convert(fields, Report)
     except msgspec.ValidationError as error:
-        raise source.refusal(f"the summary is damaged ({error})") from None
+        raise file.error(f"the summary is damaged ({error})") from None
     return cast(Report, fields)

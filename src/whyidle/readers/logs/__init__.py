@@ -9,7 +9,7 @@ from collections.abc import Callable
 from whyidle.errors import UnreadableError
 from whyidle.model.log import Layout, Log
 from whyidle.readers.logs import dcgm_exporter, dmon, smi_csv, smi_tables, vmstat
-from whyidle.readers.stream import Source
+from whyidle.readers.stream import InputFile
 
 LARGEST_BYTES = 512 << 20
 LONGEST_LINE = 1 << 15
@@ -31,21 +31,21 @@ _SIGNS: tuple[tuple[re.Pattern[str], Reader], ...] = (
 )
 
 
-def read_log(source: Source, layout: Layout) -> Log | None:
+def read_log(file: InputFile, layout: Layout) -> Log | None:
     """None if this is no log."""
-    start = [line[:LONGEST_LINE] for line in lines_of(source.head)[:TELLING_LINES]]
+    start = [line[:LONGEST_LINE] for line in lines_of(file.head)[:TELLING_LINES]]
     try:
         reader = _reader_for(start, layout)
         if reader is None:
             return None
-        lines = lines_of(b"".join(source.chunks("a log", LARGEST_BYTES)))
+        lines = lines_of(b"".join(file.chunks("a log", LARGEST_BYTES)))
         if max(map(len, lines)) > LONGEST_LINE:
             raise UnreadableError(f"over the limit of {LONGEST_LINE:,} characters for a log's line")
         log = reader(lines, layout)
     except (UnreadableError, csv.Error) as error:
-        raise source.refusal(str(error).removeprefix(f"{source.path}: ")) from None
-    if source.is_cut_short:
-        log.gaps.append(source.truncation())
+        raise file.error(str(error).removeprefix(f"{file.path}: ")) from None
+    if file.is_cut_short:
+        log.gaps.append(file.truncation_gap())
     return log
 
 

@@ -11,15 +11,15 @@ import numpy as np
 
 from whyidle.model.serving import ServerFile, blank_serving
 from whyidle.model.summary import Latency, Serving
-from whyidle.readers.stream import Source
+from whyidle.readers.stream import InputFile
 
-SIGN = re.compile(rb'"(?:output_throughput|total_output_tokens)"\s*:')
+RESULT_KEY = re.compile(rb'"(?:output_throughput|total_output_tokens)"\s*:')
 LARGEST_BYTES = 512 << 20
 REACHED_SHARE = 0.7  # A run's first and last requests have less company.
 
 
-def read_benchmarks(source: Source) -> ServerFile:
-    text = b"".join(source.chunks("a benchmark", LARGEST_BYTES)).decode(errors="replace")
+def read_benchmarks(file: InputFile) -> ServerFile:
+    text = b"".join(file.chunks("a benchmark", LARGEST_BYTES)).decode(errors="replace")
     served = ServerFile("a serving benchmark")
     try:
         for fields in _objects(text):
@@ -27,10 +27,10 @@ def read_benchmarks(source: Source) -> ServerFile:
                 served.benchmarks.append(_serving(fields))
     except (ValueError, RecursionError) as error:
         if not served.benchmarks:
-            raise source.refusal(f"the benchmark is damaged (not JSON: {error})") from None
-        served.gaps.append(source.truncation())
+            raise file.error(f"the benchmark is damaged (not JSON: {error})") from None
+        served.gaps.append(file.truncation_gap())
     if not served.benchmarks:
-        raise source.refusal("a benchmark with no number for output_throughput")
+        raise file.error("a benchmark with no number for output_throughput")
     return served
 
 

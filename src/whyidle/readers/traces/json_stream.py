@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from whyidle.readers.stream import Source
+from whyidle.readers.stream import InputFile
 
 LARGEST_EVENT_BYTES = 32 << 20  # And as much before the events, and after them.
 DEEPEST = 200
@@ -51,14 +51,14 @@ _FAST = msgspec.json.Decoder(list[Event], strict=False)
 class EventStream:
     """Once it has been iterated, it also has what surrounds the events, and what went wrong."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, file: InputFile) -> None:
+        self._file = file
         self._before = self._after = b""
         self.damaged_count = 0
         self.is_closed = False
 
     def __iter__(self) -> Iterator[list[Event]]:
-        chunks = self._source.chunks("a trace")
+        chunks = self._file.chunks("a trace")
         pending = self._up_to_the_events(chunks)
         for chunk in chunks:
             what = "what follows a trace's events" if self.is_closed else "one event"
@@ -74,7 +74,7 @@ class EventStream:
             yield events
         self._after = pending
         if b'"traceEvents"' in pending:
-            raise self._source.refusal("several traces in one file; give each a file of its own")
+            raise self._file.error("several traces in one file; give each a file of its own")
 
     def header(self, key: str) -> Any:
         for part in (self._before, self._after):
@@ -91,19 +91,17 @@ class EventStream:
         for chunk in chunks:
             read += chunk
             if len(read) > LARGEST_EVENT_BYTES:
-                raise self._source.refusal(
+                raise self._file.error(
                     f"JSON with no traceEvents in its first {LARGEST_EVENT_BYTES >> 20} MiB"
                 )
             if found := _EVENTS_BEGIN.search(read):
                 self._before = read[: found.start()]
                 return read[found.end() :]
-        raise self._source.refusal("JSON, but neither a profiler trace nor a whyidle summary")
+        raise self._file.error("JSON, but neither a profiler trace nor a whyidle summary")
 
     def _within_limits(self, data: bytes, what: str) -> bytes:
         if len(data) > LARGEST_EVENT_BYTES:
-            raise self._source.refusal(
-                f"over the limit of {LARGEST_EVENT_BYTES >> 20} MiB for {what}"
-            )
+            raise self._file.error(f"over the limit of {LARGEST_EVENT_BYTES >> 20} MiB for {what}")
         return data
 
     def _decode(self, data: bytes, cut: re.Match[bytes]) -> tuple[list[Event], bytes]:
@@ -115,7 +113,7 @@ class EventStream:
 
     def _one_by_one(self, data: bytes, is_all: bool) -> tuple[list[Event], bytes]:
         if _TOO_DEEP.search(data):
-            raise self._source.refusal(f"JSON nested over the limit of {DEEPEST} levels")
+            raise self._file.error(f"JSON nested over the limit of {DEEPEST} levels")
         text = _NOT_A_NUMBER.sub("null", data.decode(errors="surrogateescape"))
         events, at, following = [], 0, _NEXT_OBJECT.search(text)
         while (at := _FILLER.match(text, at).end()) < len(text):  # type: ignore[union-attr]

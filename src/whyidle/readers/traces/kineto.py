@@ -10,7 +10,7 @@ import numpy as np
 
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.trace import COPY, KERNEL, MEMSET, Card, DeviceEvents, Events, Trace
-from whyidle.readers.stream import Source
+from whyidle.readers.stream import InputFile
 from whyidle.readers.traces.columns import Numbering, Table, origin_of
 from whyidle.readers.traces.json_stream import Event, EventStream
 from whyidle.units import count
@@ -90,15 +90,15 @@ def _device_of(event: Event) -> int:
     return device if isinstance(device, int) and 0 <= device < 1 << 31 else 0
 
 
-def read_kineto(source: Source) -> Trace:
-    stream, tables = EventStream(source), _Tables()
+def read_kineto(file: InputFile) -> Trace:
+    stream, tables = EventStream(file), _Tables()
     for events in stream:
         tables.add(events)
     each = tables.work, tables.calls, tables.ranges, tables.frames
     origin_us = origin_of(*each)
-    is_cut_short = source.is_cut_short or not stream.is_closed
+    is_cut_short = file.is_cut_short or not stream.is_closed
     if origin_us is None:
-        raise source.refusal(
+        raise file.error(
             "a trace that is cut short or damaged before its first event"
             if is_cut_short
             else "JSON that holds none of the PyTorch profiler's events"
@@ -117,9 +117,9 @@ def read_kineto(source: Source) -> Trace:
         counts_only=tables.counts_only,
         is_cut_short=is_cut_short,
     )
-    name = source.path.name
+    name = file.path.name
     if is_cut_short:
-        trace.gaps.append(source.truncation())
+        trace.gaps.append(file.truncation_gap())
     if lost := stream.damaged_count + sum(table.dropped for table in each):
         why = f"In {name}, they are not valid JSON or have impossible times. The rest was read."
         trace.gaps.append(Gap(GapId.DAMAGED_EVENTS, what=count(lost, "damaged event"), why=why))

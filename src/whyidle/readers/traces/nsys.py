@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from whyidle.model.trace import COPY, GRAPH, KERNEL, MEMSET, Card, DeviceEvents, Events, Trace
-from whyidle.readers.stream import Source
+from whyidle.readers.stream import InputFile
 from whyidle.readers.traces.columns import Numbering, Table, origin_of
 
 ROWS_AT_ONCE = 50_000
@@ -29,28 +29,28 @@ _MEMORIES = {0: "Pageable", 1: "Pinned", 2: "Device", 4: "Managed"}
 _SUFFIX = re.compile(r"(?:_v\d+|_ptsz|_ptds)+$|, (?:seq|op_id|sizes|input_op_ids) = .*", re.DOTALL)
 
 
-def read_nsys(source: Source) -> list[Trace]:
+def read_nsys(file: InputFile) -> list[Trace]:
     try:
-        with _on_disk(source) as path, contextlib.closing(_connect(path)) as database:
+        with _on_disk(file) as path, contextlib.closing(_connect(path)) as database:
             traces = _Export(database).traces()
     except (sqlite3.Error, TypeError, ValueError, OverflowError) as error:
-        raise source.refusal(f"a damaged SQLite database ({error})") from None
+        raise file.error(f"a damaged SQLite database ({error})") from None
     if not traces:
-        raise source.refusal(
+        raise file.error(
             "an SQLite database with no CUDA events; record with `nsys profile -t cuda,nvtx`"
         )
     return traces
 
 
 @contextlib.contextmanager
-def _on_disk(source: Source) -> Iterator[Path]:
-    if source.path.is_file() and not source.is_gzipped:
-        yield source.path
+def _on_disk(file: InputFile) -> Iterator[Path]:
+    if file.path.is_file() and not file.is_gzipped:
+        yield file.path
         return
-    with tempfile.NamedTemporaryFile(suffix=".sqlite") as file:
-        file.writelines(source.chunks("a trace"))
-        file.flush()
-        yield Path(file.name)
+    with tempfile.NamedTemporaryFile(suffix=".sqlite") as copy:
+        copy.writelines(file.raw_chunks("a trace"))
+        copy.flush()
+        yield Path(copy.name)
 
 
 def _connect(path: Path) -> sqlite3.Connection:
