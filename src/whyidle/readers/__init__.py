@@ -1,1 +1,1 @@
-"""One file per format. Each hands back something from `whyidle.model`."""
+"""Reads run folders, traces, logs and summaries into the types of `whyidle.model`."""

@@ -1,4 +1,4 @@
-"""Reads a saved `final_summary.json`."""
+"""Reads a saved `final_summary.json`, written by whyidle or by TraceML."""
 
 from __future__ import annotations
 
@@ -7,30 +7,33 @@ from typing import cast
 
 from whyidle.model.log import TraceMLSummary
 from whyidle.model.summary import SCHEMA_VERSION, Report
+from whyidle.readers.json_values import value_at
 from whyidle.readers.stream import InputFile
-from whyidle.readers.traceml import is_tracemls, read_traceml
+from whyidle.readers.traceml import is_traceml_summary, read_traceml
 from whyidle.readers.upgrade import upgrade_summary
 
 LARGEST_BYTES = 64 << 20
 
 
-def _sane(text: str) -> float:
-    if not abs(value := float(text)) < 1e150:
+def _parse_bounded_float(text: str) -> float:
+    value = float(text)
+    if not abs(value) < 1e150:
         raise ValueError(f"{text[:20]} is out of range")
     return value
 
 
 def read_summary(file: InputFile) -> Report | TraceMLSummary:
+    """Return the summary. One of whyidle's is upgraded to the current schema, and validated."""
     import msgspec  # Here, so that running a job does not pay for the import.
 
     data = b"".join(file.chunks("a summary", LARGEST_BYTES))
     try:
-        fields = json.loads(data, parse_constant=lambda _: None, parse_float=_sane)
+        fields = json.loads(data, parse_constant=lambda _: None, parse_float=_parse_bounded_float)
     except (ValueError, RecursionError) as error:
         raise file.error(f"the summary is damaged (not JSON: {error})") from None
-    if is_tracemls(fields):
+    if is_traceml_summary(fields):
         return read_traceml(fields)
-    version = fields.get("schema_version") if isinstance(fields, dict) else None
+    version = value_at(fields, "schema_version")
     if version is None or "verdict" not in fields:
         raise file.error("JSON, but neither a profiler trace nor a whyidle summary")
     if isinstance(version, int) and version > SCHEMA_VERSION:

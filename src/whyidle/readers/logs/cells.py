@@ -1,4 +1,4 @@
-"""Numbers and times, as tools print them and as spreadsheets save them."""
+"""Parses a log's numbers and times, as tools print them and as spreadsheets save them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from datetime import datetime, timezone
 
 DAY_S = 86_400
 # DCGM's values for "not supported" begin here: for 32-bit fields, and for all the others.
-_BLANK_32, _BLANK = 0x7FFFFFF0, 2**47
+_DCGM_BLANK_32 = 0x7FFFFFF0
+_DCGM_BLANK = 2**47
+_SPREADSHEET_DAYS_TO_1970 = 25_569
 
 _NUMBER = re.compile(r"([-+]?[\d.,]*\d(?:[eE][-+]?\d+)?)[.,]?\s*([a-zA-Z%°/]*)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[.,]\d{3})+")
@@ -21,56 +23,69 @@ _CLOCK = re.compile(r"(?<!\d)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([AP]M)?",
 
 
 def is_blank(cell: str) -> bool:
+    """Return whether the cell is empty or says that there is no value, as "[N/A]" does."""
     return bool(_NO_VALUE.fullmatch(cell))
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def quantity(cell: str, is_whole: bool = False) -> tuple[float, str] | None:
-    """A value and its unit. It is NaN where the tool had none, and None if this is no number.
+def parse_quantity(cell: str, is_whole: bool = False) -> tuple[float, str] | None:
+    """Return the cell's value and unit, or None if it is not a number. A blank's value is NaN.
 
-    In a field that is always whole, 24.564 and 24,564 can only be thousands.
+    In a field that is always whole, the separator in 24.564 or 24,564 can only mark thousands.
     """
     if is_blank(cell):
         return math.nan, ""
     if re.fullmatch("0x[0-9a-fA-F]{1,16}", cell):
-        return _unless_blank(int(cell, 16)), ""
-    found = _NUMBER.fullmatch(_SPACE_IN_A_NUMBER.sub("", cell))
-    if not found:
+        return _nan_if_blank(int(cell, 16)), ""
+    number = _NUMBER.fullmatch(_SPACE_IN_A_NUMBER.sub("", cell))
+    if not number:
         return None
-    digits, unit = found.groups()
+    digits, unit = number.groups()
     if is_whole and _GROUPED.fullmatch(digits):
         digits = re.sub("[.,]", "", digits)
+    digits = re.sub(r"[.,](?=.*[.,])", "", digits)  # Only the last separator can be the decimal.
     try:
-        return _unless_blank(float(re.sub(r"[.,](?=.*[.,])", "", digits).replace(",", "."))), unit
+        return _nan_if_blank(float(digits.replace(",", "."))), unit
     except ValueError:
         return None
 
 
-def _unless_blank(value: float) -> float:
-    return math.nan if not 0 <= value < _BLANK or _BLANK_32 <= value < 2**31 else value
+def _nan_if_blank(value: float) -> float:
+    if not 0 <= value < _DCGM_BLANK or _DCGM_BLANK_32 <= value < 2**31:
+        return math.nan
+    return value
 
 
-def time_s(cell: str) -> float:
-    """No zone is known, so all are taken as UTC. A date that is ambiguous is left out."""
+def parse_time_s(cell: str) -> float:
+    """Return the cell's Unix time, or NaN. No zone is known, so every time is taken as UTC.
+
+    If the date is missing or ambiguous, the result is the time since midnight.
+    """
     clock = _CLOCK.search(cell)
     if clock is None:
-        return _since_the_epoch_s(cell)
-    hours = int(clock[1]) % 12 + 12 * (clock[4].upper() == "PM") if clock[4] else int(clock[1])
+        return _parse_numeric_time_s(cell)
+    hours = int(clock[1])
+    if clock[4]:
+        hours %= 12
+        if clock[4].upper() == "PM":
+            hours += 12
     seconds = hours * 3600 + int(clock[2]) * 60 + float((clock[3] or "0").replace(",", "."))
     return _midnight_s(cell[: clock.start()], cell[clock.end() :].strip()[-4:]) + seconds
 
 
 @functools.lru_cache(maxsize=64)
 def _midnight_s(before: str, after: str) -> float:
+    """Return the Unix time of the date in the text before and after a time of day, or else 0."""
     with contextlib.suppress(ValueError):
-        if date := _DATE.search(before):
+        date = _DATE.search(before)
+        if date:
             year, month, day = map(int, date.groups())
             return datetime(year, month, day, tzinfo=timezone.utc).timestamp()
         return datetime.strptime(f"{before} {after} +0000", "%a %b %d %Y %z").timestamp()
     return 0.0
 
 
-def _since_the_epoch_s(cell: str) -> float:
+def _parse_numeric_time_s(cell: str) -> float:
     try:
         value = float(cell.replace(",", "."))
     except ValueError:
@@ -78,5 +93,7 @@ def _since_the_epoch_s(cell: str) -> float:
     while 1e11 < value < 1e20:  # Milliseconds, or finer.
         value /= 1000
     if 30_000 < value < 80_000 and not value.is_integer():  # A spreadsheet's days since 1900.
-        return (value - 25_569) * DAY_S
-    return value if 0 <= value <= 1e11 else math.nan
+        return (value - _SPREADSHEET_DAYS_TO_1970) * DAY_S
+    if 0 <= value <= 1e11:
+        return value
+    return math.nan

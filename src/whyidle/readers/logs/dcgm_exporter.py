@@ -25,10 +25,13 @@ def read_exporter(lines: list[str], layout: Layout) -> Log:
 
     readings = Readings("dcgm-exporter's metrics")
     scrapes: dict[tuple[str, ...], dict[str, tuple[Field, str]]] = {}  # By card, then by metric.
-    owners: dict[tuple[tuple[str, ...], str], object] = {}
+    first_pods: dict[tuple[tuple[str, ...], str], object] = {}
     for number, line in enumerate(lines, 1):
         metric = METRIC.match(line)
-        if not metric or not (field := DCGM.get(metric[1].lower())):
+        if not metric:
+            continue
+        field = DCGM.get(metric[1].lower())
+        if not field:
             continue
         try:
             (family,) = text_string_to_metric_families(line)
@@ -39,8 +42,8 @@ def read_exporter(lines: list[str], layout: Layout) -> Log:
         labels = {name.lower(): value for name, value in sample.labels.items()}
         identity = {name: (Field(column), labels.get(name, "")) for name, column in _LABELS.items()}
         card = tuple(cell for _, cell in identity.values())
-        # A card that pods share has a series for each. Only the same one again is a new scrape.
-        if owners.setdefault((card, metric[1]), labels.get("pod")) != labels.get("pod"):
+        # A shared card has a series for each pod. Read the first pod's; its repeat is a new scrape.
+        if first_pods.setdefault((card, metric[1]), labels.get("pod")) != labels.get("pod"):
             continue
         if metric[0] in scrapes.get(card, ()):
             readings.add(number, scrapes.pop(card).values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from whyidle.errors import UnreadableError
 from whyidle.model.log import Layout, Log
@@ -16,24 +17,29 @@ DCGMI_HEADER = re.compile(r"^\W*(?:entity|gpu)\b.*\b(?-i:[A-Z]{5,})\b", re.IGNOR
 _ENTITY = re.compile(r"\s*(?:(GPU(?:-C?I)?)\s+)?(\d+)\s(.*)")
 
 
-def words_of(line: str) -> list[str]:
-    """A spreadsheet puts its own delimiter between the columns."""
-    separators = r'[\s;"]+' if re.search(r"[\s;]", line.strip()) else '[,"]+'
+def split_words(line: str) -> list[str]:
+    """Return a line's cells, split at spaces or at the delimiter that a spreadsheet put in."""
+    separators = '[,"]+'
+    if re.search(r"[\s;]", line.strip()):
+        separators = r'[\s;"]+'
     return [word for word in re.split(separators, line.strip().rstrip(",")) if word.strip("#")]
 
 
-def _dmon_columns(words: list[str] | tuple[str, ...]) -> list[Field | None]:
+def _dmon_columns(words: Sequence[str]) -> list[Field | None]:
     return [DMON.get(word.lstrip("#").lower()) for word in words]
 
 
 def read_dmon(lines: list[str], layout: Layout) -> Log:
     header = next(filter(DMON_HEADER.match, lines), None)  # Rows may come before it.
-    words = words_of(header) if header else layout.columns
+    words: Sequence[str] = layout.columns
+    if header:
+        words = split_words(header)
     if "pid" in words:
         raise UnreadableError("nvidia-smi pmon lists processes; log the GPUs with nvidia-smi dmon")
-    columns, readings = _dmon_columns(words), Readings("an nvidia-smi dmon log")
+    columns = _dmon_columns(words)
+    readings = Readings("an nvidia-smi dmon log")
     for number, line in enumerate(lines, 1):
-        cells = words_of(line)
+        cells = split_words(line)
         if DMON_HEADER.match(line):
             columns = _dmon_columns(cells)
         elif cells and cells[0][0].isdigit():
@@ -47,18 +53,25 @@ def read_dmon(lines: list[str], layout: Layout) -> Log:
 
 def read_dcgmi(lines: list[str], layout: Layout) -> Log:
     columns: list[Field | None] = []
-    cards, instances = Readings("a dcgmi dmon log"), Readings("a dcgmi dmon log of MIG instances")
+    cards = Readings("a dcgmi dmon log")
+    instances = Readings("a dcgmi dmon log of MIG instances")
     for number, line in enumerate([next(filter(DCGMI_HEADER.match, lines)), *lines]):
         if DCGMI_HEADER.match(line):
-            names = (re.sub("^dcgm_fi_(dev|prof)_", "", word.lower()) for word in words_of(line))
+            names = (re.sub("^dcgm_fi_(dev|prof)_", "", word.lower()) for word in split_words(line))
             columns = [DCGM.get(name) for name in names][1:]
-        elif row := _ENTITY.match(line):
-            readings, cells = cards if row[1] in (None, "GPU") else instances, row[3].split()
-            if len(cells) == len(columns):
-                index = (Field(fields.INDEX), row[2])
-                readings.add(number, [index, *zip(columns, cells, strict=True)])
-            else:
-                readings.garbled_lines.append(number)
+            continue
+        row = _ENTITY.match(line)
+        if not row:
+            continue
+        entity, index, values = row.groups()
+        readings = cards if entity in (None, "GPU") else instances
+        cells = values.split()
+        if len(cells) == len(columns):
+            readings.add(number, [(Field(fields.INDEX), index), *zip(columns, cells, strict=True)])
+        else:
+            readings.garbled_lines.append(number)
     if not any(columns):
         raise UnreadableError("a dcgmi dmon log with no field of use; add -e 203,1002,155")
-    return (cards if len(cards) or not len(instances) else instances).log()
+    if len(instances) and not len(cards):
+        return instances.log()
+    return cards.log()

@@ -1,4 +1,4 @@
-"""What each tool calls each reading."""
+"""Maps the field names and units of nvidia-smi and DCGM to whyidle's columns."""
 
 from __future__ import annotations
 
@@ -7,22 +7,33 @@ import math
 import re
 from typing import NamedTuple
 
-from whyidle.readers.logs.cells import is_blank, quantity
+from whyidle.readers.logs.cells import is_blank, parse_quantity
 
 MIB = 1 << 20
-TIME, DATE, INDEX, NAME, UUID, BUS, COUNT, HOST = IDENTITIES = (
-    *("time", "date", "index", "name", "uuid", "bus", "count", "host"),
-)
+
+# Columns that say when a row was logged and for which GPU. They are kept as text.
+TIME = "time"
+DATE = "date"
+INDEX = "index"
+NAME = "name"
+UUID = "uuid"
+BUS = "bus"
+COUNT = "count"
+HOST = "host"
+TEXT_COLUMNS = (TIME, DATE, INDEX, NAME, UUID, BUS, COUNT, HOST)
+
 REASONS = "clock_reasons"
 
 
 class Field(NamedTuple):
+    """The column of ours that one of a tool's fields goes into, and how to convert its value."""
+
     column: str
     scale: float = 1  # From the tool's usual unit to the column's.
-    bit: int = 0  # Of the clock-event reasons, if the field is one of them.
+    bit: int = 0  # Its bit in the mask of clock-event reasons, if the field is one of them.
 
 
-def _named(*rows: tuple[Field, str]) -> dict[str, Field]:
+def _by_name(*rows: tuple[Field, str]) -> dict[str, Field]:
     return {name: field for field, names in rows for name in names.split()}
 
 
@@ -32,7 +43,7 @@ def _reason(name: str, bit: int) -> tuple[Field, str]:
 
 # nvidia-smi's names first, then those of headers that people write. Where a log has two names for
 # one column, the first with a value counts.
-QUERY = _named(
+QUERY = _by_name(
     (Field(TIME), "timestamp time datetime date_time epoch ts"),
     (Field(DATE), "date"),
     (Field(INDEX), "index gpu_index gpu_id idx"),
@@ -71,7 +82,7 @@ QUERY = _named(
     _reason("hw_power_brake_slowdown", 0x80),
 )
 
-DMON = _named(
+DMON = _by_name(
     (Field(TIME), "time"),
     (Field(DATE), "date"),
     (Field(INDEX), "gpu"),
@@ -90,8 +101,8 @@ DMON = _named(
     (Field("dram_active_pct"), "dram"),
 )
 
-# dcgmi's short names, then the exporter's old and new ones, less their prefix.
-DCGM = _named(
+# dcgmi's short names, then the exporter's old and new ones, without their prefix.
+DCGM = _by_name(
     (Field("util_pct"), "gputl gpu_util gpu_util_ratio"),
     (Field("memory_util_pct"), "mcutl mem_copy_util"),
     (Field("memory_used_bytes", MIB), "fbusd fb_used"),
@@ -122,27 +133,38 @@ _BRACKETED = re.compile(r"\[(.*?)\]|\((.*?)\)")
 
 @functools.lru_cache(maxsize=1 << 12)
 def query_field(heading: str) -> Field | None:
-    """Such as "power.draw [W]" or "GPU util (%)"."""
-    field = QUERY.get(re.sub("[^a-z0-9]+", "_", _BRACKETED.sub("", heading.lower())).strip("_"))
-    unit = _BRACKETED.search(heading.lower())
-    if field and unit and unit[0][1:-1] in _UNITS:
-        return field._replace(scale=field.scale * _UNITS[unit[0][1:-1]])
+    """Return the field for a CSV heading, such as "power.draw [W]" or "GPU util (%)"."""
+    heading = heading.lower()
+    field = QUERY.get(re.sub("[^a-z0-9]+", "_", _BRACKETED.sub("", heading)).strip("_"))
+    bracketed = _BRACKETED.search(heading)
+    if field and bracketed:
+        unit = bracketed[0][1:-1]
+        return field._replace(scale=field.scale * _UNITS.get(unit, 1))
     return field
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def value_of(field: Field, cell: str) -> float | None:
-    """In the column's unit. It is NaN where the tool had none, and None if the cell is garbled."""
-    if field.bit and cell.lower() in ("active", "not active"):
-        return field.bit * (cell.lower() == "active")
+    """Return the cell's value in the column's unit: NaN if it is blank, None if it is garbled."""
+    if field.bit and cell.lower() == "active":
+        return field.bit
+    if field.bit and cell.lower() == "not active":
+        return 0
     if is_blank(cell):
         return math.nan
-    found = quantity(cell, field.scale == MIB or field.column.endswith("_mhz"))
-    if found is None:
+    is_whole = field.scale == MIB or field.column.endswith("_mhz")
+    quantity = parse_quantity(cell, is_whole)
+    if quantity is None:
         return None
-    value, unit = found
+    value, unit = quantity
+    if math.isnan(value):
+        return value
     if field.bit:
-        return value if math.isnan(value) else field.bit * (value > 0)
-    usual = field.scale in (1, MIB)  # Or else the heading has named the unit already.
-    value *= field.scale * (_UNITS.get(unit.lower(), 1) if usual else 1)
-    return None if field.column.endswith("_pct") and value > 101 else value
+        return field.bit if value > 0 else 0
+    scale = field.scale
+    if scale in (1, MIB):  # Otherwise the heading has named the unit already.
+        scale *= _UNITS.get(unit.lower(), 1)
+    value *= scale
+    if field.column.endswith("_pct") and value > 101:
+        return None
+    return value

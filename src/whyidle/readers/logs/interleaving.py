@@ -1,4 +1,4 @@
-"""Works out how many GPUs take turns in a log that has no index column."""
+"""Infers how many GPUs have their rows interleaved in a log with no index column."""
 
 from __future__ import annotations
 
@@ -9,75 +9,92 @@ from whyidle.model.run import Floats, Ints, Series
 from whyidle.readers.logs.fields import COUNT
 from whyidle.units import count
 
-MOST_ON_A_HOST = 16
-# One poll's rows come this many times closer together than the polls do.
-CLOSER = 3
-# So many of the polls must agree.
-AGREEMENT = 0.9
+MAX_GPUS_PER_HOST = 16
+# The time between polls is at least this many times that between the rows of one poll.
+POLL_GAP_FACTOR = 3
+# This share of the polls must agree on the count.
+AGREEMENT_SHARE = 0.9
 
 
 def count_gpus(rows: Series, names: Ints, header_rows: list[int]) -> tuple[int, Gap | None]:
-    """`names` numbers each row's model. What is inferred or assumed comes with a note."""
+    """Return the number of GPUs, and a note for the report unless the log shows just one.
+
+    `names` has a number for each row's GPU model. `header_rows` are the rows that follow a header.
+    """
     row_count = len(names)
     if row_count == 1:
         return 1, None
     clues = (
         ("their timestamps", _by_time(rows.unix_s)),
         ("the count column", _by_count(rows.column(COUNT), row_count)),
-        ("the repeated header", _usual(np.diff([*header_rows, row_count]))),
+        ("the repeated header", _usual_poll_size(np.diff([*header_rows, row_count]))),
         ("the pattern of their values", _by_pattern(rows, names)),
     )
-    basis, found = next(((basis, found) for basis, found in clues if found), (None, 1))
-    if found == 1 and basis:
-        return 1, None
-    return found, Gap(
-        GapId.GPU_OF_ROW,
-        what=f"which GPU each row is of (read as {count(found, 'GPU')}; see --gpus)",
-        why="The log has no index column. "
-        + (f"Going by {basis}, the rows take turns. " if basis else "")
-        + "If that is wrong, give --gpus N.",
-    )
+    for clue, gpu_count in clues:
+        if gpu_count == 1:
+            return 1, None
+        if gpu_count:
+            return gpu_count, _count_note(gpu_count, clue)
+    return 1, _count_note(1, clue=None)
 
 
-def _usual(sizes: Ints) -> int | None:
-    """The size that nearly all polls have. The last may be cut short."""
+def _count_note(gpu_count: int, clue: str | None) -> Gap:
+    why = "The log has no index column. "
+    if clue:
+        why += f"Going by {clue}, the rows take turns. "
+    why += "If that is wrong, give --gpus N."
+    what = f"which GPU each row is of (read as {count(gpu_count, 'GPU')}; see --gpus)"
+    return Gap(GapId.GPU_OF_ROW, what=what, why=why)
+
+
+def _usual_poll_size(sizes: Ints) -> int | None:
+    """Return the size that nearly all polls have, ignoring the last, which may be cut short."""
     whole = sizes[:-1]
     if not len(whole):
         return None
     size = int(np.bincount(whole).argmax())
-    return size if 0 < size <= MOST_ON_A_HOST and np.mean(whole == size) >= AGREEMENT else None
+    if 0 < size <= MAX_GPUS_PER_HOST and np.mean(whole == size) >= AGREEMENT_SHARE:
+        return size
+    return None
 
 
 def _by_time(times_s: Floats) -> int | None:
+    """Return the size of the bursts in which rows were logged."""
     steps_s = np.diff(times_s)
     if np.isnan(steps_s).any() or not (times_s % 60).any():  # A spreadsheet may keep only minutes.
         return None
-    if np.ptp(times_s) < 0.1 and len(times_s) <= MOST_ON_A_HOST:
+    if np.ptp(times_s) < 0.1 and len(times_s) <= MAX_GPUS_PER_HOST:
         return len(times_s)
-    for size in range(MOST_ON_A_HOST, 1, -1):
+    for size in range(MAX_GPUS_PER_HOST, 1, -1):
         is_between = np.arange(len(steps_s)) % size == size - 1
         if is_between.any():
             poll_s = np.median(steps_s[is_between])
-            is_close = steps_s * CLOSER < poll_s
-            if min(np.mean(is_close[~is_between]), np.mean(~is_close[is_between])) >= AGREEMENT:
+            is_close = steps_s * POLL_GAP_FACTOR < poll_s
+            if (
+                min(np.mean(is_close[~is_between]), np.mean(~is_close[is_between]))
+                >= AGREEMENT_SHARE
+            ):
                 return size
-    return 1 if np.mean(steps_s > 0) >= AGREEMENT else None
+    if np.mean(steps_s > 0) >= AGREEMENT_SHARE:
+        return 1
+    return None
 
 
 def _by_count(counts: Floats, row_count: int) -> int | None:
-    is_usable = np.all(counts == counts[0]) and 1 <= counts[0] <= min(row_count, MOST_ON_A_HOST)
-    return int(counts[0]) if is_usable else None
+    if np.all(counts == counts[0]) and 1 <= counts[0] <= min(row_count, MAX_GPUS_PER_HOST):
+        return int(counts[0])
+    return None
 
 
 def _by_pattern(rows: Series, names: Ints) -> int | None:
-    """A card's model and memory stay the same from one poll to the next."""
+    """Return the period with which model and memory repeat. A GPU keeps both between polls."""
     steady = [names, *map(rows.column, ("memory_total_bytes", "memory_used_bytes"))]
     table = np.nan_to_num(np.column_stack(steady))
 
     def repeats(size: int) -> float:
         return float(np.mean(np.all(table[size:] == table[:-size], axis=1)))
 
-    if repeats(1) >= AGREEMENT:
+    if repeats(1) >= AGREEMENT_SHARE:
         return None
-    sizes = range(2, min(MOST_ON_A_HOST, len(table) // 2) + 1)
-    return next((size for size in sizes if repeats(size) >= AGREEMENT), None)
+    sizes = range(2, min(MAX_GPUS_PER_HOST, len(table) // 2) + 1)
+    return next((size for size in sizes if repeats(size) >= AGREEMENT_SHARE), None)

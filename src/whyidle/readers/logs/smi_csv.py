@@ -12,19 +12,19 @@ from whyidle.errors import UnreadableError
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import Layout, Log
 from whyidle.readers.logs import fields
-from whyidle.readers.logs.cells import is_blank, quantity, time_s
+from whyidle.readers.logs.cells import is_blank, parse_quantity, parse_time_s
 from whyidle.readers.logs.fields import Field, query_field
 from whyidle.readers.logs.interleaving import count_gpus
 from whyidle.readers.logs.rows import Readings
 
 FORMAT = "an nvidia-smi CSV log"
 DELIMITERS = ",;\t|"
-TITLE_LINES = 200
+TITLE_LINES = 200  # The header or the first row comes within this many lines.
 
 Columns = list[Field | None]
 
-# What is most often logged in each unit. These only fill in the example of a refusal.
-_LIKELY = {
+# What is most often logged in each unit. These only fill in the example in an error message.
+_LIKELY_FIELDS = {
     "%": ("utilization.gpu", "utilization.memory"),
     "MiB": ("memory.used", "memory.total"),
     "W": ("power.draw", "power.limit"),
@@ -41,92 +41,149 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _header(cells: list[str]) -> Columns | None:
+def _parse_header(cells: list[str]) -> Columns | None:
+    """Return the columns that these cells name, or None if they are not a header."""
     columns = [query_field(cell) for cell in cells]
-    has_readings = any(field and field.column not in fields.IDENTITIES for field in columns)
+    if not any(field and field.column not in fields.TEXT_COLUMNS for field in columns):
+        return None
     filled = list(filter(None, cells))
     if len(filled) == 1 and not re.fullmatch(r"\w+[._]\w.*", filled[0]):  # A title, or an XML tag.
         return None
-    # The command that made the log names the same fields.
-    return columns if has_readings and not any("--query-gpu" in cell for cell in cells) else None
+    if any("--query-gpu" in cell for cell in cells):  # The command names the same fields.
+        return None
+    return columns
 
 
 def find_header(lines: list[str]) -> tuple[str, Columns] | None:
+    """Return the first header's delimiter and columns. The delimiter that names the most wins."""
     for line in lines[:TITLE_LINES]:
-        found = [(d, header) for d in DELIMITERS if (header := _header(_split(line, d)))]
-        if found and "--query-gpu" not in line:
-            return max(found, key=lambda pair: sum(map(bool, pair[1])))
+        candidates = []
+        for delimiter in DELIMITERS:
+            columns = _parse_header(_split(line, delimiter))
+            if columns:
+                candidates.append((delimiter, columns))
+        if candidates and "--query-gpu" not in line:
+            return max(candidates, key=lambda candidate: sum(map(bool, candidate[1])))
     return None
 
 
 def _is_data(cells: list[str]) -> bool:
-    return any(quantity(cell) and not is_blank(cell) for cell in cells)
+    return any(parse_quantity(cell) and not is_blank(cell) for cell in cells)
 
 
-def _first_row(lines: list[str]) -> tuple[str, list[str]] | None:
+def _first_data_row(lines: list[str]) -> tuple[str, list[str]]:
+    """Return the delimiter and cells of the first line with a number. There may be no cells."""
     for line in lines[:TITLE_LINES]:
-        delimiter = next((each for each in ";\t|" if each in line), ",")
-        if _is_data(cells := _split(line, delimiter)):
+        delimiter = next((character for character in ";\t|" if character in line), ",")
+        cells = _split(line, delimiter)
+        if _is_data(cells):
             return delimiter, cells
-    return None
+    return ",", []
 
 
-def lacks_a_header(lines: list[str]) -> UnreadableError | None:
-    """The refusal, if these look like nvidia-smi's rows. No unit tells one field from another."""
-    _, cells = _first_row(lines) or (",", [])
-    units = [(quantity(cell) or (0, ""))[1] for cell in cells]
-    is_timed = [":" in cell and not math.isnan(time_s(cell)) for cell in cells]
-    is_telling = any(unit in _LIKELY for unit in units) or re.search("NVIDIA|Tesla", str(cells))
-    if len(cells) < 2 and not is_telling:
+def missing_header_error(lines: list[str]) -> UnreadableError | None:
+    """Return an error that asks for --columns, if these look like nvidia-smi's rows.
+
+    The columns are not guessed, since several fields share each unit.
+    """
+    _, cells = _first_data_row(lines)
+    if not _looks_like_a_query_row(cells):
         return None
-    if not is_telling and not all(t or quantity(c) for c, t in zip(cells, is_timed, strict=True)):
-        return None
-    likely = {unit: iter(names) for unit, names in _LIKELY.items()}
-    guesses = [
-        "timestamp" if timed else next(likely.get(unit, iter(())), "_")
-        for unit, timed in zip(units, is_timed, strict=True)
-    ]
-    example = f", perhaps {','.join(guesses)}" if "utilization.gpu" in guesses else ""
-    return UnreadableError(
+    unused = {unit: list(names) for unit, names in _LIKELY_FIELDS.items()}
+    guesses = []
+    for cell in cells:
+        if _is_timestamp(cell):
+            guesses.append("timestamp")
+        elif unused.get(_unit_of(cell)):
+            guesses.append(unused[_unit_of(cell)].pop(0))
+        else:
+            guesses.append("_")
+    message = (
         f"its {len(cells)} columns are ambiguous, with no header that names nvidia-smi's fields; "
-        f"give the --query-gpu list as --columns, with _ for any to skip{example}"
+        "give the --query-gpu list as --columns, with _ for any to skip"
     )
+    if "utilization.gpu" in guesses:
+        message += f", perhaps {','.join(guesses)}"
+    return UnreadableError(message)
+
+
+def _looks_like_a_query_row(cells: list[str]) -> bool:
+    if any(_unit_of(cell) in _LIKELY_FIELDS or re.search("NVIDIA|Tesla", cell) for cell in cells):
+        return True
+    return len(cells) >= 2 and all(_is_timestamp(cell) or parse_quantity(cell) for cell in cells)
+
+
+def _is_timestamp(cell: str) -> bool:
+    return ":" in cell and not math.isnan(parse_time_s(cell))
+
+
+def _unit_of(cell: str) -> str:
+    quantity = parse_quantity(cell)
+    if quantity is None:
+        return ""
+    return quantity[1]
 
 
 def read_query_csv(lines: list[str], layout: Layout) -> Log:
-    found = None if layout.columns else find_header(lines)
-    delimiter, columns = found or _as_told(lines, layout)
-    readings, header_rows, before = Readings(FORMAT), [], None
-    # With no final newline, the last line may have been cut within its last cell.
-    for number, line in enumerate(lines, 1):
-        cells = _split(line, delimiter)
-        if not _is_data(cells) and (header := _header(cells)):
-            columns, before = header if found else columns, None
-            header_rows.append(len(readings))
-            continue
-        while len(cells) > len(columns) and not cells[-1]:
-            cells.pop()
-        is_torn = number == len(lines) and before and _lost_its_unit(cells[-1], before[-1])
-        fits = not any(columns[len(cells) :]) and len(cells) <= len(columns) and not is_torn
-        fits &= len(cells) == len(before or cells)
-        if fits and (_is_data(cells) or any(cell.startswith("[") for cell in cells)):
-            count = len(readings)
-            readings.add(number, zip(columns, cells, strict=False))
-            before = cells if len(readings) > count else before
-        elif re.search(r"\d", line) and (header_rows or len(readings)):
-            readings.garbled_lines.append(number)
-    gpu_count, note = None, None
+    """Return the log. Its columns are named by --columns if that is given, or by its headers."""
+    own_header = None
+    if not layout.columns:
+        own_header = find_header(lines)
+    delimiter, columns = own_header or _columns_from_layout(lines, layout)
+    readings, header_rows = _read_rows(lines, delimiter, columns, follow_headers=bool(own_header))
+    gpu_count = None
+    count_note = None
     if not all(identity.is_unique for identity in readings.identities):
         gpu_count = layout.gpu_count
         if gpu_count is None:
-            gpu_count, note = count_gpus(readings.series, readings.owners, header_rows)
+            gpu_count, count_note = count_gpus(
+                readings.series, readings.identity_numbers, header_rows
+            )
     log = readings.log(gpu_count)
-    log.gaps += filter(None, (note, _from_shares(log)))
+    unit_note = _rescale_fractions(log)
+    log.gaps += filter(None, (count_note, unit_note))
     return log
 
 
-def _from_shares(log: Log) -> Gap | None:
-    """nvidia-smi's percentages are whole, and a spreadsheet may save 95% as 0.95."""
+def _read_rows(
+    lines: list[str], delimiter: str, columns: Columns, follow_headers: bool
+) -> tuple[Readings, list[int]]:
+    """Return the readings, and how many rows came before each header."""
+    readings = Readings(FORMAT)
+    header_rows = []
+    above = None  # The cells of the last good row since a header.
+    for number, line in enumerate(lines, 1):
+        cells = _split(line, delimiter)
+        is_data = _is_data(cells)
+        if not is_data:
+            header = _parse_header(cells)
+            if header:
+                if follow_headers:
+                    columns = header
+                above = None
+                header_rows.append(len(readings))
+                continue
+        while len(cells) > len(columns) and not cells[-1]:
+            cells.pop()
+        # With no final newline, the last line may have been cut within its last cell.
+        is_torn = number == len(lines) and above and _lost_its_unit(cells[-1], above[-1])
+        fits = not any(columns[len(cells) :]) and len(cells) <= len(columns) and not is_torn
+        fits &= len(cells) == len(above or cells)
+        if fits and (is_data or any(cell.startswith("[") for cell in cells)):
+            row_count = len(readings)
+            readings.add(number, zip(columns, cells, strict=False))
+            if len(readings) > row_count:
+                above = cells
+        elif re.search(r"\d", line) and (header_rows or len(readings)):
+            readings.garbled_lines.append(number)
+    return readings, header_rows
+
+
+def _rescale_fractions(log: Log) -> Gap | None:
+    """Turn utilization that is all fractions into percentages, and return a note if it was.
+
+    nvidia-smi's percentages are whole, and a spreadsheet may save 95% as 0.95.
+    """
     columns = [gpu.series.column("util_pct") for gpu in log.gpus]
     utils = np.nan_to_num(np.concatenate(columns))
     if utils.max() > 1 or not (utils % 1).any():
@@ -138,19 +195,25 @@ def _from_shares(log: Log) -> Gap | None:
 
 
 def _lost_its_unit(cell: str, cell_above: str) -> bool:
-    value, above = quantity(cell), quantity(cell_above)
-    return bool(above and above[1] and (not cell or (value and value[1] != above[1])))
+    unit_above = _unit_of(cell_above)
+    if not unit_above:
+        return False
+    if not cell:
+        return True
+    return parse_quantity(cell) is not None and _unit_of(cell) != unit_above
 
 
-def _as_told(lines: list[str], layout: Layout) -> tuple[str, Columns]:
-    columns = _header(list(layout.columns))
+def _columns_from_layout(lines: list[str], layout: Layout) -> tuple[str, Columns]:
+    """Return the delimiter, and the columns that --columns names."""
+    columns = _parse_header(list(layout.columns))
     if columns is None:
         raise UnreadableError(
             "--columns names no reading that whyidle knows, such as utilization.gpu"
         )
-    delimiter, cells = _first_row(lines) or (",", [])
-    if len(cells) != len(columns):
-        if own := find_header(lines):  # The names are meant for another of the files.
-            return own
-        raise UnreadableError(f"--columns names {len(columns)}, but its rows have {len(cells)}")
-    return delimiter, columns
+    delimiter, cells = _first_data_row(lines)
+    if len(cells) == len(columns):
+        return delimiter, columns
+    own_header = find_header(lines)
+    if own_header:  # The names are meant for another of the files.
+        return own_header
+    raise UnreadableError(f"--columns names {len(columns)}, but its rows have {len(cells)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from whyidle.units import count
 
 @dataclass(frozen=True)
 class Launcher:
+    """What one whyidle launcher recorded about its machine and its part of the job."""
+
     header: dict[str, Any]
     ending: dict[str, Any]
     gaps: list[Gap]
@@ -36,12 +39,12 @@ def launcher_of(contents: Contents, written_unix_s: float) -> Launcher:
     return Launcher(
         header=contents.last("header"),
         ending=contents.last("exit"),
-        gaps=[read_gap(note) for note in contents.all("gap")] + _missed(contents),
+        gaps=[read_gap(note) for note in contents.all("gap")] + _failed_scrape_gaps(contents),
         scrapes=_scrapes(contents),
         gpus=_gpus(contents),
         host=series_of(contents.all("host")),
         conditions=dict(
-            sorted(pair for n in contents.all("conditions") for pair in n["found"].items())
+            sorted(pair for note in contents.all("conditions") for pair in note["found"].items())
         ),
         is_a_machine=bool(contents.last("machine")),
         damaged=contents.damaged,
@@ -50,18 +53,22 @@ def launcher_of(contents: Contents, written_unix_s: float) -> Launcher:
 
 
 def _scrapes(contents: Contents) -> list[Scrape]:
-    """Each note holds what has changed since the last."""
-    scrapes, values = [], dict[str, float]()
+    """Return whole scrapes. Each note holds only what has changed since the one before."""
+    scrapes = []
+    values: dict[str, float] = {}
     for note in contents.all("scrape"):
-        values = {name: x for name, x in (values | note["values"]).items() if x is not None}
+        merged = values | note["values"]
+        values = {name: value for name, value in merged.items() if value is not None}
         scrapes.append(Scrape(note["server"], values, note["unix_s"], note["model"]))
     return scrapes
 
 
-def _missed(contents: Contents) -> list[Gap]:
-    missed = len(contents.all("scrape_failed"))
+def _failed_scrape_gaps(contents: Contents) -> list[Gap]:
+    failed_count = len(contents.all("scrape_failed"))
+    if not failed_count:
+        return []
     why = "The server did not answer. Its counters bridge the gap; its gauges do not."
-    return [Gap(GapId.FAILED_SCRAPES, count(missed, "failed scrape"), why)] if missed else []
+    return [Gap(GapId.FAILED_SCRAPES, count(failed_count, "failed scrape"), why)]
 
 
 def _gpus(contents: Contents) -> list[Gpu]:
@@ -69,8 +76,12 @@ def _gpus(contents: Contents) -> list[Gpu]:
     for sample in contents.all("gpu"):
         samples.setdefault(sample["index"], []).append(sample)
     programs = {note["index"]: tuple(note["programs"]) for note in contents.all("gpu_programs")}
-    return [
-        Gpu(
+    gpus = []
+    for card in contents.all("gpu_card"):
+        series = series_of(samples.get(card["index"], []))
+        if not series:
+            continue
+        gpu = Gpu(
             card["index"],
             card["uuid"],
             card["title"],
@@ -81,34 +92,48 @@ def _gpus(contents: Contents) -> list[Gpu]:
             tuple(card.get("no_nvlink_to", ())),
             programs=programs.get(card["index"], ()),
         )
-        for card in contents.all("gpu_card")
-        if (series := series_of(samples.get(card["index"], [])))
-    ]
+        gpus.append(gpu)
+    return gpus
 
 
 def nodes_of(launchers: list[Launcher], processes: list[Process]) -> dict[str, Node]:
-    members: dict[str, tuple[list[Launcher], list[Process]]] = {}
-    lone_host = processes[0].host if processes else "unknown"
+    """Return a node for each host that ran a launcher or a process."""
+    default_host = processes[0].host if processes else "unknown"
+    launchers_on: defaultdict[str, list[Launcher]] = defaultdict(list)
     for launcher in launchers:
-        members.setdefault(launcher.header.get("host", lone_host), ([], []))[0].append(launcher)
+        launchers_on[launcher.header.get("host", default_host)].append(launcher)
+    processes_on: defaultdict[str, list[Process]] = defaultdict(list)
     for process in processes:
-        members.setdefault(process.host, ([], []))[1].append(process)
-    return {host: _node(*its) for host, its in members.items()}
+        processes_on[process.host].append(process)
+    hosts = dict.fromkeys([*launchers_on, *processes_on])
+    return {host: _node(launchers_on[host], processes_on[host]) for host in hosts}
 
 
 def _node(launchers: list[Launcher], processes: list[Process]) -> Node:
     headers = [launcher.header for launcher in launchers if launcher.header]
-    # One launcher samples each machine. Separate folders can hold more.
-    sampler = max(launchers, key=lambda its: len(its.host.unix_s) if its.host else 0, default=None)
-    host = sampler.host if sampler else None
-    endings = [launcher.ending.get("unix_s") for launcher in launchers]
-    if not endings or None in endings:
-        endings += [float(host.unix_s[-1])] if host else []
-        endings += [at for p in processes for at in (p.last_seen_unix_s, p.ended_unix_s)]
+    gpus = []
+    host = None
+    if launchers:
+        # One launcher samples each machine, but separate folders can each hold one that did.
+        sampler = max(launchers, key=_host_sample_count)
+        gpus = sampler.gpus
+        host = sampler.host
+    ends_unix_s = [launcher.ending.get("unix_s") for launcher in launchers]
+    if not ends_unix_s or None in ends_unix_s:  # Go by the last sign of life.
+        if host:
+            ends_unix_s.append(float(host.unix_s[-1]))
+        for process in processes:
+            ends_unix_s += [process.last_seen_unix_s, process.ended_unix_s]
     return Node(
         started_unix_s=min((header["unix_s"] for header in headers), default=None),
-        ended_unix_s=max(filter(None, endings), default=None),
+        ended_unix_s=max(filter(None, ends_unix_s), default=None),
         visible_gpus=headers[0].get("visible_gpus") if headers else None,
-        gpus=sampler.gpus if sampler else [],
+        gpus=gpus,
         host=host,
     )
+
+
+def _host_sample_count(launcher: Launcher) -> int:
+    if not launcher.host:
+        return 0
+    return len(launcher.host.unix_s)

@@ -1,4 +1,7 @@
-"""Reads all of a run's processes. Where there are many, only a digest of each is kept."""
+"""Reads the journals of all of a run's processes.
+
+Where there are many, they are read in a pool of processes, and only a digest of each is kept.
+"""
 
 from __future__ import annotations
 
@@ -18,30 +21,37 @@ from whyidle.readers.run.blocks import Contents, read_journal
 from whyidle.readers.run.process import ProcessReader
 
 T = TypeVar("T")
+Digest = Callable[[Process], object]
 
 MANY_FILES = 16
-MOST_PROCESSES = 8
+MAX_POOL_PROCESSES = 8
+# A DataLoader worker's journal usually says that it is one within this many bytes.
+WORKER_NOTE_WITHIN_BYTES = 2048
 
 
-def _prepare() -> None:
+def _init_pool_process() -> None:
     gc.freeze()
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
 
 
 def _end_with_the_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os._exit(1)
 
 
-def read_each(read: Callable[[Path], T], paths: list[Path]) -> list[T]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+def read_in_parallel(read: Callable[[Path], T], paths: list[Path]) -> list[T]:
+    """Return `read(path)` for each path, from a pool of processes where that pays and is safe."""
+    cores = 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     # Inside a job, a fork would copy its memory and its device.
     if len(paths) <= MANY_FILES or cores < 2 or "torch" in sys.modules:
         return list(map(read, paths))
     try:
         forking = multiprocessing.get_context("fork")
-        pool = ProcessPoolExecutor(min(cores, MOST_PROCESSES), forking, _prepare)
+        pool = ProcessPoolExecutor(min(cores, MAX_POOL_PROCESSES), forking, _init_pool_process)
     except (OSError, NotImplementedError):  # No semaphores, as without /dev/shm.
         return list(map(read, paths))
     try:
@@ -50,12 +60,9 @@ def read_each(read: Callable[[Path], T], paths: list[Path]) -> list[T]:
         pool.shutdown(cancel_futures=True)
 
 
-WORKER_NOTE_WITHIN_BYTES = 2048
+class _JournalResult(NamedTuple):
+    """What the first pass learns from one journal. It is small enough to send from the pool."""
 
-Digest = Callable[[Process], object]
-
-
-class _Read(NamedTuple):
     process: Process | None
     failures: list[dict[str, Any]]  # Of its children.
     is_worker: bool
@@ -69,12 +76,18 @@ def read_processes(
     on_damage: Callable[[Path], None],
     held: Mapping[Path, Contents] | None,
 ) -> list[Process]:
-    """`cwds` has each host's working directory."""
+    """Return the job's processes. In a large run, their tables are decoded only on request.
 
-    def contents_of(path: Path, most_bytes: int = -1) -> Contents:
-        return held[path] if held else read_journal(path, most_bytes)
+    `cwds` has each host's working directory.
+    """
 
-    worker_paths, others = {}, []
+    def contents_of(path: Path, max_bytes: int = -1) -> Contents:
+        if held:
+            return held[path]
+        return read_journal(path, max_bytes)
+
+    worker_paths = {}
+    others = []
     for path in paths:
         start = ProcessReader(contents_of(path, WORKER_NOTE_WITHIN_BYTES), cwds)
         if start.is_worker:
@@ -92,25 +105,31 @@ def read_processes(
         return ProcessReader(contents, cwds).as_worker()
 
     is_large = len(others) > MANY_FILES
-    # A large run's journals would not all fit in memory, so they are read again when needed.
-    load: Callable[[Path], Contents] = read_journal if is_large else functools.cache(read_journal)
-    load = contents_of if held else load
+    load: Callable[[Path], Contents]
+    if held:
+        load = contents_of
+    elif is_large:
+        load = read_journal  # They would not all fit in memory, so each is read again when needed.
+    else:
+        load = functools.cache(read_journal)
 
     def unpack(path: Path, process: Process, with_causes: bool) -> Process:
         return ProcessReader(load(path), cwds).unpack(process, worker, with_causes)
 
-    read = functools.partial(_read, load=load, cwds=cwds, digest=digest if is_large else None)
+    read = functools.partial(
+        _read_process, load=load, cwds=cwds, digest=digest if is_large else None
+    )
     processes = {}
     failures: dict[tuple[str, int], tuple[int, dict[str, Any]]] = {}
-    results = map(read, others) if held else read_each(read, others)
-    for path, (process, its, is_worker, damaged) in zip(others, results, strict=True):
+    results = map(read, others) if held else read_in_parallel(read, others)
+    for path, (process, failure_notes, is_worker, damaged) in zip(others, results, strict=True):
         if damaged and not is_worker:
             on_damage(path)
         if process and is_worker:
             worker_paths[process.host, process.pid] = path
         elif process:
             processes[path] = process
-            for order, note in enumerate(its):
+            for order, note in enumerate(failure_notes):
                 failures.setdefault((process.host, note["pid"]), (order, note))
     for path, process in processes.items():
         if (process.host, process.pid) in failures:
@@ -122,9 +141,9 @@ def read_processes(
     return [process.unpacked() for process in processes.values()]
 
 
-def _read(
+def _read_process(
     path: Path, load: Callable[[Path], Contents], cwds: dict[str, str], digest: Digest | None
-) -> _Read:
+) -> _JournalResult:
     contents = load(path)
     reader = ProcessReader(contents, cwds)
     process = reader.as_process() if contents else None
@@ -132,7 +151,7 @@ def _read(
         process.unpack = functools.partial(reader.unpack, process, lambda *_: None)
         process.digest = digest(process)
         process.unpack = None
-    return _Read(process, reader.failures(), reader.is_worker, contents.damaged)
+    return _JournalResult(process, reader.failures(), reader.is_worker, contents.damaged)
 
 
 def _add_failure(process: Process, order: int, note: dict[str, Any]) -> None:

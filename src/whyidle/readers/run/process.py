@@ -1,4 +1,4 @@
-"""Builds one of the job's processes, or a loader's worker, from its journal."""
+"""Builds one of the job's processes, or a DataLoader worker, from its journal."""
 
 from __future__ import annotations
 
@@ -21,105 +21,131 @@ from whyidle.model.run import (
     Worker,
 )
 from whyidle.model.stack import Frame, Stack
-from whyidle.readers.run.blocks import Contents, Lane, series_of
+from whyidle.readers.run.blocks import Contents, ThreadTables, series_of
 
 _SWITCHES = ("autocast", "tf32", "cudnn_benchmark", "launch_blocking", "gpu_build")
 
 
 class ProcessReader:
+    """Reads one journal's notes at once, and its much larger tables only in `unpack`."""
+
     def __init__(self, contents: Contents, cwds: dict[str, str]) -> None:
-        self.all, self._last, self.contents = contents.all, contents.last, contents
+        self._contents = contents
+        self._all = contents.all
+        self._last = contents.last
         self.is_worker = bool(contents.last("is_worker"))
-        self.header = header = contents.last("header")
+        header = contents.last("header")
+        self._header = header
         self.host: str = header.get("host", "unknown")
         self.pid: int = header.get("pid", 0)
         self._cwd = cwds.get(self.host) or next(iter(cwds.values()), None)
-        self._origin_s = header.get("unix_s", 0.0) - header.get("clock_us", 0) / 1e6
+        self._origin_unix_s = header.get("unix_s", 0.0) - header.get("clock_us", 0) / 1e6
 
     def as_worker(self) -> Worker | None:
-        for lane in self.contents.lanes():
-            if lane.fetches is not None:
-                return Worker(Fetches(*lane.fetches), self._samples(lane), self._vitals())
+        """Return the DataLoader worker, or None if it fetched no batch."""
+        for tables in self._contents.lanes():
+            if tables.fetches is not None:
+                return Worker(Fetches(*tables.fetches), self._samples(tables), self._usage())
         return None
 
     def unpack(
         self, process: Process, worker: Callable[[str, int], Worker | None], with_causes: bool
     ) -> Process:
-        lanes = self.contents.lanes(with_causes)
-        timelines = [self._timeline(lane, lane.timeline) for lane in lanes if lane.timeline]
+        """Return a copy with its timelines. `with_causes` adds stacks, workers and usage."""
+        timelines = [
+            self._timeline(tables, tables.timeline)
+            for tables in self._contents.lanes(with_causes)
+            if tables.timeline
+        ]
         process = replace(process, unpack=None, digest=None, timelines=timelines)
-        if with_causes:
-            process.workers = {
-                note["key"]: [worker(self.host, pid) for pid in note["pids"]]
-                for note in self.all("workers")
-            }
-            process.model_calls = [self._frame(note) for note in self.all("model_call")]
-            process.new_shapes_us = [note["at_us"] for note in self.all("new_shape")]
-            process.usage = self._vitals()
-            process.losses = {note["index"]: note["value"] for note in self.all("loss")}
-            process.losses_are_scaled = bool(self.all("losses_are_scaled"))
-            process.setups_us = {}
-            for note in self.all("setup"):
-                times_us = note["began_us"], note["ended_us"]
-                process.setups_us.setdefault(note["what"], []).append(times_us)
-            first = self._last("first_input")
-            process.conditions = first.get("conditions", {})
-            process.takes_tokens = first.get("is_whole", False)
+        if not with_causes:
+            return process
+        process.workers = {
+            note["key"]: [worker(self.host, pid) for pid in note["pids"]]
+            for note in self._all("workers")
+        }
+        process.model_calls = [self._frame(note) for note in self._all("model_call")]
+        process.new_shapes_us = [note["at_us"] for note in self._all("new_shape")]
+        process.usage = self._usage()
+        process.losses = {note["index"]: note["value"] for note in self._all("loss")}
+        process.losses_are_scaled = bool(self._all("losses_are_scaled"))
+        process.setups_us = {}
+        for note in self._all("setup"):
+            times_us = (note["began_us"], note["ended_us"])
+            process.setups_us.setdefault(note["what"], []).append(times_us)
+        first_input = self._last("first_input")
+        process.conditions = first_input.get("conditions", {})
+        process.takes_tokens = first_input.get("is_whole", False)
         return process
 
-    def _timeline(self, lane: Lane, timeline: Timeline) -> Timeline:
-        fetches = None if lane.fetches is None else Fetches(*lane.fetches)
-        return replace(timeline, samples=self._samples(lane), fetches=fetches)
+    def _timeline(self, tables: ThreadTables, timeline: Timeline) -> Timeline:
+        fetches = None
+        if tables.fetches is not None:
+            fetches = Fetches(*tables.fetches)
+        return replace(timeline, samples=self._samples(tables), fetches=fetches)
 
     def failures(self) -> list[dict[str, Any]]:
-        return [{**note, "where": self._short(note["where"])} for note in self.all("failure")]
+        """Return this process's notes on its children that failed."""
+        return [{**note, "where": self._relative(note["where"])} for note in self._all("failure")]
 
     def as_process(self) -> Process:
-        identity, ending, joined = self._last("identity"), self._last("exit"), self._last("joined")
-        last_us, left_unix_s = self.contents.last_time_us(), self._last("left").get("unix_s")
+        """Return the process as its notes describe it, without its timelines."""
+        identity = self._last("identity")
+        ending = self._last("exit")
+        joined = self._last("joined")
+        last_us = self._contents.last_time_us()
+        left_unix_s = self._last("left").get("unix_s")
+        if (left_unix_s or 0) <= joined.get("unix_s", 0):  # It has joined a process group since.
+            left_unix_s = None
         return Process(
             pid=self.pid,
             host=self.host,
-            clock_origin_unix_s=self._origin_s,
-            started_unix_s=self.header.get("started_unix_s", self.header.get("unix_s", 0.0)),
-            import_torch_s=self.header.get("import_torch_s"),
+            clock_origin_unix_s=self._origin_unix_s,
+            started_unix_s=self._header.get("started_unix_s", self._header.get("unix_s", 0.0)),
+            import_torch_s=self._header.get("import_torch_s"),
             ended_unix_s=ending.get("unix_s"),
-            last_seen_unix_s=None if last_us is None else self._origin_s + last_us / 1e6,
+            last_seen_unix_s=None if last_us is None else self._origin_unix_s + last_us / 1e6,
             error=ending.get("error"),
-            error_where=self._short(ending.get("where")),
+            error_where=self._relative(ending.get("where")),
             rank=joined.get("rank", identity.get("rank")),
             world_size=joined.get("ranks"),
             joined_unix_s=joined.get("unix_s"),
-            left_unix_s=left_unix_s if (left_unix_s or 0) > joined.get("unix_s", 0) else None,
-            collectives={note["key"]: self._collective(note) for note in self.all("collective")},
+            left_unix_s=left_unix_s,
+            collectives={note["key"]: self._collective(note) for note in self._all("collective")},
             device=identity.get("device"),
             gpu_uuids=identity.get("gpu_uuids", []),
             visible_gpus=identity.get("visible_gpus"),
             device_total_bytes=identity.get("device_total_bytes"),
             compute_capability=identity.get("compute_capability"),
-            loaders={note["key"]: self._loader(note) for note in self.all("loader")},
-            span_names={note["key"]: note["title"] for note in self.all("span")},
-            lines={note["key"]: self._short(note["title"]) for note in self.all("line")},
+            loaders={note["key"]: self._loader(note) for note in self._all("loader")},
+            span_names={note["key"]: note["title"] for note in self._all("span")},
+            lines={note["key"]: self._relative(note["title"]) for note in self._all("line")},
             compiles_us=self._compiles_us(),
             recompiles=[
-                Recompile(n["at_us"], n["function"], self._short(n["where"]), n["reason"])
-                for n in self.all("recompile")
+                Recompile(
+                    note["at_us"], note["function"], self._relative(note["where"]), note["reason"]
+                )
+                for note in self._all("recompile")
             ],
             settings=self._settings(),
             profiled_from_us=self._last("profile_began").get("at_us"),
             why_not_profiled=self._last("not_profiled").get("why"),
-            failed_hooks={note["hook"]: note["reason"] for note in self.all("hook_failed")},
+            failed_hooks={note["hook"]: note["reason"] for note in self._all("hook_failed")},
         )
 
-    def _short(self, path: str | None) -> str | None:
-        prefix = self._cwd.rstrip(os.sep) + os.sep if self._cwd else ""
-        return path.removeprefix(prefix) if path else None
+    def _relative(self, path: str | None) -> str | None:
+        """Return the path relative to the job's working directory, if it lies inside that."""
+        if not path:
+            return None
+        if not self._cwd:
+            return path
+        return path.removeprefix(self._cwd.rstrip(os.sep) + os.sep)
 
     def _frame(self, note: dict[str, Any]) -> Frame:
         return Frame(
             note["function"],
             note.get("module"),
-            self._short(note.get("file")),
+            self._relative(note.get("file")),
             note.get("line") or 0,
             note.get("offset", 0),
             *(
@@ -128,58 +154,63 @@ class ProcessReader:
             ),
         )
 
-    def _samples(self, lane: Lane) -> Samples | None:
-        if lane.samples is None:
+    def _samples(self, tables: ThreadTables) -> Samples | None:
+        if tables.samples is None:
             return None
-        host_us, mark, stack, state, elapsed_us, gc_us = lane.samples
+        host_us, mark, stack, state, elapsed_us, gc_us = tables.samples
         return Samples(host_us, mark, stack, state, elapsed_us, gc_us, self._stacks)
 
     @cached_property
     def _stacks(self) -> dict[int, Stack]:
-        frames = {note["key"]: self._frame(note) for note in self.all("frame")}
+        frames = {note["key"]: self._frame(note) for note in self._all("frame")}
         return {
             note["key"]: tuple(frames[key] for key in note["frames"] if key in frames)
-            for note in self.all("stack")
+            for note in self._all("stack")
         }
 
     def _collective(self, note: dict[str, Any]) -> Collective:
         operation, _, where = note["title"].partition(" ")
-        return Collective(operation, self._short(where))
+        return Collective(operation, self._relative(where))
 
     def _loader(self, note: dict[str, Any]) -> Loader:
         return Loader(
-            where=self._short(note["where"]),
+            where=self._relative(note["where"]),
             workers=note["workers"],
             persistent=note["persistent"],
-            built_at=self._short(note.get("built_at")),
+            built_at=self._relative(note.get("built_at")),
             pins=note.get("pins", False),
             iterable=note.get("iterable", False),
             prefetch=note.get("prefetch"),
             file_system=note.get("file_system"),
         )
 
-    def _vitals(self) -> Series | None:
-        notes = self.all("vitals")
-        return series_of([{**n, "unix_s": self._origin_s + n["at_us"] / 1e6} for n in notes])
+    def _usage(self) -> Series | None:
+        notes = self._all("vitals")
+        return series_of(
+            [{**note, "unix_s": self._origin_unix_s + note["at_us"] / 1e6} for note in notes]
+        )
 
     def _settings(self) -> Settings:
-        seen, models = self.all("settings"), self.all("model")
+        notes = self._all("settings")
+        models = self._all("model")
         float32 = sum(model["float32_weights"] for model in models)
         weights = float32 + sum(model["other_weights"] for model in models)
         return Settings(
-            **{name: any(note[name] for note in seen) for name in _SWITCHES if seen},
-            autocast_dtype=next(filter(None, (note.get("dtype") for note in seen)), None),
+            **{name: any(note[name] for note in notes) for name in _SWITCHES if notes},
+            autocast_dtype=next(filter(None, (note.get("dtype") for note in notes)), None),
             float32_share=float32 / weights if weights else None,
             largest_model_weights=max(
                 (model["float32_weights"] + model["other_weights"] for model in models), default=0
             ),
             convolutional=any(model["convolutional"] for model in models),
-            anomaly_switch=self._short(self._last("anomaly_switch").get("title")),
+            anomaly_switch=self._relative(self._last("anomaly_switch").get("title")),
         )
 
     def _compiles_us(self) -> list[tuple[int, int]]:
-        intervals, began_us = [], None
-        notes = self.all("compile_began") + self.all("compile_ended")
+        """Return when each compilation began and ended."""
+        intervals = []
+        began_us = None
+        notes = self._all("compile_began") + self._all("compile_ended")
         for note in sorted(notes, key=lambda note: note["at_us"]):
             if note["note"] == "compile_began" and began_us is None:
                 began_us = note["at_us"]

@@ -1,1 +1,1 @@
-"""What inference servers and their load generators write."""
+"""Reads the metrics of inference servers, and the results of their load generators."""

@@ -15,88 +15,139 @@ from whyidle.readers.stream import InputFile
 
 RESULT_KEY = re.compile(rb'"(?:output_throughput|total_output_tokens)"\s*:')
 LARGEST_BYTES = 512 << 20
-REACHED_SHARE = 0.7  # A run's first and last requests have less company.
+# A target rate or concurrency counts as reached at this share, as a run ramps up and drains.
+REACHED_SHARE = 0.7
 
 
 def read_benchmarks(file: InputFile) -> ServerFile:
+    """Return every benchmark result in the file, up to any damage."""
     text = b"".join(file.chunks("a benchmark", LARGEST_BYTES)).decode(errors="replace")
-    served = ServerFile("a serving benchmark")
+    results = ServerFile("a serving benchmark")
     try:
-        for fields in _objects(text):
-            if isinstance(fields, dict) and _number(fields, "output_throughput") is not None:
-                served.benchmarks.append(_serving(fields))
+        for fields in _json_values(text):
+            if isinstance(fields, dict) and _number(fields.get("output_throughput")) is not None:
+                results.benchmarks.append(_read_result(fields))
     except (ValueError, RecursionError) as error:
-        if not served.benchmarks:
+        if not results.benchmarks:
             raise file.error(f"the benchmark is damaged (not JSON: {error})") from None
-        served.gaps.append(file.truncation_gap())
-    if not served.benchmarks:
+        results.gaps.append(file.truncation_gap())
+    if not results.benchmarks:
         raise file.error("a benchmark with no number for output_throughput")
-    return served
+    return results
 
 
-def _objects(text: str) -> Iterator[Any]:
-    """One, a list of them, or one after another."""
-    decoder, rest = json.JSONDecoder(), text.strip()
+def _json_values(text: str) -> Iterator[Any]:
+    """Yield the values of a text that holds one, a list of them, or one after another."""
+    decoder = json.JSONDecoder()
+    rest = text.strip()
     while rest:
         value, end = decoder.raw_decode(rest)
-        yield from value if isinstance(value, list) else [value]
+        if isinstance(value, list):
+            yield from value
+        else:
+            yield value
         rest = rest[end:].lstrip()
 
 
-def _number(fields: dict[str, Any], name: str) -> float | None:
-    value = fields.get(name)
-    return float(value) if type(value) in (int, float) and 0 <= value < 1e18 else None  # type: ignore[arg-type,operator]
+def _read_result(fields: dict[str, Any]) -> Serving:
+    serving = blank_serving("a benchmark")
+    if fields.get("model_id"):
+        serving["model"] = str(fields["model_id"])
+    serving["duration_s"] = _number(fields.get("duration"))
+    serving["ttft_ms"] = _latency(fields, "ttft")
+    serving["e2e_ms"] = _latency(fields, "e2el", "e2e_latency")
+    serving["output_tokens_per_s"] = _number(fields.get("output_throughput")) or None
+    token_ms = _typical_ms(_latency(fields, "tpot"))
+    if token_ms:
+        serving["decode_tokens_per_s"] = 1000 / token_ms
+
+    requests = _number(fields.get("completed"))
+    generated_tokens = _number(fields.get("total_output_tokens"))
+    prompt_tokens = _number(fields.get("total_input_tokens"))
+    if requests is not None:
+        serving["requests"] = int(requests)
+    if generated_tokens is not None:
+        serving["generated_tokens"] = int(generated_tokens)
+    serving["failed_requests"] = _failed_requests(fields, requests)
+    if requests:
+        if prompt_tokens is not None:
+            serving["prompt_length"] = prompt_tokens / requests
+        if generated_tokens is not None:
+            serving["output_length"] = generated_tokens / requests
+        ttft_ms = _typical_ms(serving["ttft_ms"])
+        if ttft_ms and generated_tokens:
+            serving["phases_s"] = {
+                "first_token": ttft_ms * requests / 1000,
+                "decode": token_ms * max(generated_tokens - requests, 0) / 1000,
+            }
+        rate = _number(fields.get("request_rate"))
+        duration_s = serving["duration_s"]
+        if rate and duration_s and requests / duration_s >= REACHED_SHARE * rate:
+            serving["requests_per_s"] = rate
+    serving["concurrency"] = _concurrency(serving, _number(fields.get("max_concurrency")) or None)
+    return serving
+
+
+def _failed_requests(fields: dict[str, Any], completed: float | None) -> int | None:
+    """Return the reported failures, or else how many of the prompts did not complete."""
+    failed = _number(fields.get("failed"))
+    if failed:
+        return int(failed)
+    prompts = _number(fields.get("num_prompts"))
+    if prompts is None:
+        return None
+    if completed is None:
+        return 0
+    return max(int(prompts - completed), 0)
+
+
+def _concurrency(serving: Serving, limit: float | None) -> float | None:
+    """Return the limit if it was reached, or else the mean concurrency, by Little's law."""
+    if not serving["duration_s"]:
+        return limit
+    mean = sum(serving["phases_s"].values()) / serving["duration_s"]
+    if mean and (not limit or mean < REACHED_SHARE * limit):
+        return mean
+    return limit
 
 
 def _latency(fields: dict[str, Any], *names: str) -> Latency:
-    def figure(statistic: str) -> float | None:
-        """A key with no unit is in seconds."""
-        for key in (f"{statistic}_{name}" for name in names):
-            if (time_ms := _number(fields, f"{key}_ms")) is not None:
+    """Return the statistics of one latency, which load generators call by any of these names."""
+
+    def statistic_ms(statistic: str) -> float | None:
+        for name in names:
+            time_ms = _number(fields.get(f"{statistic}_{name}_ms"))
+            if time_ms is not None:
                 return time_ms
-            if (time_s := _number(fields, key)) is not None:
+            time_s = _number(fields.get(f"{statistic}_{name}"))  # A key with no unit is in seconds.
+            if time_s is not None:
                 return 1000 * time_s
         return None
 
-    each = fields.get(f"{names[0]}s")
-    each_s = [its for its in each if _number({"": its}, "")] if isinstance(each, list) else []
     return Latency(
-        mean=figure("mean"),
-        median=figure("median") or figure("p50"),
-        p95=figure("p95") or (1000 * float(np.percentile(each_s, 95)) if each_s else None),
-        p99=figure("p99"),
+        mean=statistic_ms("mean"),
+        median=statistic_ms("median") or statistic_ms("p50"),
+        p95=statistic_ms("p95") or _p95_ms(fields.get(f"{names[0]}s")),
+        p99=statistic_ms("p99"),
         bounds=None,
     )
 
 
-def _serving(fields: dict[str, Any]) -> Serving:
-    serving, requests = blank_serving("a benchmark"), _number(fields, "completed")
-    generated, prompts = (
-        _number(fields, "total_output_tokens"),
-        _number(fields, "total_input_tokens"),
-    )
-    ttft, e2e = _latency(fields, "ttft"), _latency(fields, "e2el", "e2e_latency")
-    per_token = _latency(fields, "tpot")
-    token_ms, duration_s = per_token["mean"] or per_token["median"], _number(fields, "duration")
-    serving["model"] = str(model) if (model := fields.get("model_id")) else None
-    serving["requests"] = None if requests is None else int(requests)
-    serving["generated_tokens"] = None if generated is None else int(generated)
-    serving["duration_s"], serving["ttft_ms"], serving["e2e_ms"] = duration_s, ttft, e2e
-    serving["output_tokens_per_s"] = _number(fields, "output_throughput") or None
-    serving["decode_tokens_per_s"] = 1000 / token_ms if token_ms else None
-    asked, rate = _number(fields, "num_prompts"), _number(fields, "request_rate")
-    failed = _number(fields, "failed") or (asked and requests is not None and asked - requests)
-    serving["failed_requests"] = None if failed is None else max(int(failed), 0)
-    if requests:
-        serving["prompt_length"] = prompts and prompts / requests
-        serving["output_length"] = generated and generated / requests
-        if (first_ms := ttft["mean"] or ttft["median"]) and generated:
-            decode_s = (token_ms or 0) * max(generated - requests, 0) / 1000
-            serving["phases_s"] = {"first_token": first_ms * requests / 1000, "decode": decode_s}
-        if rate and duration_s and requests / duration_s >= REACHED_SHARE * rate:
-            serving["requests_per_s"] = rate
-    # By Little's law. A limit that was not reached says nothing of the load.
-    mean = sum(serving["phases_s"].values()) / duration_s if duration_s else 0
-    limit = _number(fields, "max_concurrency") or None
-    serving["concurrency"] = mean if mean and (not limit or mean < REACHED_SHARE * limit) else limit
-    return serving
+def _p95_ms(per_request_s: Any) -> float | None:
+    if not isinstance(per_request_s, list):
+        return None
+    times_s = [time_s for time_s in per_request_s if _number(time_s)]
+    if not times_s:
+        return None
+    return 1000 * float(np.percentile(times_s, 95))
+
+
+def _typical_ms(latency: Latency) -> float:
+    """Return the mean, or else the median, or else 0."""
+    return latency["mean"] or latency["median"] or 0
+
+
+def _number(value: Any) -> float | None:
+    if type(value) in (int, float) and 0 <= value < 1e18:
+        return float(value)
+    return None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from whyidle.model.serving import Scrape
 
@@ -13,7 +13,7 @@ METRIC = re.compile(r"^[ \t]*(vllm|sglang|llamacpp)[:_](\w+)(?=[{ \t])", re.MULT
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
 
 _STARTED = "process_start_time_seconds"
-# Where a server has several names for one thing, the first that it uses counts.
+# Our name for each metric, and the servers' names. Where a server has several, the first counts.
 _NAMES = {
     "running": ("num_requests_running", "num_running_reqs", "requests_processing"),
     "waiting": ("num_requests_waiting", "num_queue_reqs", "requests_deferred"),
@@ -51,78 +51,115 @@ _WITH_PERCENTILES = ("queue", "ttft", "e2e")
 _NAMES |= {
     f"{ours}.{part}": tuple(f"{name}_{part}" for name in theirs)
     for ours, theirs in _HISTOGRAMS.items()
-    for part in ("sum", "count", "bucket")[: 3 if ours in _WITH_PERCENTILES else 2]
+    for part in ("sum", "count", "bucket")
+    if part != "bucket" or ours in _WITH_PERCENTILES
 }
 _WANTED = {name for names in _NAMES.values() for name in names}
-_HIGHEST = ("kv_cache", "started_unix_s", "busy_slots")  # The rest are added up over engines.
+# Of these, the highest among a server's engines counts. The rest are added up.
+_MAX_OVER_ENGINES = ("kv_cache", "started_unix_s", "busy_slots")
+
+
+class _Line(NamedTuple):
+    """One parsed line of a metrics page."""
+
+    server: str | None  # The metric's prefix. The process's start time has none.
+    name: str
+    sample: Any  # prometheus_client's Sample.
 
 
 def read_scrapes(lines: Iterable[str]) -> tuple[list[Scrape], int]:
-    """One, or several in a row; and how many of their lines were garbled."""
+    """Return the scrapes in one or more metrics pages, and the number of garbled lines.
+
+    A new page begins where a TYPE line or a series is repeated.
+    """
     from prometheus_client.parser import text_string_to_metric_families
 
-    pages: list[dict[object, tuple[str | None, str, Any]]] = [{}]
-    garbled, headings = 0, set[str]()
+    pages: list[dict[object, _Line]] = [{}]
+    type_lines: set[str] = set()
+    garbled_count = 0
     for line in lines:
         if line.startswith("# TYPE "):
-            if line in headings:
+            if line in type_lines:
                 pages.append({})
-                headings.clear()
-            headings.add(line)
+                type_lines.clear()
+            type_lines.add(line)
         metric = METRIC.match(line)
-        server, name = metric.groups() if metric else (None, line.partition(" ")[0])
-        if name not in _WANTED or not (metric or name == _STARTED):
+        if metric and metric[2] in _WANTED:
+            server, name = metric.groups()
+        elif line.partition(" ")[0] == _STARTED:
+            server = None
+            name = _STARTED
+        else:
             continue
         try:
             (family,) = text_string_to_metric_families(line.strip())
             (sample,) = family.samples
         except (ValueError, IndexError):
-            garbled += 1
+            garbled_count += 1
             continue
         series = (name, *sorted(sample.labels.items()))
         if series in pages[-1]:
             pages.append({})
-            headings.clear()
-        pages[-1][series] = server, name, sample
-    return [scrape for page in pages for scrape in _scrape(list(page.values()))], garbled
+            type_lines.clear()
+        pages[-1][series] = _Line(server, name, sample)
+    scrapes = (_scrape_of(list(page.values())) for page in pages)
+    return [scrape for scrape in scrapes if scrape is not None], garbled_count
 
 
-def _scrape(samples: list[tuple[str | None, str, Any]]) -> Iterator[Scrape]:
-    server = next((server for server, _, _ in samples if server), None)
+def _scrape_of(page: list[_Line]) -> Scrape | None:
+    server = next((line.server for line in page if line.server), None)
+    if server is None:
+        return None
+    times_unix_s = (float(line.sample.timestamp) for line in page if line.sample.timestamp)
+    models = filter(None, (line.sample.labels.get("model_name") for line in page))
+    return Scrape(SERVERS[server], _values_of(page), next(times_unix_s, None), next(models, None))
+
+
+def _values_of(page: list[_Line]) -> dict[str, float]:
+    """Return each metric under our name for it, combined over the server's engines."""
     by_name: dict[str, list[Any]] = {}
-    for _, name, sample in samples:
-        by_name.setdefault(name, []).append(sample)
+    for line in page:
+        by_name.setdefault(line.name, []).append(line.sample)
     values: dict[str, float] = {}
     for ours, theirs in _NAMES.items():
-        found = _first_ranks(next((by_name[name] for name in theirs if name in by_name), []))
-        found = [its for its in found if its.labels.get("priority") == ""] or found  # The total.
-        if not all(0 <= sample.value < 1e18 for sample in found):
-            continue  # A sum without its NaN would pass for a restart.
-        for sample in found:
-            if (key := _key(ours, sample.labels)) is not None:
-                so_far, value = values.get(key, 0.0), float(sample.value)
-                values[key] = max(so_far, value) if ours in _HIGHEST else so_far + value
-    if server:
-        stamps = (float(sample.timestamp) for _, _, sample in samples if sample.timestamp)
-        models = (sample.labels.get("model_name") for _, _, sample in samples)
-        yield Scrape(SERVERS[server], values, next(stamps, None), next(filter(None, models), None))
+        samples = next((by_name[name] for name in theirs if name in by_name), [])
+        samples = _first_rank_of_each_replica(samples)
+        totals = [sample for sample in samples if sample.labels.get("priority") == ""]
+        if totals:  # The others are the same requests again, by priority.
+            samples = totals
+        if not all(0 <= sample.value < 1e18 for sample in samples):
+            continue  # A sum that left out a NaN would drop, which looks like a restart.
+        for sample in samples:
+            key = _value_key(ours, sample.labels)
+            if key is None:
+                continue
+            if ours in _MAX_OVER_ENGINES:
+                values[key] = max(values.get(key, 0.0), float(sample.value))
+            else:
+                values[key] = values.get(key, 0.0) + float(sample.value)
+    return values
 
 
-def _first_ranks(samples: list[Any]) -> list[Any]:
-    """The ranks of one SGLang replica may each report all of its requests."""
+def _first_rank_of_each_replica(samples: list[Any]) -> list[Any]:
+    """Drop the samples of other ranks: each rank of an SGLang replica may report all requests."""
 
     def rank(sample: Any) -> list[str]:
         return [sample.labels.get(name, "").zfill(9) for name in ("tp_rank", "pp_rank")]
 
-    first = {its.labels.get("dp_rank"): rank(its) for its in sorted(samples, key=rank)[::-1]}
+    first: dict[str | None, list[str]] = {}
+    for sample in sorted(samples, key=rank):
+        first.setdefault(sample.labels.get("dp_rank"), rank(sample))
     return [sample for sample in samples if rank(sample) == first[sample.labels.get("dp_rank")]]
 
 
-def _key(name: str, labels: dict[str, str]) -> str | None:
+def _value_key(name: str, labels: dict[str, str]) -> str | None:
+    """Return the name, or for a histogram's bucket one with its bound, such as "ttft.le.0.5"."""
     if not name.endswith(".bucket"):
         return name
     try:
         bound = float(labels.get("le", ""))
     except ValueError:
         return None
-    return f"{name.removesuffix('bucket')}le.{bound}" if 0 <= bound < math.inf else None
+    if not 0 <= bound < math.inf:
+        return None
+    return f"{name.removesuffix('bucket')}le.{bound}"

@@ -1,1 +1,1 @@
-"""Profiler traces, a file for each format."""
+"""Reads the traces of torch.profiler and Nsight Systems."""

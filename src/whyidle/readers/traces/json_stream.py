@@ -1,33 +1,35 @@
-"""Decodes a Chrome trace a chunk at a time, and gets past what is damaged or cut off."""
+"""Decodes a Chrome trace one chunk at a time, skipping events that are damaged or cut off."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import msgspec
 
 from whyidle.readers.stream import InputFile
 
-LARGEST_EVENT_BYTES = 32 << 20  # And as much before the events, and after them.
-DEEPEST = 200
-NESTED_LENGTH = 1 << 16  # An event that holds a list of objects ends within this.
+LARGEST_EVENT_BYTES = 32 << 20  # Also the limit for the JSON before the events, and after them.
+MAX_DEPTH = 200
+NESTED_EVENT_CHARS = 1 << 16  # An event that holds a list of objects ends within this.
 
 _EVENTS_BEGIN = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 # No string holds a bare quote, so this is between two objects. They may yet be nested ones.
 _BETWEEN_OBJECTS = re.compile(rb'\}\s*,\s*\{\s*"')
 _NEXT_OBJECT = re.compile(r'\}\s*,\s*(\{)\s*"')
 _FILLER = re.compile(r"[\s,]*")
-_TOO_DEEP = re.compile(rb'(?:(?:\[|\{\s*"[^"]{0,80}"\s*:)\s*){%d}' % DEEPEST)
-# Kineto prints what C++ does for a rate over no time.
+_TOO_DEEP = re.compile(rb'(?:(?:\[|\{\s*"[^"]{0,80}"\s*:)\s*){%d}' % MAX_DEPTH)
+# Kineto prints C++'s inf and nan, which are not JSON, for a rate over a duration of zero.
 _NOT_A_NUMBER = re.compile(r'(?<=":)\s*-?(?:inf|nan)\b')
 _LENIENT = json.JSONDecoder(strict=False)
 
 
 class Arguments(msgspec.Struct, gc=False, frozen=True):
+    """The fields of an event's `args` that the analysis uses."""
+
     correlation: int = 0
     device: int | str | None = None
     size_bytes: float | None = msgspec.field(default=None, name="bytes")
@@ -35,6 +37,8 @@ class Arguments(msgspec.Struct, gc=False, frozen=True):
 
 
 class Event(msgspec.Struct, gc=False):
+    """One event, with the Chrome trace format's field names. Times are in microseconds."""
+
     ph: str = ""
     cat: str | None = None
     name: str | None = None
@@ -49,88 +53,101 @@ _FAST = msgspec.json.Decoder(list[Event], strict=False)
 
 
 class EventStream:
-    """Once it has been iterated, it also has what surrounds the events, and what went wrong."""
+    """Yields a trace's events in batches. Its header and counts are known once it is exhausted."""
 
     def __init__(self, file: InputFile) -> None:
         self._file = file
-        self._before = self._after = b""
+        self._before_events = b""
+        self._after_events = b""
         self.damaged_count = 0
-        self.is_closed = False
+        self.is_closed = False  # The list of events has ended with its bracket.
 
     def __iter__(self) -> Iterator[list[Event]]:
         chunks = self._file.chunks("a trace")
-        pending = self._up_to_the_events(chunks)
+        pending = self._skip_to_events(chunks)
         for chunk in chunks:
-            what = "what follows a trace's events" if self.is_closed else "one event"
-            pending = self._within_limits(pending + chunk, what)
-            if not self.is_closed and (cut := _last_between(pending)):
-                events, pending = self._decode(pending, cut)
-                yield events
-        if not self.is_closed and (cut := _last_between(pending)):
-            events, pending = self._decode(pending, cut)
-            yield events
+            pending += chunk
+            self._check_size(pending)
+            pending = yield from self._decode_whole_events(pending)
+        pending = yield from self._decode_whole_events(pending)
         if not self.is_closed:
-            events, pending = self._one_by_one(pending, is_all=True)
+            events, pending = self._decode_one_by_one(pending, is_final=True)
             yield events
-        self._after = pending
+        self._after_events = pending
         if b'"traceEvents"' in pending:
             raise self._file.error("several traces in one file; give each a file of its own")
 
     def header(self, key: str) -> Any:
-        for part in (self._before, self._after):
+        """Return the value of a key before or after the events, or None if it cannot be read."""
+        for part in (self._before_events, self._after_events):
             text = part.decode(errors="replace")
-            if found := re.search(rf'"{key}"\s*:\s*', text):
+            match = re.search(rf'"{key}"\s*:\s*', text)
+            if match:
                 try:
-                    return _LENIENT.raw_decode(text, found.end())[0]
+                    return _LENIENT.raw_decode(text, match.end())[0]
                 except (ValueError, RecursionError):
                     return None
         return None
 
-    def _up_to_the_events(self, chunks: Iterator[bytes]) -> bytes:
-        read = b""
+    def _skip_to_events(self, chunks: Iterator[bytes]) -> bytes:
+        """Read up to the bracket that opens the events, and return what was read beyond it."""
+        data = b""
         for chunk in chunks:
-            read += chunk
-            if len(read) > LARGEST_EVENT_BYTES:
+            data += chunk
+            if len(data) > LARGEST_EVENT_BYTES:
                 raise self._file.error(
                     f"JSON with no traceEvents in its first {LARGEST_EVENT_BYTES >> 20} MiB"
                 )
-            if found := _EVENTS_BEGIN.search(read):
-                self._before = read[: found.start()]
-                return read[found.end() :]
+            opening = _EVENTS_BEGIN.search(data)
+            if opening:
+                self._before_events = data[: opening.start()]
+                return data[opening.end() :]
         raise self._file.error("JSON, but neither a profiler trace nor a whyidle summary")
 
-    def _within_limits(self, data: bytes, what: str) -> bytes:
-        if len(data) > LARGEST_EVENT_BYTES:
+    def _check_size(self, pending: bytes) -> None:
+        if len(pending) > LARGEST_EVENT_BYTES:
+            what = "what follows a trace's events" if self.is_closed else "one event"
             raise self._file.error(f"over the limit of {LARGEST_EVENT_BYTES >> 20} MiB for {what}")
-        return data
 
-    def _decode(self, data: bytes, cut: re.Match[bytes]) -> tuple[list[Event], bytes]:
+    def _decode_whole_events(self, data: bytes) -> Generator[list[Event], None, bytes]:
+        """Yield the events that end within `data` as one batch, and return the bytes left over."""
+        if self.is_closed:
+            return data
+        boundary = _last_boundary(data)
+        if boundary is None:
+            return data
         try:
-            whole = b"".join((b"[", memoryview(data)[: cut.start() + 1], b"]"))
-            return _FAST.decode(whole), data[data.index(b"{", cut.start()) :]
+            events = _FAST.decode(b"".join((b"[", memoryview(data)[: boundary.start() + 1], b"]")))
+            rest = data[data.index(b"{", boundary.start()) :]
         except (ValueError, msgspec.MsgspecError, RecursionError):
-            return self._one_by_one(data, is_all=False)
+            events, rest = self._decode_one_by_one(data, is_final=False)
+        yield events
+        return rest
 
-    def _one_by_one(self, data: bytes, is_all: bool) -> tuple[list[Event], bytes]:
+    def _decode_one_by_one(self, data: bytes, is_final: bool) -> tuple[list[Event], bytes]:
+        """Return the intact events and the bytes left over. This is the slow, lenient path."""
         if _TOO_DEEP.search(data):
-            raise self._file.error(f"JSON nested over the limit of {DEEPEST} levels")
+            raise self._file.error(f"JSON nested over the limit of {MAX_DEPTH} levels")
         text = _NOT_A_NUMBER.sub("null", data.decode(errors="surrogateescape"))
-        events, at, following = [], 0, _NEXT_OBJECT.search(text)
+        events = []
+        at = 0
+        next_object = _NEXT_OBJECT.search(text)
         while (at := _FILLER.match(text, at).end()) < len(text):  # type: ignore[union-attr]
             if text[at] == "]":
                 self.is_closed = True
                 break
-            if following and following.start() < at:
-                following = _NEXT_OBJECT.search(text, at)
-            if not following and not is_all:
+            if next_object and next_object.start() < at:
+                next_object = _NEXT_OBJECT.search(text, at)
+            if not next_object and not is_final:
                 break
             try:
-                fields, length = _first_value(text, at, following)
+                fields, length = _decode_value(text, at, next_object)
             except (ValueError, RecursionError):
-                if not following or (not is_all and len(text) - at < NESTED_LENGTH):
+                may_end_in_next_chunk = not is_final and len(text) - at < NESTED_EVENT_CHARS
+                if not next_object or may_end_in_next_chunk:
                     break
                 self.damaged_count += 1
-                at = following.start(1)
+                at = next_object.start(1)
                 continue
             at += length
             try:
@@ -140,17 +157,24 @@ class EventStream:
         return events, text[at:].encode(errors="surrogateescape")
 
 
-def _first_value(text: str, at: int, following: re.Match[str] | None) -> tuple[Any, int]:
-    """An event ends where the next object begins, unless its arguments hold a list of them."""
+def _decode_value(text: str, at: int, next_object: re.Match[str] | None) -> tuple[Any, int]:
+    """Return the JSON value that starts at `at`, and its length.
+
+    An event ends where the next object begins, unless its arguments hold a list of objects.
+    """
     # Slices, since an error counts the lines of all the text that it is given.
-    for end in (at + 4096, at + NESTED_LENGTH):
+    for end in (at + 4096, at + NESTED_EVENT_CHARS):
         with contextlib.suppress(ValueError):
             return _LENIENT.raw_decode(text[at:end])
-    return _LENIENT.raw_decode(text[at : following.end() if following else None])
+    if next_object:
+        return _LENIENT.raw_decode(text[at : next_object.end()])
+    return _LENIENT.raw_decode(text[at:])
 
 
-def _last_between(data: bytes) -> re.Match[bytes] | None:
-    for reach in (1 << 12, len(data)):
-        if found := list(_BETWEEN_OBJECTS.finditer(data, max(len(data) - reach, 0))):
-            return found[-1]
+def _last_boundary(data: bytes) -> re.Match[bytes] | None:
+    """Return the last place between two objects, searching the end of the data first."""
+    for tail_bytes in (1 << 12, len(data)):
+        boundaries = list(_BETWEEN_OBJECTS.finditer(data, max(len(data) - tail_bytes, 0)))
+        if boundaries:
+            return boundaries[-1]
     return None

@@ -10,12 +10,13 @@ import numpy as np
 
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.trace import COPY, KERNEL, MEMSET, Card, DeviceEvents, Events, Trace
+from whyidle.readers.json_values import value_at
 from whyidle.readers.stream import InputFile
-from whyidle.readers.traces.columns import Numbering, Table, origin_of
+from whyidle.readers.traces.columns import Numbering, Table, earliest_start_us
 from whyidle.readers.traces.json_stream import Event, EventStream
 from whyidle.units import count
 
-# Categories, in every generation's spelling.
+# Event categories, as each version of PyTorch has spelled them.
 _DEVICE_KINDS: dict[str | None, int] = {
     **dict.fromkeys(("kernel", "Kernel"), KERNEL),
     **dict.fromkeys(("gpu_memcpy", "Memcpy"), COPY),
@@ -29,10 +30,15 @@ _LEGACY_PROCESS = "CPU functions"  # Before Kineto, events had no category.
 
 
 class _Tables:
+    """Sorts events by category into device work, runtime calls, operators and Python frames."""
+
     def __init__(self) -> None:
-        self.names, self._lanes = Numbering(), Numbering()
+        self.names = Numbering()
+        self._threads = Numbering()
         self.work = Table(DeviceEvents)
-        self.calls, self.ranges, self.frames = Table(Events), Table(Events), Table(Events)
+        self.calls = Table(Events)
+        self.ranges = Table(Events)
+        self.frames = Table(Events)
         self.counts_only = False
 
     def add(self, events: list[Event]) -> None:
@@ -46,99 +52,110 @@ class _Tables:
             _COUNTERS: counters,
         }
         for event in events:
-            if event.ph == "X":
+            if event.ph == "X":  # A complete event, which has a duration.
                 routes.get(event.cat, others).append(event)
         ranges += [event for event in others if event.pid == _LEGACY_PROCESS]
         self.counts_only |= bool(counters)
         self._add(
             self.work,
             work,
-            key=_keys(work),
+            key=_correlation_ids(work),
             kind=[_DEVICE_KINDS[event.cat] for event in work],
             device=[_device_of(event) for event in work],
             size_bytes=[event.args.size_bytes or 0 for event in work],
         )
-        self._add(self.calls, calls, key=_keys(calls))
+        self._add(self.calls, calls, key=_correlation_ids(calls))
         self._add(self.ranges, ranges, key=_numbered(self.names, ranges, "args.stack"))
         self._add(self.frames, frames)
 
     def _add(self, table: Table[Any], events: list[Event], **others: Any) -> None:
         if events:
             table.add(
-                np.fromiter(_each(events, "ts"), float),
-                np.fromiter(_each(events, "dur"), float),
+                np.fromiter(_column(events, "ts"), float),
+                np.fromiter(_column(events, "dur"), float),
                 name=_numbered(self.names, events, "name"),
-                lane=_numbered(self._lanes, events, "tid"),
+                lane=_numbered(self._threads, events, "tid"),
                 **others,
             )
 
 
-def _each(events: list[Event], attribute: str) -> Iterable[Any]:
+def _column(events: list[Event], attribute: str) -> Iterable[Any]:
     return map(attrgetter(attribute), events)
 
 
 def _numbered(numbering: Numbering, events: list[Event], attribute: str) -> Any:
-    return np.fromiter(map(numbering.__getitem__, _each(events, attribute)), np.int32)
+    return np.fromiter(map(numbering.__getitem__, _column(events, attribute)), np.int32)
 
 
-def _keys(events: list[Event]) -> list[int]:
-    return [key & 0x7FFF_FFFF_FFFF_FFFF for key in _each(events, "args.correlation")]
+def _correlation_ids(events: list[Event]) -> list[int]:
+    return [key & 0x7FFF_FFFF_FFFF_FFFF for key in _column(events, "args.correlation")]
 
 
 def _device_of(event: Event) -> int:
-    device = event.pid if event.args.device is None else event.args.device
-    return device if isinstance(device, int) and 0 <= device < 1 << 31 else 0
+    device = event.args.device
+    if device is None:
+        device = event.pid
+    if isinstance(device, int) and 0 <= device < 1 << 31:
+        return device
+    return 0
 
 
 def read_kineto(file: InputFile) -> Trace:
-    stream, tables = EventStream(file), _Tables()
+    """Return the trace. What is cut off or damaged is left out, and listed in its gaps."""
+    stream = EventStream(file)
+    tables = _Tables()
     for events in stream:
         tables.add(events)
-    each = tables.work, tables.calls, tables.ranges, tables.frames
-    origin_us = origin_of(*each)
+    all_tables = (tables.work, tables.calls, tables.ranges, tables.frames)
+    origin_us = earliest_start_us(*all_tables)
     is_cut_short = file.is_cut_short or not stream.is_closed
     if origin_us is None:
-        raise file.error(
-            "a trace that is cut short or damaged before its first event"
-            if is_cut_short
-            else "JSON that holds none of the PyTorch profiler's events"
-        )
-    ranks = stream.header("distributedInfo")
+        if is_cut_short:
+            raise file.error("a trace that is cut short or damaged before its first event")
+        raise file.error("JSON that holds none of the PyTorch profiler's events")
+    distributed = stream.header("distributedInfo")
+    base_ns = _natural_number(stream.header("baseTimeNanoseconds")) or 0
     trace = Trace(
         work=tables.work.finish(origin_us),
         calls=tables.calls.finish(origin_us),
         ranges=tables.ranges.finish(origin_us),
         frames=tables.frames.finish(origin_us),
         names=tables.names.texts,
-        origin_us=origin_us + (_whole(stream.header("baseTimeNanoseconds")) or 0) / 1000,
-        rank=_whole(_field(ranks, "rank")),
-        world_size=_whole(_field(ranks, "world_size"), largest=1 << 20),
+        origin_us=origin_us + base_ns / 1000,
+        rank=_natural_number(value_at(distributed, "rank")),
+        world_size=_natural_number(value_at(distributed, "world_size"), below=1 << 20),
         cards=_cards(stream.header("deviceProperties")),
         counts_only=tables.counts_only,
         is_cut_short=is_cut_short,
     )
-    name = file.path.name
     if is_cut_short:
         trace.gaps.append(file.truncation_gap())
-    if lost := stream.damaged_count + sum(table.dropped for table in each):
+    damaged_count = stream.damaged_count + sum(table.dropped_count for table in all_tables)
+    if damaged_count:
+        name = file.path.name
+        what = count(damaged_count, "damaged event")
         why = f"In {name}, they are not valid JSON or have impossible times. The rest was read."
-        trace.gaps.append(Gap(GapId.DAMAGED_EVENTS, what=count(lost, "damaged event"), why=why))
+        trace.gaps.append(Gap(GapId.DAMAGED_EVENTS, what=what, why=why))
     return trace
 
 
-def _field(fields: Any, name: str) -> Any:
-    return fields.get(name) if isinstance(fields, dict) else None
-
-
-def _whole(value: Any, largest: int = 1 << 63) -> int | None:
-    return value if isinstance(value, int) and 0 <= value < largest else None
+def _natural_number(value: Any, below: int = 1 << 63) -> int | None:
+    if isinstance(value, int) and 0 <= value < below:
+        return value
+    return None
 
 
 def _cards(properties: Any) -> dict[int, Card]:
+    """Return the GPUs that `deviceProperties` lists, by device number."""
+    if not isinstance(properties, list):
+        return {}
     cards = {}
-    for position, fields in enumerate(properties if isinstance(properties, list) else ()):
-        name, number = _field(fields, "name"), _whole(_field(fields, "id"))
-        cards[position if number is None else number] = Card(
-            name if name and isinstance(name, str) else None, _whole(_field(fields, "computeMajor"))
-        )
+    for position, fields in enumerate(properties):
+        device = _natural_number(value_at(fields, "id"))
+        if device is None:
+            device = position
+        name = value_at(fields, "name")
+        if not name or not isinstance(name, str):
+            name = None
+        cards[device] = Card(name, _natural_number(value_at(fields, "computeMajor")))
     return cards

@@ -15,7 +15,7 @@ import numpy as np
 
 from whyidle.model.trace import COPY, GRAPH, KERNEL, MEMSET, Card, DeviceEvents, Events, Trace
 from whyidle.readers.stream import InputFile
-from whyidle.readers.traces.columns import Numbering, Table, origin_of
+from whyidle.readers.traces.columns import Numbering, Table, earliest_start_us
 
 ROWS_AT_ONCE = 50_000
 # A global id holds a thread in its lowest bits, and its process above them.
@@ -31,7 +31,7 @@ _SUFFIX = re.compile(r"(?:_v\d+|_ptsz|_ptds)+$|, (?:seq|op_id|sizes|input_op_ids
 
 def read_nsys(file: InputFile) -> list[Trace]:
     try:
-        with _on_disk(file) as path, contextlib.closing(_connect(path)) as database:
+        with _path_on_disk(file) as path, contextlib.closing(_connect(path)) as database:
             traces = _Export(database).traces()
     except (sqlite3.Error, TypeError, ValueError, OverflowError) as error:
         raise file.error(f"a damaged SQLite database ({error})") from None
@@ -43,7 +43,8 @@ def read_nsys(file: InputFile) -> list[Trace]:
 
 
 @contextlib.contextmanager
-def _on_disk(file: InputFile) -> Iterator[Path]:
+def _path_on_disk(file: InputFile) -> Iterator[Path]:
+    """Yield a path that SQLite can open: a temporary copy, if this is a pipe or is gzipped."""
     if file.path.is_file() and not file.is_gzipped:
         yield file.path
         return
@@ -59,12 +60,18 @@ def _connect(path: Path) -> sqlite3.Connection:
     return database
 
 
-class _Process:
+class _ProcessTables:
+    """The device work, runtime calls and NVTX ranges of one process."""
+
     def __init__(self) -> None:
-        self.work, self.calls, self.ranges = Table(DeviceEvents), Table(Events), Table(Events)
+        self.work = Table(DeviceEvents)
+        self.calls = Table(Events)
+        self.ranges = Table(Events)
 
 
 class _Export:
+    """Reads an export's tables, and splits their events by process."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         # Tables only: a view could run for ever.
@@ -72,17 +79,19 @@ class _Export:
         self._tables = {name for (name,) in listed}
         self._names = Numbering()
         self._strings = dict(row for rows in self._rows("StringIds", "id", "value") for row in rows)
-        self._processes: defaultdict[int, _Process] = defaultdict(_Process)
+        self._processes: defaultdict[int, _ProcessTables] = defaultdict(_ProcessTables)
 
     def traces(self) -> list[Trace]:
+        """Return a trace for each process with GPU work, or else for the first to call CUDA."""
         self._read_work("KERNEL", KERNEL, self._strings.get, "demangledName")
         self._read_work("MEMCPY", COPY, _copy_name, "copyKind", "srcKind", "dstKind")
         self._read_work("MEMSET", MEMSET, lambda _: "Memset", "memKind")
         self._read_work("GRAPH_TRACE", GRAPH, lambda _: "CUDA graph", "graphId")
         self._read_host("calls", _ACTIVITY + "RUNTIME", "text", "nameId")
         self._read_host("ranges", "NVTX_EVENTS", "text", "textId")
-        busy = [its for its in self._processes.values() if origin_of(its.work) is not None]
-        calling = [its for its in self._processes.values() if origin_of(its.calls) is not None]
+        processes = self._processes.values()
+        busy = [tables for tables in processes if earliest_start_us(tables.work) is not None]
+        calling = [tables for tables in processes if earliest_start_us(tables.calls) is not None]
         cards = {
             number: Card(name, capability)
             for rows in self._rows("TARGET_INFO_GPU", "id", "name", "computeMajor")
@@ -91,8 +100,8 @@ class _Export:
         }
         return [self._trace(process, cards) for process in busy or calling[:1]]
 
-    def _trace(self, process: _Process, cards: dict[int, Card]) -> Trace:
-        origin_us = origin_of(process.work, process.calls, process.ranges) or 0.0
+    def _trace(self, process: _ProcessTables, cards: dict[int, Card]) -> Trace:
+        origin_us = earliest_start_us(process.work, process.calls, process.ranges) or 0.0
         return Trace(
             work=process.work.finish(origin_us),
             calls=process.calls.finish(origin_us),
@@ -104,43 +113,60 @@ class _Export:
         )
 
     def _rows(self, table: str, *columns: str) -> Iterator[list[Any]]:
-        """Versions differ. A table that is absent has no rows, and a column is NULL."""
-        if table in self._tables:
-            present = {row[1] for row in self._database.execute(f"PRAGMA table_info({table})")}
-            chosen = ", ".join(f'"{name}"' if name in present else "NULL" for name in columns)
-            cursor = self._database.execute(f"SELECT {chosen} FROM {table}")
-            while rows := cursor.fetchmany(ROWS_AT_ONCE):
-                yield rows
+        """Yield rows in batches. Versions differ: a missing table is empty, and a column NULL."""
+        if table not in self._tables:
+            return
+        present = {row[1] for row in self._database.execute(f"PRAGMA table_info({table})")}
+        selected = ", ".join(f'"{name}"' if name in present else "NULL" for name in columns)
+        cursor = self._database.execute(f"SELECT {selected} FROM {table}")
+        yield from iter(lambda: cursor.fetchmany(ROWS_AT_ONCE), [])
 
-    def _read_work(self, table: str, kind: int, name_of: Callable[..., Any], *naming: str) -> None:
-        facts = "start", "end", "globalPid", "correlationId", "streamId", "deviceId", "bytes"
-        for rows in self._rows(_ACTIVITY + table, *facts, *naming):
-            _, _, _, key, lane, device, size_bytes = numbers = _numbers(rows, len(facts))
-            names = [self._names[name_of(*row[len(facts) :])] for row in rows]
-            others = {"kind": np.full(len(rows), kind), "device": device, "size_bytes": size_bytes}
-            self._add("work", numbers, name=np.array(names), lane=lane, key=key, **others)
+    def _read_work(
+        self, table: str, kind: int, name_of: Callable[..., Any], *name_columns: str
+    ) -> None:
+        """Read one kind of device work. `name_of` makes its name from the `name_columns`."""
+        numeric = ("start", "end", "globalPid", "correlationId", "streamId", "deviceId", "bytes")
+        for rows in self._rows(_ACTIVITY + table, *numeric, *name_columns):
+            numbers = _integer_columns(rows, len(numeric))
+            correlation, stream, device, size_bytes = numbers[3:]
+            names = [self._names[name_of(*row[len(numeric) :])] for row in rows]
+            self._add(
+                "work",
+                numbers,
+                name=np.array(names),
+                lane=stream,
+                key=correlation,
+                kind=np.full(len(rows), kind),
+                device=device,
+                size_bytes=size_bytes,
+            )
 
-    def _read_host(self, into: str, table: str, *naming: str) -> None:
-        facts = "start", "end", "globalTid", "correlationId"
-        for rows in self._rows(table, *facts, *naming):
-            numbers = _numbers(rows, len(facts))
-            texts = (text or self._strings.get(number) or "" for *_, text, number in rows)
+    def _read_host(self, into: str, table: str, text_column: str, text_id_column: str) -> None:
+        """Read runtime calls or NVTX ranges. A name is given as text, or as an id in StringIds."""
+        numeric = ("start", "end", "globalTid", "correlationId")
+        for rows in self._rows(table, *numeric, text_column, text_id_column):
+            numbers = _integer_columns(rows, len(numeric))
+            global_id, correlation = numbers[2:]
+            texts = (text or self._strings.get(text_id) or "" for *_, text, text_id in rows)
             names = np.array([self._names[_SUFFIX.sub("", text)] for text in texts])
-            lane = numbers[2] & (1 << THREAD_BITS) - 1
-            self._add(into, numbers, name=names, lane=lane, key=numbers[3])
+            thread_id = global_id & ((1 << THREAD_BITS) - 1)
+            self._add(into, numbers, name=names, lane=thread_id, key=correlation)
 
     def _add(self, into: str, numbers: Any, **columns: Any) -> None:
-        start_ns, end_ns, process = numbers[0], numbers[1], numbers[2] >> THREAD_BITS
-        for number in np.unique(process):
-            own = (process == number) & (end_ns >= start_ns)  # An NVTX mark has no end.
-            getattr(self._processes[int(number)], into).add(
-                start_ns[own] / 1000,
-                (end_ns - start_ns)[own] / 1000,
-                **{name: column[own] for name, column in columns.items()},
+        """Add each event to its process's table called `into`."""
+        start_ns, end_ns, global_id = numbers[:3]
+        pids = global_id >> THREAD_BITS
+        for pid in np.unique(pids):
+            rows = (pids == pid) & (end_ns >= start_ns)  # An NVTX mark has no end.
+            getattr(self._processes[int(pid)], into).add(
+                start_ns[rows] / 1000,
+                (end_ns - start_ns)[rows] / 1000,
+                **{name: column[rows] for name, column in columns.items()},
             )
 
 
-def _numbers(rows: list[Any], count: int) -> Any:
+def _integer_columns(rows: list[Any], count: int) -> Any:
+    """Return the first `count` columns as arrays, with 0 for NULL."""
     return np.array([[cell or 0 for cell in row[:count]] for row in rows], np.int64).T
 
 
