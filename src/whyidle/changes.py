@@ -1,12 +1,12 @@
-"""The changes that `tune` can make, by name. A trial and the diff both go by these tables."""
+"""The changes that `tune` can make, by name. A trial and the diff both use these tables."""
 
 Changes = dict[str, int | bool]
 
-REPLAY = "replay_batches"  # No change to keep: it measures the job with its input taken out.
+REPLAY = "replay_batches"  # Never proposed: it measures the job with data loading taken out.
 NON_BLOCKING = "non_blocking"
 
 LOADER_OPTIONS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
-# A DataLoader with no workers refuses these.
+# A DataLoader with no workers refuses any other value for these.
 WORKER_OPTIONS = {
     "persistent_workers": False,
     "prefetch_factor": None,
@@ -14,28 +14,32 @@ WORKER_OPTIONS = {
     "timeout": 0,
 }
 
-# Calls that are left out.
-GC_COLLECT, EMPTY_CACHE, ANOMALY = CALLS = ("gc_collect", "empty_cache", "anomaly_detection")
+GC_COLLECT = "gc_collect"
+EMPTY_CACHE = "empty_cache"
+ANOMALY = "anomaly_detection"
+REMOVABLE_CALLS = (GC_COLLECT, EMPTY_CACHE, ANOMALY)
 
-# Statements that go before the loop.
-SWITCHES = {
+# Statements that go before the training loop.
+GLOBAL_STATEMENTS = {
     "threads": "torch.set_num_threads({value})",
     "gc_freeze": "gc.freeze()",
     "gc_threshold": "gc.set_threshold({value:_})",
     "tf32": 'torch.set_float32_matmul_precision("high")',
     "cudnn_benchmark": "torch.backends.cudnn.benchmark = True",
 }
-ON_THE_MODEL = {
+MODEL_STATEMENTS = {
     "bf16": '{model}.forward = torch.autocast("{device}", torch.bfloat16)({model}.forward)',
     "compile": "{model}.compile()",
 }
 ALTER_NUMERICS = ("tf32", "cudnn_benchmark", "bf16", "compile")
 
 
-def statements(table: dict[str, str], changes: Changes, **names: str) -> list[str]:
-    chosen = (name for name in table if name in changes)
-    return [table[name].format(value=changes[name], **names) for name in chosen]
+def statements(templates: dict[str, str], changes: Changes, **fields: str) -> list[str]:
+    """Return the Python statement for each of the changes that has a template."""
+    names = [name for name in templates if name in changes]
+    return [templates[name].format(value=changes[name], **fields) for name in names]
 
 
 def described(changes: Changes) -> str:
+    """Return the changes as text, such as "num_workers=4, pin_memory=True"."""
     return ", ".join(f"{name}={value}" for name, value in changes.items()) or "as it is"

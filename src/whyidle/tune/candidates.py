@@ -61,7 +61,8 @@ def _possible(changes: Changes, trial: Measured, may_alter_numerics: bool) -> Ch
 
 def unsharded(trial: Measured) -> list[str]:
     """Return the iterable data sets whose samples each worker would repeat."""
-    kinds = {fact["kind"] for fact in trial.told("iterable") if fact["line"] == trial.loader_line}
+    iterables = trial.told("iterable")
+    kinds = {event["kind"] for event in iterables if event["line"] == trial.loader_line}
     return sorted(kinds.difference(trial.sharded))
 
 
@@ -125,7 +126,9 @@ def _more_workers(trial: Measured, waits: LoaderWaits) -> Iterator[Candidate]:
 def _for_the_cores(trial: Measured) -> Iterator[Candidate]:
     """Yield fewer threads and fewer workers, whichever of them a finding blames."""
     cores = trial.rank.cores
-    contention = next((each for each in trial.findings if each.kind is CPU_CONTENTION), None)
+    contention = next(
+        (finding for finding in trial.findings if finding.kind is CPU_CONTENTION), None
+    )
     if contention is None or cores is None:
         return
     forecast = contention.forecast.speedup if contention.forecast else None

@@ -1,50 +1,69 @@
-"""A trial's changes as a diff of the user's files. Nothing here writes to them."""
+"""Turns a trial's changes into a diff of the user's files. Nothing here writes to them."""
 
 from __future__ import annotations
 
 import ast
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from whyidle import changes as vocabulary
-from whyidle.changes import ANOMALY, NON_BLOCKING, Changes, described, statements
+from whyidle.changes import (
+    ANOMALY,
+    GLOBAL_STATEMENTS,
+    LOADER_OPTIONS,
+    MODEL_STATEMENTS,
+    NON_BLOCKING,
+    REMOVABLE_CALLS,
+    WORKER_OPTIONS,
+    Changes,
+    described,
+    statements,
+)
 from whyidle.tune.source_edits import Source
 from whyidle.tune.trial import Measured
 
 _POSITIONS = {"num_workers": 5, "pin_memory": 7}  # Among a DataLoader's arguments.
-_TRAINS = ("fit", "train")
-_TRAINER_OPTIONS = ("TrainingArguments", "SFTConfig")
+_TRAINING_METHODS = ("fit", "train")
+_TRAINER_CONFIGS = ("TrainingArguments", "SFTConfig")
 
 
 class _Files:
+    """The user's files that the diff touches, each parsed once."""
+
     def __init__(self) -> None:
         self.sources: dict[str, Source] = {}
 
     def at(self, where: str) -> tuple[Source, int]:
+        """Return the source and the line number of a `file:line`."""
         path, _, line = where.rpartition(":")
         if path not in self.sources:
-            # No patch reaches outside the working directory.
-            self.sources[path] = Source(os.devnull if os.path.isabs(_short(path)) else path)
+            if os.path.isabs(_relative(path)):  # No patch reaches outside the working directory.
+                self.sources[path] = Source(os.devnull)
+            else:
+                self.sources[path] = Source(path)
         return self.sources[path], int(line)
 
 
+class _Loop(NamedTuple):
+    """The statement that runs the training loop, and what the model is called there."""
+
+    source: Source
+    statement: ast.stmt
+    model_name: str | None
+
+
 def edits_for(trial: Measured, loader_line: str | None) -> tuple[str, list[str], list[str]]:
-    """The diff, in words each change that the source did not lend itself to, and warnings."""
-    files, changes, by_hand = _Files(), trial.changes, []
-    options = {name: changes[name] for name in vocabulary.LOADER_OPTIONS if name in changes}
-    if options and loader_line and not _edit_the_loader(*files.at(loader_line), options):
-        by_hand.append(f"Set {described(options)} on the loader made at {_short(loader_line)}.")
-    for name in (NON_BLOCKING, *vocabulary.CALLS):
-        for where in dict.fromkeys(fact["line"] for fact in trial.told(name) if name in changes):
-            edit = _unblock if name == NON_BLOCKING else _remove_the_call
-            if not edit(*files.at(where), name):
-                verb = "Pass non_blocking=True" if name == NON_BLOCKING else f"Leave out {name}"
-                by_hand.append(f"{verb} at {_short(where)}.")
-    by_hand += _before_the_loop(files, trial)
-    diff = "".join(source.diff(_short(path)) for path, source in files.sources.items())
+    """Return the diff, instructions for the changes that must be made by hand, and warnings."""
+    files = _Files()
+    by_hand = [
+        *_edit_loader(files, trial, loader_line),
+        *_edit_calls(files, trial),
+        *_insert_global_statements(files, trial),
+        *_insert_model_statements(files, trial),
+    ]
+    diff = "".join(source.diff(_relative(path)) for path, source in files.sources.items())
     warnings = [
-        f"With the diff, {ast.unparse(node)} has no effect at {_short(path)}:{node.lineno}. You "
+        f"With the diff, {ast.unparse(node)} has no effect at {_relative(path)}:{node.lineno}. You "
         "may prefer to give it the new value."
         for path, source in files.sources.items()
         for node in source.overridden
@@ -52,80 +71,151 @@ def edits_for(trial: Measured, loader_line: str | None) -> tuple[str, list[str],
     return diff, by_hand, sorted(warnings)
 
 
-def _short(path: str) -> str:
+def _relative(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def _name_of(call: ast.Call) -> str:
+def _callee(call: ast.Call) -> str:
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
-def _edit_the_loader(source: Source, line: int, options: Changes) -> bool:
-    calls, prefix = [c for c in source.nodes(ast.Call, line) if _name_of(c) == "DataLoader"], ""
-    if not calls:  # Hugging Face's Trainer builds its own.
-        calls = [c for c in source.nodes(ast.Call) if _name_of(c).endswith(_TRAINER_OPTIONS)]
+def _edit_loader(files: _Files, trial: Measured, loader_line: str | None) -> list[str]:
+    """Set the loader's options, or return an instruction to do so by hand."""
+    options = {name: trial.changes[name] for name in LOADER_OPTIONS if name in trial.changes}
+    if not options or not loader_line or _set_loader_options(*files.at(loader_line), options):
+        return []
+    return [f"Set {described(options)} on the loader made at {_relative(loader_line)}."]
+
+
+def _set_loader_options(source: Source, line: int, options: Changes) -> bool:
+    """Edit the one call that configures the loader, and return whether there is such a call."""
+    calls = [call for call in source.nodes(ast.Call, line) if _callee(call) == "DataLoader"]
+    prefix = ""
+    if not calls:  # Hugging Face's Trainer builds its own loader.
+        calls = [
+            call for call in source.nodes(ast.Call) if _callee(call).endswith(_TRAINER_CONFIGS)
+        ]
         prefix = "dataloader_"
     if len(calls) != 1:
         return False
+    call = calls[0]
     values: dict[str, object] = dict(options)
     if options.get("num_workers") == 0:
-        given = {keyword.arg for keyword in calls[0].keywords}
-        for name, value in vocabulary.WORKER_OPTIONS.items():
-            may_be_unpacked = None in given and (not prefix or name in vocabulary.LOADER_OPTIONS)
-            values |= {name: value} if prefix + name in given or may_be_unpacked else {}
+        values |= _worker_options_to_reset(call, prefix)
     for name, position in _POSITIONS.items():
-        if name in values and position < len(calls[0].args) and not prefix:
-            source.set_value(calls[0].args[position], values.pop(name))
-    source.set_keywords(calls[0], {prefix + name: value for name, value in values.items()})
+        if name in values and position < len(call.args) and not prefix:
+            source.set_value(call.args[position], values.pop(name))
+    source.set_keywords(call, {prefix + name: value for name, value in values.items()})
     return True
 
 
-def _unblock(source: Source, line: int, _name: str) -> bool:
-    # A copy to the host that does not block would be read before it is done.
-    copies = [
-        call
-        for call in source.nodes(ast.Call, line)
-        if _name_of(call) in ("to", "cuda", "xpu")
-        and len(call.args) <= 1
-        and not any("cpu" in ast.unparse(arg) for arg in (*call.args, *call.keywords))
-    ]
+def _worker_options_to_reset(call: ast.Call, prefix: str) -> dict[str, object]:
+    """Return the defaults of the options that need workers, and that the call may pass."""
+    keywords = {keyword.arg for keyword in call.keywords}
+    has_unpacking = None in keywords
+    defaults: dict[str, object] = {}
+    for name, default in WORKER_OPTIONS.items():
+        is_accepted = not prefix or name in LOADER_OPTIONS  # A Trainer's config takes only some.
+        if prefix + name in keywords or (has_unpacking and is_accepted):
+            defaults[name] = default
+    return defaults
+
+
+def _edit_calls(files: _Files, trial: Measured) -> list[str]:
+    """Edit the calls that the trial changed, and return instructions for any that cannot be."""
+    by_hand = []
+    for where in _changed_lines(trial, NON_BLOCKING):
+        if not _pass_non_blocking(*files.at(where)):
+            by_hand.append(f"Pass non_blocking=True at {_relative(where)}.")
+    for change in REMOVABLE_CALLS:
+        for where in _changed_lines(trial, change):
+            if not _remove_call(*files.at(where), change):
+                by_hand.append(f"Leave out {change} at {_relative(where)}.")
+    return by_hand
+
+
+def _changed_lines(trial: Measured, change: str) -> list[str]:
+    if change not in trial.changes:
+        return []
+    return list(dict.fromkeys(event["line"] for event in trial.told(change)))
+
+
+def _pass_non_blocking(source: Source, line: int) -> bool:
+    """Edit the line's copies to a device, and return whether it has any."""
+    copies = [call for call in source.nodes(ast.Call, line) if _copies_to_device(call)]
     for call in copies:
         source.set_keywords(call, {NON_BLOCKING: True})
     return bool(copies)
 
 
-def _remove_the_call(source: Source, line: int, name: str) -> bool:
-    """Only a statement that does nothing else."""
-    calls, found = source.nodes(ast.Call, line), source.nodes(ast.Expr, line)
-    if len(calls) != 1 or len(found) != 1 or found[0].value is not calls[0]:
+def _copies_to_device(call: ast.Call) -> bool:
+    if _callee(call) not in ("to", "cuda", "xpu") or len(call.args) > 1:
         return False
-    if name == ANOMALY and "anomaly" not in _name_of(calls[0]):
+    # A copy to the host that does not block would be read before it is done.
+    return not any("cpu" in ast.unparse(argument) for argument in (*call.args, *call.keywords))
+
+
+def _remove_call(source: Source, line: int, change: str) -> bool:
+    """Remove the line's statement if it does nothing but make the call, and return if it did."""
+    calls = source.nodes(ast.Call, line)
+    expressions = source.nodes(ast.Expr, line)
+    if len(calls) != 1 or len(expressions) != 1 or expressions[0].value is not calls[0]:
         return False
-    source.remove(found[0])
+    if change == ANOMALY and "anomaly" not in _callee(calls[0]):
+        return False
+    source.remove(expressions[0])
     return True
 
 
-def _before_the_loop(files: _Files, trial: Measured) -> Iterator[str]:
-    for fact, table in (("loop", vocabulary.SWITCHES), ("model", vocabulary.ON_THE_MODEL)):
-        told: dict[str, Any] = next(iter(trial.told(fact)), {"lines": []})
-        device = told.get("device", "")
-        if not (lines := statements(table, trial.changes, model="model", device=device)):
-            continue
-        source, loop, name = next(_loops(files, told["lines"]), (None, None, None))
-        # A model that the loop makes anew is not there before it.
-        if source and loop and (fact == "loop" or (name and not source.assigns(loop, name))):
-            lines = statements(table, trial.changes, model=name or "", device=device)
-            source.insert_before(loop, lines)
-        else:
-            yield f"Run {'; '.join(lines)} before the loop."
+def _insert_global_statements(files: _Files, trial: Measured) -> list[str]:
+    """Put the global settings before the loop, or return an instruction to do so by hand."""
+    lines = statements(GLOBAL_STATEMENTS, trial.changes)
+    if not lines:
+        return []
+    event = _first_event(trial, "loop")
+    loop = next(_loops(files, event["lines"]), None)
+    if loop is None:
+        return [_run_before_loop(lines)]
+    loop.source.insert_before(loop.statement, lines)
+    return []
 
 
-def _loops(files: _Files, lines: list[list[str]]) -> Iterator[tuple[Source, ast.stmt, str | None]]:
-    """Outermost first, so that what goes before one runs once. A trainer's call is a loop too."""
-    for where, name in reversed(lines):
+def _insert_model_statements(files: _Files, trial: Measured) -> list[str]:
+    """Put the model's changes before the loop, or return an instruction to do so by hand."""
+    event = _first_event(trial, "model")
+    device = event.get("device", "")
+    lines = statements(MODEL_STATEMENTS, trial.changes, model="model", device=device)
+    if not lines:
+        return []
+    loop = next(_loops(files, event["lines"]), None)
+    # A model that the loop assigns does not exist before it.
+    if loop is None or not loop.model_name or loop.source.assigns(loop.statement, loop.model_name):
+        return [_run_before_loop(lines)]
+    lines = statements(MODEL_STATEMENTS, trial.changes, model=loop.model_name, device=device)
+    loop.source.insert_before(loop.statement, lines)
+    return []
+
+
+def _first_event(trial: Measured, name: str) -> dict[str, Any]:
+    return next(iter(trial.told(name)), {"lines": []})
+
+
+def _run_before_loop(lines: list[str]) -> str:
+    return f"Run {'; '.join(lines)} before the loop."
+
+
+def _loops(files: _Files, stack: list[list[str]]) -> Iterator[_Loop]:
+    """Yield the loops on the stack, outermost first, since what goes before that one runs once."""
+    for where, model_name in reversed(stack):
         source, line = files.at(where)
-        methods = (c for c in source.nodes(ast.Call, line) if isinstance(c.func, ast.Attribute))
         kinds: tuple[type[ast.stmt], ...] = (ast.For, ast.While)
-        kinds += (ast.Expr, ast.Assign) if any(_name_of(c) in _TRAINS for c in methods) else ()
-        if statement := source.outermost(kinds, line):
-            yield source, statement, name
+        if any(map(_starts_training, source.nodes(ast.Call, line))):
+            kinds += (ast.Expr, ast.Assign)
+        statement = source.outermost(kinds, line)
+        if statement:
+            yield _Loop(source, statement, model_name)
+
+
+def _starts_training(call: ast.Call) -> bool:
+    """Return whether this is a call such as trainer.fit(), which counts as a loop."""
+    return isinstance(call.func, ast.Attribute) and _callee(call) in _TRAINING_METHODS

@@ -1,4 +1,4 @@
-"""Whether a changed loader delivers the same samples. `probe/trial/samples.py` records them."""
+"""Checks that a changed loader delivers the same samples. `probe/trial/samples.py` records them."""
 
 from __future__ import annotations
 
@@ -9,81 +9,88 @@ from statistics import fmean, stdev
 import numpy as np
 
 from whyidle.model.run import Floats
-from whyidle.tune.sandbox.scratch import Facts
+from whyidle.tune.sandbox.scratch import Records
 from whyidle.tune.trial import Measured
 
-# Sums differ this much with the number of threads, and a worker has one. Whole numbers do not.
-ROUNDING = 1e-4
-# Samples that are random even under our seeds differ if they lie further from the baselines'
-# than those lie from each other: by this share, and by so many standard errors.
-FARTHER_SHARE, STANDARD_ERRORS = 0.1, 3
-FEWEST_BATCHES = 3
-# Two workers that repeat each other leave half of the samples distinct.
-DISTINCT_SHARE, TELLING_SHARE = 0.7, 0.9
+# Sums of floats differ by this share with the number of threads, and a worker has only one.
+# Whole numbers must be equal.
+ROUNDING_SHARE = 1e-4
+# Some samples are random even under our seeds. Those count as different if they lie farther from
+# the baselines' than the two baselines' lie from each other, both by this share
+FARTHER_SHARE = 0.1
+# and by this many standard errors.
+STANDARD_ERRORS = 3
+MIN_BATCHES = 3
+# Two workers that repeat each other leave half of the samples distinct. A trial repeats samples if
+# less than this share is distinct,
+REPEATING_DISTINCT_SHARE = 0.7
+# where at least this share is distinct in the baseline.
+BASELINE_DISTINCT_SHARE = 0.9
 
-Field = dict[str, Floats]  # One tensor of each batch, by the batch's place in the trial.
+# One tensor of each batch, such as the labels. The key is "pass.batch", as in "0.12".
+Field = dict[str, Floats]
 
 
 def fault(before: list[Measured], after: list[Measured]) -> str | None:
     """Return why the changed trials cannot be said to get the baselines' samples, if so."""
     for trial in after:
-        if name := _newly_shared_file(trial):
-            return f"its workers share one offset in {name}, which each must open for itself"
+        shared_file = _shared_file(trial)
+        if shared_file:
+            return f"its workers share one offset in {shared_file}, which each must open for itself"
         if _repeats_a_generator(trial) and not _repeats_a_generator(before[0]):
             return "its workers repeat one random generator's numbers; seed it in worker_init_fn"
         if _is_a_stream(trial):
-            found = _fault_of_a_stream(before[0], trial)
+            reason = _stream_fault(before[0], trial)
         else:
-            found = _fault_of_indexed_data(before, trial)
-        if found:
-            return found
+            reason = _map_style_fault(before, trial)
+        if reason:
+            return reason
     return None
 
 
 def caveats(before: list[Measured], after: list[Measured]) -> Iterator[str]:
-    """Yield what the check had to leave open."""
+    """Yield a warning for what `fault` could not check."""
     if _is_a_stream(after[0]):
         if "num_workers" in after[0].changes:
             yield (
                 "A stream's samples come in another order with another number of workers. They "
                 "were checked for repeats and shared files, and counted if a whole pass was seen."
             )
-    elif not all(
-        _are_equal(*pair) for pair in zip(_fields(before[0]), _fields(after[0]), strict=False)
-    ):
+    elif not all(map(_are_equal, _fields(before[0]), _fields(after[0]))):
         yield (
             "Some of the samples' randomness cannot be seeded, so they were not compared exactly. "
             "They lie as close to the baseline's as two baselines' do, and no file is shared."
         )
 
 
-def _newly_shared_file(trial: Measured) -> str | None:
-    """A lone worker has the file to itself."""
-    if int(trial.changes.get("num_workers", 0)) < 2:
+def _shared_file(trial: Measured) -> str | None:
+    """Return the name of a file whose offset the trial's new workers share, if there is one."""
+    if int(trial.changes.get("num_workers", 0)) < 2:  # A lone worker has the file to itself.
         return None
-    return next((fact["name"] for fact in _told_by_workers(trial, "shared_file")), None)
+    return next((event["name"] for event in _worker_events(trial, "shared_file")), None)
 
 
 def _repeats_a_generator(trial: Measured) -> bool:
     """Return whether two workers of one rank began to draw from the same state."""
-    workers: dict[tuple[int, int], set[int]] = {}
-    for fact in _told_by_workers(trial, "generator"):
-        workers.setdefault((fact["parent"], fact["state"]), set()).add(fact["worker"])
-    return any(len(alike) > 1 for alike in workers.values())
+    workers_by_state: dict[tuple[int, int], set[int]] = {}
+    for event in _worker_events(trial, "generator"):
+        workers_by_state.setdefault((event["parent"], event["state"]), set()).add(event["worker"])
+    return any(len(workers) > 1 for workers in workers_by_state.values())
 
 
-def _told_by_workers(trial: Measured, name: str) -> Facts:
-    """A worker knows its data set, but not its loader's line."""
-    kinds = {fact["kind"] for fact in _told_of_the_loader(trial, "data_set")}
-    return [fact for fact in trial.told(name) if fact["kind"] in kinds]
+def _worker_events(trial: Measured, name: str) -> Records:
+    """Return the events of the tuned loader's workers, which know only their data set's class."""
+    kinds = {event["kind"] for event in _loader_events(trial, "data_set")}
+    return [event for event in trial.told(name) if event["kind"] in kinds]
 
 
-def _told_of_the_loader(trial: Measured, name: str) -> Facts:
+def _loader_events(trial: Measured, name: str) -> Records:
     lines = {batch["line"] for batch in trial.batches}
-    return [fact for fact in trial.told(name) if fact["line"] in lines]
+    return [event for event in trial.told(name) if event["line"] in lines]
 
 
 def _is_a_stream(trial: Measured) -> bool:
+    """Return whether the tuned loader reads an IterableDataset."""
     return any(batch["is_a_stream"] for batch in trial.batches)
 
 
@@ -96,20 +103,23 @@ def _fields(trial: Measured) -> list[Field]:
     return fields
 
 
-def _fault_of_indexed_data(before: list[Measured], trial: Measured) -> str | None:
-    first, second, changed = _fields(before[0]), _fields(before[-1]), _fields(trial)
-    if not (first and changed and first[0].keys() & changed[0].keys()):
+def _map_style_fault(before: list[Measured], trial: Measured) -> str | None:
+    first_fields = _fields(before[0])
+    last_fields = _fields(before[-1])
+    changed_fields = _fields(trial)
+    if not (first_fields and changed_fields and first_fields[0].keys() & changed_fields[0].keys()):
         return "its samples could not be compared with the baseline's"
-    if len(first) == len(second) != len(changed):
+    has_other_fields = len(first_fields) == len(last_fields) != len(changed_fields)
+    if has_other_fields or any(map(_differs, first_fields, last_fields, changed_fields)):
         return "its samples differ from the baseline's"
-    for one, other, theirs in zip(first, second, changed, strict=False):
-        if _are_equal(one, other):
-            differs = not _are_equal(one, theirs)
-        else:
-            differs = _lies_farther(one, other, theirs)
-        if differs:
-            return "its samples differ from the baseline's"
     return None
+
+
+def _differs(first: Field, last: Field, changed: Field) -> bool:
+    """Return whether the changed trial's field differs from that of the two baselines."""
+    if _are_equal(first, last):
+        return not _are_equal(first, changed)
+    return _lies_farther(first, last, changed)
 
 
 def _are_equal(one: Field, other: Field) -> bool:
@@ -119,53 +129,69 @@ def _are_equal(one: Field, other: Field) -> bool:
 def _is_close(one: Floats, other: Floats) -> bool:
     if one.shape != other.shape or np.array_equal(one, one.round()):
         return np.array_equal(one, other)
-    return bool(np.all(np.abs(one - other) <= ROUNDING * np.abs(one).max()))
+    return bool(np.all(np.abs(one - other) <= ROUNDING_SHARE * np.abs(one).max()))
 
 
-def _lies_farther(one: Field, other: Field, changed: Field) -> bool:
-    usual, excess = [], []
-    for place in one.keys() & other.keys() & changed.keys():
-        a, b, theirs = one[place], other[place], changed[place]
-        if a.size and a.shape == b.shape == theirs.shape:
-            usual.append(float(np.abs(a - b).mean()))
-            excess.append(
-                float(np.abs(theirs - a).mean() + np.abs(theirs - b).mean()) / 2 - usual[-1]
-            )
-    if len(excess) < FEWEST_BATCHES:
+def _lies_farther(first: Field, last: Field, changed: Field) -> bool:
+    """Return whether the changed field is farther from the baselines' than they are apart."""
+    baseline_distances = []
+    excesses = []
+    for place in first.keys() & last.keys() & changed.keys():
+        if first[place].size and first[place].shape == last[place].shape == changed[place].shape:
+            baseline_distance = _distance(first[place], last[place])
+            to_first = _distance(changed[place], first[place])
+            to_last = _distance(changed[place], last[place])
+            baseline_distances.append(baseline_distance)
+            excesses.append((to_first + to_last) / 2 - baseline_distance)
+    if len(excesses) < MIN_BATCHES:
         return False
-    error = stdev(excess) / math.sqrt(len(excess))
-    return fmean(excess) > max(FARTHER_SHARE * fmean(usual), STANDARD_ERRORS * error)
+    error = stdev(excesses) / math.sqrt(len(excesses))
+    return fmean(excesses) > max(FARTHER_SHARE * fmean(baseline_distances), STANDARD_ERRORS * error)
 
 
-def _fault_of_a_stream(baseline: Measured, trial: Measured) -> str | None:
-    for one, theirs in zip(_fields(baseline), _fields(trial), strict=False):
-        places = [place for place in one if place in theirs and place.startswith("0.")]
-        usual, found = [one[place] for place in places], [theirs[place] for place in places]
-        # Whole batches too, since labels repeat anyway but their order does not.
-        if _repeats(usual, found) or _repeats(_rows(usual), _rows(found)):
-            return "its workers repeat one another's batches"
-    usual_pass, found_pass = _whole_pass(baseline), _whole_pass(trial)
-    if usual_pass:
-        # Each worker may drop its last, short batch.
-        batch_rows = usual_pass["rows"] / max(usual_pass["batches"], 1)
-        slack = batch_rows * int(trial.changes.get("num_workers", 0))
-        if found_pass and not -slack <= found_pass["rows"] - usual_pass["rows"] <= slack:
-            return f"a pass has {found_pass['rows']:,} samples, not {usual_pass['rows']:,}"
+def _distance(one: Floats, other: Floats) -> float:
+    return float(np.abs(one - other).mean())
+
+
+def _stream_fault(baseline: Measured, trial: Measured) -> str | None:
+    if any(map(_repeats_in_first_pass, _fields(baseline), _fields(trial))):
+        return "its workers repeat one another's batches"
+    baseline_pass = _whole_pass(baseline)
+    changed_pass = _whole_pass(trial)
+    if not baseline_pass or not changed_pass:
+        return None
+    # Each worker may drop its last, short batch.
+    batch_rows = baseline_pass["rows"] / max(baseline_pass["batches"], 1)
+    slack_rows = batch_rows * int(trial.changes.get("num_workers", 0))
+    if abs(changed_pass["rows"] - baseline_pass["rows"]) > slack_rows:
+        return f"a pass has {changed_pass['rows']:,} samples, not {baseline_pass['rows']:,}"
     return None
+
+
+def _repeats_in_first_pass(baseline: Field, changed: Field) -> bool:
+    places = [place for place in baseline if place in changed and place.startswith("0.")]
+    baseline_batches = [baseline[place] for place in places]
+    changed_batches = [changed[place] for place in places]
+    # Whole batches are compared too, since labels repeat anyway but their order does not.
+    if _repeats(baseline_batches, changed_batches):
+        return True
+    return _repeats(_rows(baseline_batches), _rows(changed_batches))
 
 
 def _rows(batches: list[Floats]) -> list[Floats]:
     return [row for batch in batches for row in batch]
 
 
-def _repeats(usual: list[Floats], found: list[Floats]) -> bool:
-    """Only what is nearly always distinct in the baseline can tell."""
+def _repeats(baseline: list[Floats], changed: list[Floats]) -> bool:
+    """Return whether values that are nearly all distinct in the baseline now repeat."""
+    if _distinct_share(baseline) < BASELINE_DISTINCT_SHARE:
+        return False
+    return _distinct_share(changed) < REPEATING_DISTINCT_SHARE
 
-    def distinct_share(arrays: list[Floats]) -> float:
-        return len({array.tobytes() for array in arrays}) / max(len(arrays), 1)
 
-    return distinct_share(usual) >= TELLING_SHARE and distinct_share(found) < DISTINCT_SHARE
+def _distinct_share(arrays: list[Floats]) -> float:
+    return len({array.tobytes() for array in arrays}) / max(len(arrays), 1)
 
 
 def _whole_pass(trial: Measured) -> dict[str, int] | None:
-    return next(iter(_told_of_the_loader(trial, "whole_pass")), None)
+    return next(iter(_loader_events(trial, "whole_pass")), None)

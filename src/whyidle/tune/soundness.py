@@ -1,8 +1,9 @@
-"""Whether a faster trial still does the job's work, and what to know before keeping it."""
+"""Checks that a faster trial still does the job's work, and lists the risks of keeping it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Literal
 
 from whyidle.changes import ALTER_NUMERICS, EMPTY_CACHE, GC_COLLECT, LOADER_OPTIONS, NON_BLOCKING
 from whyidle.compare.loss_curves import faults, losses_agree
@@ -25,33 +26,53 @@ _CAVEATS = {
 }
 
 
+FlawKind = Literal["training", "samples", "losses"]  # In the order in which they are checked.
+
+
+class Flaw(str):
+    """Why a change cannot be kept, in words. `kind` names the check that it failed."""
+
+    kind: FlawKind
+
+    def __new__(cls, kind: FlawKind, reason: str) -> Flaw:
+        flaw = super().__new__(cls, reason)
+        flaw.kind = kind
+        return flaw
+
+
+def flaw(before: list[Measured], after: list[Measured]) -> Flaw | None:
+    """Return the first check that the changed trials fail, or None if they are sound."""
+    new_faults = set(faults(_reports(after))) - set(faults(_reports(before)))
+    if new_faults:
+        return Flaw("training", f"it {min(new_faults)}")
+    if _changes_loader(after[0]):
+        sample_fault = samples.fault(before, after)
+        if sample_fault:
+            return Flaw("samples", sample_fault)
+    agreement = loss_agreement(before, after)
+    if agreement is False:
+        return Flaw("losses", "its loss curve differs")
+    if agreement is None and any(name in ALTER_NUMERICS for name in after[0].changes):
+        return Flaw("losses", "it changes numerics, and has too few losses to check")
+    return None
+
+
+def loss_agreement(before: list[Measured], after: list[Measured]) -> bool | None:
+    """Return whether the loss curves agree, or None if there are too few losses to tell."""
+    # All trials start from the same loss scale.
+    return losses_agree(_reports(before), _reports(after), are_scaled_alike=True)[0]
+
+
+def caveats(before: list[Measured], after: list[Measured]) -> Iterator[str]:
+    """Yield what the user should know before keeping these changes."""
+    yield from dict.fromkeys(_CAVEATS[name] for name in after[0].changes if name in _CAVEATS)
+    if _changes_loader(after[0]):
+        yield from samples.caveats(before, after)
+
+
 def _reports(trials: list[Measured]) -> list[Report]:
     return [trial.report for trial in trials]
 
 
-def agreement(before: list[Measured], after: list[Measured]) -> bool | None:
-    # Trials start from one loss scale.
-    return losses_agree(_reports(before), _reports(after), are_scaled_alike=True)[0]
-
-
-def flaw(before: list[Measured], after: list[Measured]) -> str | None:
-    if new := set(faults(_reports(after))) - set(faults(_reports(before))):
-        return f"it {min(new)}"
-    if _changes_the_loader(after[0]) and (fault := samples.fault(before, after)):
-        return fault
-    agree = agreement(before, after)
-    if agree is False:
-        return "its loss curve differs"
-    if agree is None and any(name in ALTER_NUMERICS for name in after[0].changes):
-        return "it changes numerics, and has too few losses to check"
-    return None
-
-
-def _changes_the_loader(trial: Measured) -> bool:
+def _changes_loader(trial: Measured) -> bool:
     return any(name in LOADER_OPTIONS for name in trial.changes)
-
-
-def caveats(before: list[Measured], after: list[Measured]) -> Iterator[str]:
-    yield from dict.fromkeys(_CAVEATS[name] for name in after[0].changes if name in _CAVEATS)
-    if _changes_the_loader(after[0]):
-        yield from samples.caveats(before, after)

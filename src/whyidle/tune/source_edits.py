@@ -1,4 +1,4 @@
-"""Small edits to a Python file's text, which leave all the rest of it as it is."""
+"""Makes small edits to a Python file's text, and leaves all the rest of it as it is."""
 
 from __future__ import annotations
 
@@ -10,130 +10,198 @@ import itertools
 import re
 import tokenize
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 Node = TypeVar("Node", bound=ast.expr | ast.stmt)
-_Placed = ast.expr | ast.stmt | ast.keyword
+_Positioned = ast.expr | ast.stmt | ast.keyword
 
-_MODULES = ("gc", "torch")  # That an inserted statement may need.
+_IMPORTABLE = ("gc", "torch")  # The modules that an inserted statement may need.
 _NO_NEWLINE = "\n\\ No newline at end of file\n"
+_BYTE_ORDER_MARK = "\ufeff"
+
+
+class _Edit(NamedTuple):
+    """New text for the characters from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    text: str
 
 
 class Source:
-    """A file that cannot be read or parsed has no nodes."""
+    """A parsed file, and the edits to it so far. If it cannot be read or parsed, it is empty."""
 
     def __init__(self, path: str) -> None:
-        self._text, self._tree = "", ast.Module([], [])
+        self._text = ""
+        self._tree = ast.Module([], [])
         with contextlib.suppress(OSError, SyntaxError, ValueError):
-            data = Path(path).read_bytes()
-            encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-            self._tree, self._text = ast.parse(data), data.decode(encoding.removesuffix("-sig"))
-        self._lines = _lines_of(self._text)
-        self._starts = [0, *itertools.accumulate(map(len, self._lines))]
+            self._text, self._tree = _read_and_parse(path)
+        self._lines = _split_lines(self._text)
+        self._line_starts = [0, *itertools.accumulate(map(len, self._lines))]
         self._newline = "\r\n" if "\r\n" in self._text else "\n"
-        self._edits: set[tuple[int, int, str]] = set()
-        self.overridden: list[ast.expr] = []  # Values that were worked out, such as args.workers.
+        self._edits: set[_Edit] = set()
+        self.overridden: list[ast.expr] = []  # Replaced expressions, such as args.workers.
 
     def nodes(self, kind: type[Node], line: int | None = None) -> list[Node]:
-        found = (node for node in ast.walk(self._tree) if isinstance(node, kind))
-        return [node for node in found if line is None or _holds(node, line)]
+        """Return the nodes of this kind, outermost first: all, or those that cover the line."""
+        nodes = (node for node in ast.walk(self._tree) if isinstance(node, kind))
+        return [node for node in nodes if line is None or _covers(node, line)]
 
     def outermost(self, kinds: tuple[type[ast.stmt], ...], line: int) -> ast.stmt | None:
-        """Within the line's own function."""
-        around = self.nodes(ast.stmt, line)  # Outermost first.
-        scopes = [at for at, node in enumerate(around) if isinstance(node, ast.FunctionDef)]
-        found = (node for node in around[max(scopes, default=0) :] if isinstance(node, kinds))
-        return next((node for node in found if self._indent(node).strip() == ""), None)
+        """Return the outermost such statement around the line, within the line's own function."""
+        enclosing = self.nodes(ast.stmt, line)
+        function_depths = [
+            depth for depth, node in enumerate(enclosing) if isinstance(node, ast.FunctionDef)
+        ]
+        for node in enclosing[max(function_depths, default=0) :]:
+            if isinstance(node, kinds) and self._begins_its_line(node):
+                return node
+        return None
 
     def assigns(self, statement: ast.stmt, name: str) -> bool:
-        stored = (n for n in ast.walk(statement) if isinstance(getattr(n, "ctx", 0), ast.Store))
-        return any(ast.unparse(node) == name for node in stored)
-
-    def replace(self, node: _Placed, text: str) -> None:
-        self._edits.add((*self._span(node), text))
+        """Return whether anything in the statement assigns to this variable or attribute."""
+        return any(
+            isinstance(getattr(node, "ctx", None), ast.Store) and ast.unparse(node) == name
+            for node in ast.walk(statement)
+        )
 
     def set_value(self, node: ast.expr, value: object) -> None:
-        self.replace(node, repr(value))
-        self.overridden += [] if isinstance(node, ast.Constant) else [node]
+        self._replace(node, repr(value))
+        if not isinstance(node, ast.Constant):
+            self.overridden.append(node)
 
     def set_keywords(self, call: ast.Call, values: dict[str, object]) -> None:
+        """Change the keyword arguments that the call has, and add the others."""
         given = {keyword.arg: keyword.value for keyword in call.keywords}
-        for name in given.keys() & values.keys():
-            self.set_value(given[name], values[str(name)])
-        added = [f"{name}={value!r}" for name, value in values.items() if name not in given]
+        added = []
+        for name, value in values.items():
+            if name in given:
+                self.set_value(given[name], value)
+            else:
+                added.append(f"{name}={value!r}")
         if not added:
             return
         if None in given:  # **options may hold the same names.
             start, stop = self._span(given[None])
-            self.replace(given[None], f"dict({', '.join([self._text[start:stop], *added])})")
-            return
-        arguments: list[_Placed] = [*call.args, *call.keywords]
-        last = max(arguments, key=self._span, default=None)
+            self._replace(given[None], f"dict({', '.join([self._text[start:stop], *added])})")
+        else:
+            self._append_arguments(call, added)
+
+    def _append_arguments(self, call: ast.Call, added: list[str]) -> None:
         closing = self._span(call)[1] - 1
-        after = self._span(last)[1] if last else closing
-        if ")" in re.sub("#.*", "", self._text[after:closing]):  # It is in brackets of its own.
-            after = self._text.rindex(")", after, closing) + 1
-        is_on_its_own_line = last and not self._indent(last).strip() and last.lineno > call.lineno
-        gap = self._newline + self._indent(last) if last and is_on_its_own_line else " "
-        text = "".join(f",{gap}{keyword}" for keyword in added)
-        self._edits.add((after, after, text if last else text.lstrip(", ")))
+        arguments: list[_Positioned] = [*call.args, *call.keywords]
+        if not arguments:
+            self._insert(closing, ", ".join(added))
+            return
+        last = max(arguments, key=self._span)
+        offset = self._span(last)[1]
+        if ")" in re.sub("#.*", "", self._text[offset:closing]):  # It has brackets of its own.
+            offset = self._text.rindex(")", offset, closing) + 1
+        separator = ", "
+        if self._begins_its_line(last) and last.lineno > call.lineno:
+            separator = "," + self._newline + self._text_before(last)
+        self._insert(offset, "".join(separator + argument for argument in added))
 
     def remove(self, statement: ast.stmt) -> None:
-        blocks = (field for n in ast.walk(self._tree) for _, field in ast.iter_fields(n))
-        block = next(its for its in blocks if isinstance(its, list) and statement in its)
-        has_siblings = any(its is not statement and not self._is_removed(its) for its in block)
-        stop, end = self._span(statement)[1], self._starts[statement.end_lineno or 0]
-        is_alone = not self._indent(statement).strip() and ";" not in self._text[stop:end]
+        """Delete the statement's lines. Leave `pass` if it shares one, or would empty its block."""
+        siblings = [other for other in self._block_of(statement) if other is not statement]
+        has_siblings = not all(map(self._is_removed, siblings))
+        stop = self._span(statement)[1]
+        line_end = self._line_starts[statement.end_lineno or 0]
+        is_alone = self._begins_its_line(statement) and ";" not in self._text[stop:line_end]
         if has_siblings and is_alone:
-            self._edits.add((self._starts[statement.lineno - 1], end, ""))
+            self._edits.add(_Edit(self._line_start(statement), line_end, ""))
         else:
-            self.replace(statement, "pass")
+            self._replace(statement, "pass")
+
+    def _block_of(self, statement: ast.stmt) -> list[ast.stmt]:
+        fields = (field for node in ast.walk(self._tree) for _, field in ast.iter_fields(node))
+        return next(field for field in fields if isinstance(field, list) and statement in field)
 
     def _is_removed(self, statement: ast.stmt) -> bool:
-        return any(e[0] == self._starts[statement.lineno - 1] and not e[2] for e in self._edits)
+        start = self._line_start(statement)
+        return any(edit.start == start and not edit.text for edit in self._edits)
 
     def insert_before(self, statement: ast.stmt, lines: list[str]) -> None:
-        at = self._starts[statement.lineno - 1]
-        text = "".join(self._indent(statement) + line + self._newline for line in lines)
-        self._edits.add((at, at, text))
-        for module in _MODULES:
+        """Insert the lines at the statement's indentation, and import the modules they use."""
+        text = "".join(self._text_before(statement) + line + self._newline for line in lines)
+        self._insert(self._line_start(statement), text)
+        for module in _IMPORTABLE:
             if any(re.search(rf"\b{module}\.", line) for line in lines):
-                self._import(module, statement)
+                self._ensure_import(module, statement)
 
-    def _import(self, module: str, user: ast.stmt) -> None:
-        """Among the file's imports: one inside a function would hide the name from its start."""
-        body = [node for node in self._tree.body if node.lineno <= user.lineno]
+    def _ensure_import(self, module: str, needed_at: ast.stmt) -> None:
+        """Import the module at the top level, unless the file already does.
+
+        An import inside a function would make the name local from the function's first line.
+        """
+        body = [node for node in self._tree.body if node.lineno <= needed_at.lineno]
         imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
-        names = (alias for node in imports if isinstance(node, ast.Import) for alias in node.names)
-        if not any(its.name.partition(".")[0] == module and not its.asname for its in names):
-            at = self._starts[imports[-1].end_lineno or 0] if imports else 0
-            self._edits.add((at, at, f"import {module}{self._newline}"))
+        if any(_binds_module(node, module) for node in imports):
+            return
+        offset = 0
+        if imports:
+            offset = self._line_starts[imports[-1].end_lineno or 0]
+        self._insert(offset, f"import {module}{self._newline}")
 
     def diff(self, name: str) -> str:
+        """Return the edits as a unified diff of the file with this name."""
         text = self._text
-        # Of two insertions at one place, an import ends up first.
-        order = sorted(self._edits, key=lambda e: (*e[:2], not e[2].startswith("import"), e[2]))
-        for start, stop, new in reversed(order):
-            text = text[:start] + new + text[stop:]
-        lines = difflib.unified_diff(self._lines, _lines_of(text), f"a/{name}", f"b/{name}", n=2)
+        for edit in sorted(self._edits, key=_edit_order, reverse=True):
+            text = text[: edit.start] + edit.text + text[edit.stop :]
+        lines = difflib.unified_diff(self._lines, _split_lines(text), f"a/{name}", f"b/{name}", n=2)
         return "".join(line if line.endswith("\n") else line + _NO_NEWLINE for line in lines)
 
-    def _indent(self, node: _Placed) -> str:
-        return self._text[self._starts[node.lineno - 1] : self._span(node)[0]]
+    def _replace(self, node: _Positioned, text: str) -> None:
+        self._edits.add(_Edit(*self._span(node), text))
 
-    def _span(self, node: _Placed) -> tuple[int, int]:
-        end = self._offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
-        return self._offset(node.lineno, node.col_offset), end
+    def _insert(self, offset: int, text: str) -> None:
+        self._edits.add(_Edit(offset, offset, text))
+
+    def _line_start(self, node: _Positioned) -> int:
+        return self._line_starts[node.lineno - 1]
+
+    def _text_before(self, node: _Positioned) -> str:
+        """Return the text between the start of the node's line and the node."""
+        return self._text[self._line_start(node) : self._span(node)[0]]
+
+    def _begins_its_line(self, node: _Positioned) -> bool:
+        return not self._text_before(node).strip()
+
+    def _span(self, node: _Positioned) -> tuple[int, int]:
+        stop = self._offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
+        return self._offset(node.lineno, node.col_offset), stop
 
     def _offset(self, line: int, column_bytes: int) -> int:
+        """Return the offset in characters of a position that `ast` gives in UTF-8 bytes."""
         text = self._lines[line - 1]
-        column_bytes += 3 * text.startswith("\ufeff")
-        return self._starts[line - 1] + len(text.encode()[:column_bytes].decode())
+        if text.startswith(_BYTE_ORDER_MARK):  # `ast` does not count it.
+            column_bytes += len(_BYTE_ORDER_MARK.encode())
+        return self._line_starts[line - 1] + len(text.encode()[:column_bytes].decode())
 
 
-def _lines_of(text: str) -> list[str]:
+def _read_and_parse(path: str) -> tuple[str, ast.Module]:
+    """Return the file's text, with its byte-order mark if it has one, and its syntax tree."""
+    data = Path(path).read_bytes()
+    encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+    tree = ast.parse(data)
+    return data.decode(encoding.removesuffix("-sig")), tree
+
+
+def _edit_order(edit: _Edit) -> tuple[int, int, bool, str]:
+    """Sort by position. Of two insertions at one place, an import comes first."""
+    return edit.start, edit.stop, not edit.text.startswith("import"), edit.text
+
+
+def _binds_module(node: ast.stmt, module: str) -> bool:
+    if not isinstance(node, ast.Import):
+        return False
+    return any(alias.name.partition(".")[0] == module and not alias.asname for alias in node.names)
+
+
+def _split_lines(text: str) -> list[str]:
     return list(io.StringIO(text, newline=""))  # Not splitlines(), which breaks at form feeds.
 
 
-def _holds(node: ast.expr | ast.stmt, line: int) -> bool:
+def _covers(node: ast.expr | ast.stmt, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or node.lineno)

@@ -6,12 +6,13 @@ import json
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, cast
 
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.changes import Changes
 from whyidle.model.claims import Finding
+from whyidle.model.run import Run
 from whyidle.model.summary import Report
 from whyidle.pipeline import diagnose_run
 from whyidle.readers.run.folder import read_run
@@ -19,8 +20,8 @@ from whyidle.tune.sandbox.scratch import (
     Bounds,
     CrashedError,
     Ended,
-    Facts,
     FailedError,
+    Records,
     TooSlowError,
     trial,
 )
@@ -28,43 +29,51 @@ from whyidle.tune.sandbox.scratch import (
 
 @dataclass(frozen=True)
 class Length:
+    """How long a trial runs. The times leave out the job's start-up."""
+
     steps: int
-    least_s: float  # Of stepping.
-    most_s: float
+    least_s: float
+    most_s: float  # After this it stops even with fewer steps.
 
 
 @dataclass(frozen=True)
 class Measured:
+    """The step time, diagnosis and events of one trial."""
+
     changes: Changes
     step_ms: float
     report: Report
     findings: tuple[Finding, ...]
     rank: RankFacts
-    facts: Facts
-    batches: Facts  # What arrived from the loader that is tuned, in its first rank's first passes.
-    loader_line: str | None  # With an absolute path, as in the facts.
+    events: Records
+    batches: Records  # Fingerprints of the first batches that rank 0 got from the tuned loader.
+    loader_line: str | None  # With an absolute path, as in the events.
 
-    def told(self, name: str) -> Facts:
-        return [fact for fact in self.facts if fact["fact"] == name]
+    def told(self, name: str) -> Records:
+        """Return the events of this name that the trial logged."""
+        return [event for event in self.events if event["fact"] == name]
 
     @property
     def has_passes(self) -> bool:
-        """It went over its data more than once."""
+        """Whether the job went over its data more than once."""
         loaders = self.rank.stats.process.loaders.values()
         return sum(loader == self.rank.steady.loader for loader in loaders) > 1
 
     @property
     def sharded(self) -> list[str]:
-        return sorted({fact["kind"] for fact in self.told("shards")})
+        """The classes of the iterable data sets that split their data among the workers."""
+        return sorted({event["kind"] for event in self.told("shards")})
 
     @property
     def indices(self) -> dict[str, object]:
-        """What the sampler drew for those batches. Later trials ask for the same."""
+        """The indices that the sampler drew for `batches`. Later trials ask for the same."""
         return {batch["place"]: batch["indices"] for batch in self.batches if "indices" in batch}
 
 
 @dataclass(frozen=True)
 class Job:
+    """The user's command, and the limits within which its trials run."""
+
     command: list[str]
     bounds: Bounds
 
@@ -75,61 +84,86 @@ class Job:
         first: Measured | None,
         may_go_on: Callable[[], bool],
     ) -> Measured:
-        plan = {
-            **vars(length),
+        """Run one trial, or raise FailedError. `first` is the first baseline, if it has run."""
+        plan: dict[str, Any] = {
+            **asdict(length),
             "changes": changes,
-            "loader_line": first and first.loader_line,
-            "indices": first.indices if first else {},
-            "sharded": first.sharded if first else [],
-            "steps": length.steps + (_head_start(first, changes) if first else 0),
+            "loader_line": None,
+            "indices": {},
+            "sharded": [],
         }
+        if first:
+            plan["loader_line"] = first.loader_line
+            plan["indices"] = first.indices
+            plan["sharded"] = first.sharded
+            plan["steps"] += _prefetched_steps(first, changes)
         with trial(self.command, plan, self.bounds, may_go_on) as ended:
-            return _measured(ended, changes, first)
+            return _analyse(ended, changes, first)
 
 
-def _head_start(first: Measured, changes: Changes) -> int:
-    """The steps that workers can prepare for during warm-up, which would flatter more of them."""
-    loading = first.rank.loader_waits
-    if loading is None or first.has_passes:
+def _prefetched_steps(first: Measured, changes: Changes) -> int:
+    """Return for how many steps the workers can load batches during warm-up.
+
+    Those steps never wait, so timing them would flatter a trial with more workers.
+    """
+    waits = first.rank.loader_waits
+    if waits is None or first.has_passes:
         return 0
-    workers = changes.get("num_workers", loading.loader.workers)
-    batches = workers * changes.get("prefetch_factor", loading.loader.prefetch or 2)
-    return math.ceil(batches / loading.batches_per_step)
+    workers = changes.get("num_workers", waits.loader.workers)
+    batches = workers * changes.get("prefetch_factor", waits.loader.prefetch or 2)
+    return math.ceil(batches / waits.batches_per_step)
 
 
-def _measured(ended: Ended, changes: Changes, first: Measured | None) -> Measured:
+def _analyse(ended: Ended, changes: Changes, first: Measured | None) -> Measured:
     if ended.returncode:
         raise CrashedError(ended.returncode, ended.output)
-    run = read_run(ended.folder)
+    run = read_run(ended.run_folder)
     diagnosis = diagnose_run(run)
-    report = diagnosis.report
     rank = diagnosis.facts.rank
-    failed = {hook: why for p in run.processes for hook, why in p.failed_hooks.items()}
-    if why := next((why for hook, why in failed.items() if hook.startswith("the trial")), None):
-        raise FailedError(f"the change could not be made ({why})")
-    if ended.returncode is None and not any(fact["fact"] == "stopped" for fact in ended.facts):
+    hook_failure = _trial_hook_failure(run)
+    if hook_failure:
+        raise FailedError(f"the change could not be made ({hook_failure})")
+    if ended.returncode is None and not any(event["fact"] == "stopped" for event in ended.facts):
         raise TooSlowError(ended.output)
     if rank is None:
-        verdict = report["verdict"]
+        verdict = diagnosis.report["verdict"]
         raise FailedError(f"{verdict['headline']} {verdict['evidence']}".rstrip("."), ended.output)
-    steps_ms, loader = rank.steady.step_ms, rank.steady.loader
-    skipped = _head_start(first, changes) - rank.stats.warmup_count if first else 0
-    line = loader and loader.built_at and ended.shadow.plain(loader.built_at)
-    # Once its wait is hidden, a trial's own diagnosis names no loader, or another one.
-    changed_line = first.loader_line if first else line
+    loader = rank.steady.loader
+    loader_line = None
+    if loader and loader.built_at:
+        loader_line = ended.overlay.canonical_path(loader.built_at)
+    # Once the tuned loader's wait is hidden, a trial's own diagnosis names none, or another one.
+    tuned_line = first.loader_line if first else loader_line
     return Measured(
         changes=changes,
-        step_ms=float(steps_ms[min(max(skipped, 0), len(steps_ms) // 2) :].mean()),
-        report=_without_the_shadow(report, ended.shadow.root),
+        step_ms=_mean_step_ms(rank, changes, first),
+        report=_without_overlay_paths(diagnosis.report, ended.overlay.root),
         findings=diagnosis.findings,
         rank=rank,
-        facts=ended.facts,
-        batches=[batch for batch in ended.batches if batch["line"] == changed_line],
-        loader_line=line or None,
+        events=ended.facts,
+        batches=[batch for batch in ended.batches if batch["line"] == tuned_line],
+        loader_line=loader_line,
     )
 
 
-def _without_the_shadow(report: Any, root: str) -> Report:
+def _trial_hook_failure(run: Run) -> str | None:
+    """Return why one of the hooks in `probe/trial` was switched off, if one was."""
+    reasons: dict[str, str] = {}
+    for process in run.processes:
+        reasons.update(process.failed_hooks)
+    return next((why for hook, why in reasons.items() if hook.startswith("the trial")), None)
+
+
+def _mean_step_ms(rank: RankFacts, changes: Changes, first: Measured | None) -> float:
+    """Return the mean of the steady steps, without prefetched ones. At least half are kept."""
+    steps_ms = rank.steady.step_ms
+    skipped = 0
+    if first:
+        skipped = max(_prefetched_steps(first, changes) - rank.stats.warmup_count, 0)
+    return float(steps_ms[min(skipped, len(steps_ms) // 2) :].mean())
+
+
+def _without_overlay_paths(report: Any, root: str) -> Report:
     text = json.dumps(report)
     for prefix in (root + os.path.join(os.getcwd(), ""), root):
         text = text.replace(json.dumps(prefix)[1:-1], "")

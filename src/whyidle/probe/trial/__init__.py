@@ -10,7 +10,10 @@ from whyidle.probe.writer import warn
 
 
 def begin() -> None:
-    """Unlike the rest of the probe, a trial ends the job if it fails: nothing may run unguarded."""
+    """Install the trial's hooks.
+
+    Unlike the rest of the probe, this ends the job if it fails, since nothing may run unguarded.
+    """
     _install("file_calls", "trackers", "sockets")
     when_imported("torch", lambda _: _install("lifetime", "loaders", "samples", "calls"))
 

@@ -11,19 +11,26 @@ from typing import Any
 
 import torch
 
-MOST_LEAVES, MOST_ROWS, DEPTH = 12, 128, 5
-# Of a leaf; and of each of its rows, so that two samples are seldom alike in all.
-MOST_VALUES, FEWEST_COLUMNS = 512, 8
+# A leaf is a tensor, an array, a scalar or a list of scalars, anywhere in the batch.
+MAX_LEAVES = 12
+MAX_DEPTH = 5
+MAX_ROWS = 128
+MAX_VALUES_PER_LEAF = 512
+MIN_COLUMNS = 8  # So that two samples seldom agree in every value that is kept.
 
 
-def sketch(batch: Any) -> list[list[list[float]]]:
-    """Return, for each tensor or like thing in the batch, rows of values from across its rows."""
-    return [_values_of(leaf) for leaf in itertools.islice(_leaves(batch, DEPTH), MOST_LEAVES)]
+def fingerprint(batch: Any) -> list[list[list[float]]]:
+    """Return, for each leaf of the batch, a table of values from across its rows and columns."""
+    leaves = itertools.islice(_leaves(batch, MAX_DEPTH), MAX_LEAVES)
+    return [_spread_of_values(leaf) for leaf in leaves]
 
 
-def rows_in(batch: Any) -> int:
-    first = next(_leaves(batch, DEPTH), None)
-    return len(first) if first is not None and first.ndim else 1
+def row_count(batch: Any) -> int:
+    """Return the number of samples in the batch, going by its first leaf."""
+    first = next(_leaves(batch, MAX_DEPTH), None)
+    if first is None or not first.ndim:
+        return 1
+    return len(first)
 
 
 def _leaves(value: Any, depth: int) -> Iterator[torch.Tensor]:
@@ -35,61 +42,65 @@ def _leaves(value: Any, depth: int) -> Iterator[torch.Tensor]:
             yield value.detach().as_subclass(torch.Tensor)
     elif numpy and isinstance(value, numpy.ndarray | numpy.generic):
         if value.dtype.kind in "biuf":
-            yield _of_an_array(numpy.atleast_1d(value))
+            yield _array_to_tensor(numpy.atleast_1d(value))
         else:
             yield from _leaves(value.tolist(), depth - 1)
-    elif _is_a_scalar(value):
-        yield torch.tensor([_number(value)], dtype=torch.float64, device="cpu")
-    elif isinstance(value, list | tuple) and value and all(map(_is_a_scalar, value[:MOST_ROWS])):
-        numbers = [_number(item) for item in value[:MOST_ROWS]]
+    elif _is_scalar(value):
+        yield torch.tensor([_to_number(value)], dtype=torch.float64, device="cpu")
+    elif isinstance(value, list | tuple) and value and all(map(_is_scalar, value[:MAX_ROWS])):
+        numbers = [_to_number(item) for item in value[:MAX_ROWS]]
         yield torch.tensor(numbers, dtype=torch.float64, device="cpu")
     elif depth > 0:
-        for item in itertools.islice(_items(value), MOST_LEAVES):
-            yield from _leaves(item, depth - 1)
+        for child in itertools.islice(_children(value), MAX_LEAVES):
+            yield from _leaves(child, depth - 1)
 
 
-def _items(value: Any) -> Any:
+def _children(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return value
-    fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    if isinstance(value, Mapping):
+        fields = value
+    else:
+        fields = getattr(value, "__dict__", {})
     return [fields[name] for name in sorted(fields, key=str)]
 
 
-def _is_a_scalar(value: Any) -> bool:
+def _is_scalar(value: Any) -> bool:
     return isinstance(value, str | bytes | int | float)
 
 
-def _number(value: str | bytes | int | float) -> float:
+def _to_number(value: str | bytes | int | float) -> float:
     if isinstance(value, str):
         value = value.encode(errors="replace")
     if isinstance(value, bytes):
         return zlib.crc32(value)
-    return value % 2**53 if isinstance(value, int) and abs(value) > 2**53 else value
+    if isinstance(value, int) and abs(value) > 2**53:  # A float64 cannot hold it exactly.
+        return value % 2**53
+    return value
 
 
-def _of_an_array(array: Any) -> torch.Tensor:
+def _array_to_tensor(array: Any) -> torch.Tensor:
+    """Return some of the array's columns, so that the whole of it is not converted."""
     rows = array.reshape(len(array), array.size // max(len(array), 1))
-    columns = rows[:, :: _stride(len(rows), rows.shape[1])]
+    columns = rows[:, :: _column_stride(len(rows), rows.shape[1])]
     return torch.from_numpy(columns.astype("float64"))
 
 
-def _values_of(leaf: torch.Tensor) -> list[list[float]]:
+def _spread_of_values(leaf: torch.Tensor) -> list[list[float]]:
     if not leaf.numel():
         return []
     rows = leaf.reshape(len(leaf) if leaf.ndim else 1, -1)
-    chosen = rows[:: math.ceil(len(rows) / MOST_ROWS), :: _stride(len(rows), rows.shape[1])].cpu()
-    return (
-        (chosen.abs() if chosen.is_complex() else chosen)
-        .double()
-        .nan_to_num(0, 1e30, -1e30)
-        .tolist()
-    )
+    row_stride = math.ceil(len(rows) / MAX_ROWS)
+    values = rows[::row_stride, :: _column_stride(len(rows), rows.shape[1])].cpu()
+    if values.is_complex():
+        values = values.abs()
+    return values.double().nan_to_num(0, 1e30, -1e30).tolist()
 
 
-def _stride(rows: int, columns: int) -> int:
-    """Return a step that shares no factor with the row's length, so as not to follow an edge."""
-    wanted = max(MOST_VALUES // max(rows, 1), FEWEST_COLUMNS)
-    first = max(math.ceil(columns / wanted), 1)
-    return next(
-        step for step in itertools.count(first) if math.gcd(step, columns) == 1 or not columns
-    )
+def _column_stride(rows: int, columns: int) -> int:
+    """Return a stride that is coprime with the row's length, so as not to follow an image edge."""
+    wanted_columns = max(MAX_VALUES_PER_LEAF // max(rows, 1), MIN_COLUMNS)
+    stride = max(math.ceil(columns / wanted_columns), 1)
+    while columns and math.gcd(stride, columns) != 1:
+        stride += 1
+    return stride

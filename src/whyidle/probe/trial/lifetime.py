@@ -12,100 +12,124 @@ from typing import Any
 
 import torch
 
-from whyidle.changes import ON_THE_MODEL, SWITCHES, statements
+from whyidle.changes import GLOBAL_STATEMENTS, MODEL_STATEMENTS, statements
 from whyidle.probe import exit_handlers
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.wrap import follow
 from whyidle.probe.stacks import frames
 from whyidle.probe.step_count import StepCount, expect_training, listeners
-from whyidle.probe.trial.plan import changes, plan, shadow, tell
+from whyidle.probe.trial.plan import changes, log_event, overlay, plan
 
-FEWEST_STEPS = 6
+MIN_STEPS = 6
+UNTIMED_STEPS = 2
 # A trial that has seen a pass over the data end may take this much longer to finish another.
 WHOLE_PASS_RATIO = 2
 
 _guard = Guard("the trial")
-_sleep, _monotonic = time.sleep, time.monotonic
+# Bound now, before the job can replace them.
+_sleep = time.sleep
+_monotonic = time.monotonic
 
 
-class Pace:
+class TrainingLoop:
+    """Follows the job's steps, to apply the changes at the first and to stop after the last."""
+
     def __init__(self) -> None:
-        self.has_begun = self.pass_opened = self._has_a_model = self._has_passes = False
-        self._count, self._timed_from_s = StepCount(), 0.0
-        self.when_begun: list[Callable[[], None]] = [_throw_the_switches]
+        self.has_begun = False
+        self.pass_opened = False  # A pass over the data began in the current step.
+        self.start_callbacks: list[Callable[[], None]] = [_apply_global_changes]
+        self._has_model = False
+        self._has_passes = False
+        self._step_count = StepCount()
+        self._timed_from_s = 0.0
 
     def saw_model(self, module: torch.nn.Module) -> None:
+        """Apply the model's changes to the first module that is called and has parameters."""
         weights = next(module.parameters(), None)
-        if not self._has_a_model and weights is not None:
-            self._has_a_model = True
-            _guard.run(_change_the_model, module, weights.device.type)
+        if not self._has_model and weights is not None:
+            self._has_model = True
+            _guard.run(_apply_model_changes, module, weights.device.type)
 
-    def call_ended(self, deed: int, key: int, trains: bool) -> None:
+    def call_ended(self, role: int, key: int, trains: bool) -> None:
+        """Count a forward, backward or optimizer call. After the last step, this never returns."""
         if not self.has_begun:
             self.has_begun = True
-            for action in self.when_begun:
-                _guard.run(action)
-        if self._count.ends_a_step(deed, key, trains) and self._is_enough(self._count.steps):
+            for callback in self.start_callbacks:
+                _guard.run(callback)
+        if not self._step_count.ends_a_step(role, key, trains):
+            return
+        if self._should_stop(self._step_count.steps):
             exit_handlers.write_ending(others_have_stopped=False)
-            tell("stopped")
-            while True:  # Until it is killed. No handler of the job's gets to save anything.
+            log_event("stopped")
+            while True:  # Wait to be killed, so that none of the job's handlers saves anything.
                 _sleep(60)
 
-    def _is_enough(self, steps: int) -> bool:
-        opens_a_pass, self.pass_opened = self.pass_opened and steps > 1, False
-        self._has_passes |= opens_a_pass
-        if steps <= 2:
+    def _should_stop(self, steps: int) -> bool:
+        opens_later_pass = self.pass_opened and steps > 1
+        self.pass_opened = False
+        if opens_later_pass:
+            self._has_passes = True
+        if steps <= UNTIMED_STEPS:
             self._timed_from_s = _monotonic()
-        time_s = _monotonic() - self._timed_from_s
-        if time_s >= plan["most_s"]:
-            return steps >= FEWEST_STEPS
-        # Whole passes hold a fair share of the workers' start-up.
-        is_whole = opens_a_pass or not self._has_passes
-        is_whole |= time_s >= WHOLE_PASS_RATIO * plan["least_s"]
-        return bool(steps >= plan["steps"] and time_s >= plan["least_s"] and is_whole)
+        elapsed_s = _monotonic() - self._timed_from_s
+        if elapsed_s >= plan["most_s"]:
+            return steps >= MIN_STEPS
+        if steps < plan["steps"] or elapsed_s < plan["least_s"]:
+            return False
+        # Stop between passes, since whole passes hold a fair share of the workers' start-up.
+        if opens_later_pass or not self._has_passes:
+            return True
+        return bool(elapsed_s >= WHOLE_PASS_RATIO * plan["least_s"])
 
 
-def _lines(module: object = None) -> list[list[Any]]:
-    """The user's frames, innermost first, each with its name for the module."""
-    return [
-        [
-            f"{shadow.plain(frame.f_code.co_filename)}:{line}",
-            None if module is None else _name_of(module, {**frame.f_globals, **frame.f_locals}),
-        ]
-        for frame, line in frames.callers()
-        if frames.library_of(frame.f_code.co_filename) is None
-    ]
+def _user_stack(module: object = None) -> list[list[str | None]]:
+    """Return the user's frames, innermost first: each one's line, and its name for the module."""
+    stack = []
+    for frame, line in frames.callers():
+        path = frame.f_code.co_filename
+        if frames.library_of(path) is not None:
+            continue
+        name = None
+        if module is not None:
+            name = _variable_holding(module, {**frame.f_globals, **frame.f_locals})
+        stack.append([f"{overlay.canonical_path(path)}:{line}", name])
+    return stack
 
 
-def _name_of(module: object, names: dict[str, Any]) -> str | None:
-    fields = getattr(names.get("self"), "__dict__", {})
-    names = {**names, **{f"self.{name}": value for name, value in fields.items()}}
-    return next((name for name, value in names.items() if value is module), None)
+def _variable_holding(module: object, variables: dict[str, Any]) -> str | None:
+    fields = getattr(variables.get("self"), "__dict__", {})
+    variables = {**variables, **{f"self.{name}": value for name, value in fields.items()}}
+    return next((name for name, value in variables.items() if value is module), None)
 
 
-def _throw_the_switches() -> None:
-    tell("loop", lines=_lines())
-    for statement in statements(SWITCHES, changes):
+def _apply_global_changes() -> None:
+    log_event("loop", lines=_user_stack())
+    for statement in statements(GLOBAL_STATEMENTS, changes):
         exec(statement, {"torch": torch, "gc": gc})
 
 
-def _change_the_model(module: torch.nn.Module, device: str) -> None:
-    tell("model", lines=_lines(module), device=device)
-    for statement in statements(ON_THE_MODEL, changes, model="model", device=device):
+def _apply_model_changes(module: torch.nn.Module, device: str) -> None:
+    log_event("model", lines=_user_stack(module), device=device)
+    for statement in statements(MODEL_STATEMENTS, changes, model="model", device=device):
         exec(statement, {"torch": torch, "model": module})
 
 
-pace = Pace()
-
-
-def install() -> None:
-    listeners.append(pace)
-    follow(torch.optim.Optimizer, "__init__", _guard, expect_training)
-    # So that an unseeded job's loss curves can be compared. Its own seeds come later, and win.
+def _seed_generators() -> None:
+    """Make an unseeded job's loss curves comparable. A job's own seeds come later, and win."""
     rank = os.environ.get("RANK", "")
     seed = int(rank) if rank.isdecimal() else 0
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
     torch.cuda.manual_seed_all(seed)
-    if numpy := sys.modules.get("numpy"):
+    numpy = sys.modules.get("numpy")
+    if numpy:
         numpy.random.seed(seed)
+
+
+training_loop = TrainingLoop()
+
+
+def install() -> None:
+    listeners.append(training_loop)
+    follow(torch.optim.Optimizer, "__init__", _guard, expect_training)
+    _seed_generators()

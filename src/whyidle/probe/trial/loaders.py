@@ -1,4 +1,4 @@
-"""Changes a trial's DataLoader, replays its batches, and tells what `tune` must know of it."""
+"""Changes a trial's DataLoader, replays its batches, and logs whether its data set is sharded."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import itertools
 import sys
 from collections import UserDict
+from types import FrameType
 from typing import Any
 
 from torch.utils import data
@@ -17,28 +18,35 @@ from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.loader import built_at
 from whyidle.probe.hooks.wrap import follow
 from whyidle.probe.objects import Tags
-from whyidle.probe.trial.plan import changes, plan, shadow, tell
+from whyidle.probe.trial.plan import changes, log_event, overlay, plan
 
 REPLAYED_BATCHES = 8
+_CALLER_DEPTH = 3  # From _log_sharding: Guard.run, get_worker_info, its caller.
 
 _guard = Guard("the trial's loader")
 
 
-def line_of(loader: object) -> str:
-    return shadow.plain(line) if (line := built_at.get(loader)) else ""
+def loader_line(loader: object) -> str:
+    """Return the user's `file:line` that built the loader, or "" if that is not known."""
+    line = built_at.get(loader)
+    if not line:
+        return ""
+    return overlay.canonical_path(line)
 
 
-def kind_of(dataset: object) -> str:
-    return type(dataset).__qualname__  # Its module has another name in a spawned worker.
+def dataset_kind(dataset: object) -> str:
+    """Return the class's name without its module, which has another name in a spawned worker."""
+    return type(dataset).__qualname__
 
 
-def _change(loader: Any) -> None:
+def _apply_loader_changes(loader: Any) -> None:
     options: dict[str, Any] = {name: changes[name] for name in LOADER_OPTIONS if name in changes}
     if isinstance(loader.dataset, data.IterableDataset):
-        tell("iterable", line=line_of(loader), kind=kind_of(loader.dataset))
-        if kind_of(loader.dataset) not in plan["sharded"]:
+        kind = dataset_kind(loader.dataset)
+        log_event("iterable", line=loader_line(loader), kind=kind)
+        if kind not in plan["sharded"]:  # Each worker would deliver every sample.
             options.pop("num_workers", None)
-    if line_of(loader) != plan["loader_line"]:
+    if loader_line(loader) != plan["loader_line"]:
         return
     if options.get("num_workers", loader.num_workers):
         options.setdefault("prefetch_factor", loader.prefetch_factor or 2)
@@ -48,10 +56,13 @@ def _change(loader: Any) -> None:
         object.__setattr__(loader, name, value)
 
 
-class _Replay(dataloader._BaseDataLoaderIter):
+class _ReplayIterator(dataloader._BaseDataLoaderIter):
+    """Cycles through a few batches that are already in memory, so that loading takes no time."""
+
     def __init__(self, loader: Any, batches: list[Any]) -> None:
         super().__init__(loader)
-        self._batches, self._length = batches, plan["steps"] * REPLAYED_BATCHES
+        self._batches = batches
+        self._length = plan["steps"] * REPLAYED_BATCHES
         if hasattr(loader.dataset, "__len__"):
             self._length = len(loader)
 
@@ -59,56 +70,68 @@ class _Replay(dataloader._BaseDataLoaderIter):
         if self._num_yielded >= self._length or not self._batches:
             raise StopIteration
         batch = self._batches[self._num_yielded % len(self._batches)]
-        return copy.copy(batch) if isinstance(batch, dict | list | UserDict) else batch
+        if isinstance(batch, dict | list | UserDict):  # The loop may change it in place.
+            return copy.copy(batch)
+        return batch
 
 
-def _replaying(original: Any) -> Any:
-    kept: Tags[list[Any]] = Tags()
+def _wrap_get_iterator(original: Any) -> Any:
+    first_batches: Tags[list[Any]] = Tags()
 
     def get_iterator(loader: Any) -> Any:
-        if line_of(loader) != plan["loader_line"]:
+        if loader_line(loader) != plan["loader_line"]:
             return original(loader)
-        if kept.get(loader) is None:
-            kept.put(loader, list(itertools.islice(original(loader), REPLAYED_BATCHES)))
-        return _Replay(loader, kept.get(loader) or [])
+        if first_batches.get(loader) is None:
+            first_batches.put(loader, list(itertools.islice(original(loader), REPLAYED_BATCHES)))
+        return _ReplayIterator(loader, first_batches.get(loader) or [])
 
     return get_iterator
 
 
-def _look_for_sharding(info: Any) -> None:
-    """To split its data, a data set must learn how many workers there are."""
-    frame: Any = sys._getframe(3)
-    if "num_workers" not in frame.f_code.co_names or "whyidle" in frame.f_globals["__name__"]:
+def _log_sharding(worker_info: Any) -> None:
+    """Log a data set that reads `num_workers`, which it must do to split its data among them."""
+    caller = sys._getframe(_CALLER_DEPTH)
+    if "num_workers" not in caller.f_code.co_names:
         return
-    if frame.f_globals["__name__"].startswith("torch."):
+    module = caller.f_globals["__name__"]
+    if "whyidle" in module or module.startswith("torch."):
         return
-    while info is None and frame:
-        fetcher = frame.f_locals.get("self")
-        is_found = isinstance(fetcher, _utils.fetch._IterableDatasetFetcher)
-        info, frame = fetcher if is_found else None, frame.f_back
-    if info is not None:
-        tell("shards", kind=kind_of(info.dataset))
+    holder = worker_info
+    if holder is None:  # Outside a worker, only the fetcher knows the data set.
+        holder = _enclosing_fetcher(caller)
+    if holder is not None:
+        log_event("shards", kind=dataset_kind(holder.dataset))
 
 
-def _watching(original: Any) -> Any:
-    seen: set[object] = set()
+def _enclosing_fetcher(frame: FrameType | None) -> Any:
+    while frame:
+        instance = frame.f_locals.get("self")
+        if isinstance(instance, _utils.fetch._IterableDatasetFetcher):
+            return instance
+        frame = frame.f_back
+    return None
+
+
+def _wrap_get_worker_info(original: Any) -> Any:
+    checked_callers: set[object] = set()
 
     @functools.wraps(original)
     def get_worker_info() -> Any:
-        info, caller = original(), sys._getframe(1).f_code
-        if caller not in seen:
-            seen.add(caller)
-            _guard.run(_look_for_sharding, info)
-        return info
+        worker_info = original()
+        caller = sys._getframe(1).f_code
+        if caller not in checked_callers:
+            checked_callers.add(caller)
+            _guard.run(_log_sharding, worker_info)
+        return worker_info
 
     return get_worker_info
 
 
 def install() -> None:
-    loader: Any = dataloader.DataLoader
-    follow(loader, "__init__", _guard, _change)
+    loader_class: Any = dataloader.DataLoader
+    follow(loader_class, "__init__", _guard, _apply_loader_changes)
     if REPLAY in changes:
-        loader._get_iterator = _replaying(loader._get_iterator)
-    watched = _watching(_utils.worker.get_worker_info)
+        loader_class._get_iterator = _wrap_get_iterator(loader_class._get_iterator)
+    get_worker_info = _wrap_get_worker_info(_utils.worker.get_worker_info)
     for module in (data, dataloader, _utils.worker):
-        vars(module)["get_worker_info"] = watched
+        vars(module)["get_worker_info"] = get_worker_info

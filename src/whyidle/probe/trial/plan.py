@@ -1,4 +1,4 @@
-"""What `tune` asked of this trial, and the facts that the trial tells it in return."""
+"""Reads the plan that `tune` wrote for this trial, and logs events for `tune` to read."""
 
 from __future__ import annotations
 
@@ -15,22 +15,25 @@ from whyidle.probe.trial.overlay import Overlay
 with open(os.environ[probe.TRIAL_VARIABLE], encoding="ascii") as _file:
     plan: dict[str, Any] = json.load(_file)
 changes: Changes = plan["changes"]
-shadow = Overlay(**plan["shadow"])
-cache_view = Overlay(plan["cache_view"], {}, [], keeps_links_inside=True)
+overlay = Overlay(**plan["overlay"])
+cache_overlay = Overlay(plan["cache_overlay_root"], {}, [], keeps_links_inside=True)
 
-_told: set[str] = set()
+_logged: set[str] = set()
 
 
-def tell(fact: str, **fields: Any) -> None:
-    line = json.dumps({"fact": fact, **fields})
-    if line not in _told:
-        _told.add(line)
-        with open(plan["facts"], "a", encoding="ascii") as file:
+def log_event(event: str, **fields: Any) -> None:
+    """Append the event to the trial's event file, unless this process has already done so."""
+    line = json.dumps({"fact": event, **fields})
+    if line not in _logged:
+        _logged.add(line)
+        with open(plan["events_path"], "a", encoding="ascii") as file:
             file.write(line + "\n")
 
 
 def callers_line() -> str | None:
-    """Of whoever called the caller, if that is the user's own code."""
+    """Return the `file:line` that called this function's caller, if it is in the user's code."""
     frame = sys._getframe(2)
     path = frame.f_code.co_filename
-    return None if frames.library_of(path) else f"{shadow.plain(path)}:{frame.f_lineno}"
+    if frames.library_of(path):
+        return None
+    return f"{overlay.canonical_path(path)}:{frame.f_lineno}"

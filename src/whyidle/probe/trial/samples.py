@@ -24,13 +24,14 @@ from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.wrap import is_tracing, never_compile
 from whyidle.probe.objects import Tags
 from whyidle.probe.trial import random_state, shared_files
-from whyidle.probe.trial.batch_fingerprint import rows_in, sketch
-from whyidle.probe.trial.lifetime import pace
-from whyidle.probe.trial.loaders import kind_of, line_of
-from whyidle.probe.trial.plan import plan, tell
+from whyidle.probe.trial.batch_fingerprint import fingerprint, row_count
+from whyidle.probe.trial.lifetime import training_loop
+from whyidle.probe.trial.loaders import dataset_kind, loader_line
+from whyidle.probe.trial.plan import log_event, plan
 
-CHECKED_PASSES, CHECKED_BATCHES = 2, 32  # Of each loader.
-MOST_INDICES = 1 << 16  # Of a pass. Its first batch is checked however large it is.
+CHECKED_PASSES = 2  # Of each loader.
+CHECKED_BATCHES = 32  # Of each pass.
+MAX_INDICES = 1 << 16  # Of each pass. Its first batch is checked however large it is.
 
 _guard = Guard("the trial's check of the samples")
 
@@ -41,110 +42,149 @@ class _Pass:
 
     line: str
     number: int
-    is_a_stream: bool
+    is_a_stream: bool  # The data set is an IterableDataset.
     drawn: list[Any] = field(default_factory=list)  # The indices of each checked batch.
     batches: int = 0
     rows: int = 0
 
 
-_pass_counts: Counter[str] = Counter()
-_latest: Tags[_Pass] = Tags()  # Of each loader.
-_passes: Tags[_Pass | None] = Tags()  # Of each iterator.
-_fetch_counts: Tags[int] = Tags()  # Of each fetcher.
-_own_generators: Tags[list[random_state.Generator]] = Tags()  # Of each fetcher's data set.
+_pass_counts: Counter[str] = Counter()  # By the line that built the loader.
+_loader_passes: Tags[_Pass] = Tags()  # The latest pass of each loader.
+_iterator_passes: Tags[_Pass | None] = Tags()
+_fetch_counts: Tags[int] = Tags()  # By fetcher.
+_dataset_generators: Tags[list[random_state.Generator]] = Tags()  # By fetcher.
 
 
-def _begin_a_pass(loader: Any) -> None:
-    pace.pass_opened |= torch.is_grad_enabled()
-    line = line_of(loader)
+def _begin_pass(loader: Any) -> None:
+    if torch.is_grad_enabled():
+        training_loop.pass_opened = True
+    line = loader_line(loader)
     is_a_stream = isinstance(loader.dataset, data.IterableDataset)
-    current = _latest.put(loader, _Pass(line, _pass_counts[line], is_a_stream))
-    if (persistent := getattr(loader, "_iterator", None)) is not None:
-        _passes.put(persistent, current)
+    current = _loader_passes.put(loader, _Pass(line, _pass_counts[line], is_a_stream))
+    persistent_iterator = getattr(loader, "_iterator", None)
+    if persistent_iterator is not None:
+        _iterator_passes.put(persistent_iterator, current)
     _pass_counts[line] += 1
-    tell("data_set", line=line, kind=kind_of(loader.dataset))
+    log_event("data_set", line=line, kind=dataset_kind(loader.dataset))
 
 
-def _pass_of(iterator: Any) -> _Pass | None:
-    """Return the iterator's pass, if that is one to check."""
-    current = _passes.get(iterator)
+def _checked_pass(iterator: Any) -> _Pass | None:
+    """Return the iterator's pass, if it is one of rank 0's first over the loader being tuned."""
+    current = _iterator_passes.get(iterator)
     if current is None or iterator._rank or current.number >= CHECKED_PASSES:
         return None
-    return current if current.line and plan["loader_line"] in (None, current.line) else None
+    if not current.line or plan["loader_line"] not in (None, current.line):
+        return None
+    return current
 
 
-def _same_indices(iterator: Any, indices: Any) -> Any:
-    current = _pass_of(iterator)
+def _baseline_indices(iterator: Any, indices: Any) -> Any:
+    """Return the indices that the first trial drew for this batch, or else the given ones."""
+    current = _checked_pass(iterator)
     if current is None or current.is_a_stream or len(current.drawn) >= CHECKED_BATCHES:
         return indices
-    first = plan["indices"].get(f"{current.number}.{len(current.drawn)}")
-    if first is not None and _are_plain(indices) and _are_plain(first, iterator._dataset):
-        indices = first
+    baseline = plan["indices"].get(f"{current.number}.{len(current.drawn)}")
+    can_replace = baseline is not None and _are_positions(indices)
+    if can_replace and _are_positions(baseline, iterator._dataset):
+        indices = baseline
     current.drawn.append(indices)
     return indices
 
 
-def _are_plain(indices: Any, dataset: Any = None) -> bool:
+def _as_list(indices: Any) -> list[Any]:
+    """Return a list of the indices. A loader that does no batching draws one at a time."""
+    if type(indices) is list:
+        return indices
+    return [indices]
+
+
+def _are_positions(indices: Any, dataset: Any = None) -> bool:
     """Return whether they are whole numbers, and within the data set if one is given."""
-    values = indices if type(indices) is list else [indices]
-    if not values or not all(hasattr(v, "__index__") and not getattr(v, "ndim", 0) for v in values):
+    values = _as_list(indices)
+    if not values or not all(map(_is_integer, values)):
         return False
     return not hasattr(dataset, "__len__") or max(values) < len(dataset)
 
 
-def _arrived(iterator: Any, batch: Any) -> None:
-    current = _pass_of(iterator)
+def _is_integer(value: Any) -> bool:
+    return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
+
+
+def _record_batch(iterator: Any, batch: Any) -> None:
+    current = _checked_pass(iterator)
     if current is None:
         return
-    number, current.batches = current.batches, current.batches + 1
+    number = current.batches
+    current.batches += 1
     if current.is_a_stream:
-        current.rows += rows_in(batch)
+        current.rows += row_count(batch)
     if number >= CHECKED_BATCHES:
         return
-    fields = {"place": f"{current.number}.{number}", "is_a_stream": current.is_a_stream}
-    if number < len(current.drawn) and _are_plain(indices := current.drawn[number]):
+    record = {
+        "line": current.line,
+        "place": f"{current.number}.{number}",
+        "is_a_stream": current.is_a_stream,
+    }
+    if number < len(current.drawn) and _are_positions(current.drawn[number]):
+        indices = current.drawn[number]
         if type(indices) is not list:
-            fields["indices"] = int(indices)
-        elif number * len(indices) < MOST_INDICES:
-            fields["indices"] = list(map(int, indices))
+            record["indices"] = int(indices)
+        elif number * len(indices) < MAX_INDICES:
+            record["indices"] = list(map(int, indices))
         else:
             return
-    with open(plan["batches"], "a", encoding="ascii") as file:
-        file.write(json.dumps({"line": current.line, **fields, "leaves": sketch(batch)}) + "\n")
+    with open(plan["batches_path"], "a", encoding="ascii") as file:
+        file.write(json.dumps({**record, "leaves": fingerprint(batch)}) + "\n")
 
 
-def _ended(iterator: Any) -> None:
-    current = _pass_of(iterator)
+def _end_pass(iterator: Any) -> None:
+    current = _checked_pass(iterator)
     if current is not None and current.is_a_stream:
-        tell("whole_pass", line=current.line, rows=current.rows, batches=current.batches)
+        log_event("whole_pass", line=current.line, rows=current.rows, batches=current.batches)
+
+
+def _seed_for(indices: Any) -> int:
+    values = _as_list(indices)
+    if _are_positions(indices):
+        values = list(map(int, values))
+    return zlib.crc32(repr(values).encode())
+
+
+def _in_worker() -> bool:
+    return _utils.worker._worker_info is not None
 
 
 @contextlib.contextmanager
 def _seeded_from(indices: Any, fetcher: Any) -> Iterator[None]:
-    """Seed every generator. In a worker, also tell the first state of each own one that is used."""
-    values = indices if type(indices) is list else [indices]
-    seed = zlib.crc32(repr(list(map(int, values)) if _are_plain(indices) else values).encode())
-    own = _own_generators.get(fetcher)
+    """Seed every generator for one fetch.
+
+    In a worker, also log the unseeded state of each of the data set's own generators that the
+    fetch draws from. Two workers that log one state would repeat each other's numbers.
+    """
+    seed = _seed_for(indices)
+    own = _dataset_generators.get(fetcher)
     if own is None:
-        found = _guard.run(random_state.own_generators, fetcher.dataset)
-        own = _own_generators.put(fetcher, found or [])
-    watched = own if _utils.worker._worker_info is not None else []
-    first_states = [generator.checksum() for generator in watched]
+        own = _guard.run(random_state.own_generators, fetcher.dataset) or []
+        _dataset_generators.put(fetcher, own)
+    watched = own if _in_worker() else []
+    unseeded_states = [generator.checksum() for generator in watched]
     with random_state.seeded([*random_state.global_generators(), *own], seed):
         seeded_states = [generator.checksum() for generator in watched]
         yield
-        for generator, first, seeded in zip(watched, first_states, seeded_states, strict=True):
+        for generator, unseeded, seeded in zip(
+            watched, unseeded_states, seeded_states, strict=True
+        ):
             if generator.checksum() != seeded:
-                tell(
+                log_event(
                     "generator",
-                    kind=kind_of(fetcher.dataset),
-                    state=first,
+                    kind=dataset_kind(fetcher.dataset),
+                    state=unseeded,
                     worker=os.getpid(),
                     parent=os.getppid(),
                 )
 
 
-def _checked_fetch(original: Callable[..., Any], is_seeded: bool) -> Callable[..., Any]:
+def _wrap_fetch(original: Callable[..., Any], is_seeded: bool) -> Callable[..., Any]:
     def fetch(fetcher: Any, indices: Any) -> Any:
         count = _fetch_counts.get(fetcher) or 0
         if count >= CHECKED_BATCHES:
@@ -153,58 +193,62 @@ def _checked_fetch(original: Callable[..., Any], is_seeded: bool) -> Callable[..
         with contextlib.ExitStack() as stack:
             if is_seeded:
                 stack.enter_context(_seeded_from(indices, fetcher))
-            if _utils.worker._worker_info is not None:
-                stack.enter_context(shared_files.watching(kind_of(fetcher.dataset)))
+            if _in_worker():
+                stack.enter_context(shared_files.watch_offsets(dataset_kind(fetcher.dataset)))
             return original(fetcher, indices)
 
     return fetch
 
 
-def _opening(original: Callable[..., Any]) -> Callable[..., Any]:
-    def opening(loader: Any) -> Any:
-        _guard.run(_begin_a_pass, loader)
+def _wrap_iter(original: Callable[..., Any]) -> Callable[..., Any]:
+    def iterate(loader: Any) -> Any:
+        _guard.run(_begin_pass, loader)
         return original(loader)
 
-    return opening
+    return iterate
 
 
-def _making(original: Callable[..., Any]) -> Callable[..., Any]:
-    def making(iterator: Any, loader: Any) -> None:
-        _passes.put(iterator, _latest.get(loader))
+def _wrap_iterator_init(original: Callable[..., Any]) -> Callable[..., Any]:
+    def initialise(iterator: Any, loader: Any) -> None:
+        _iterator_passes.put(iterator, _loader_passes.get(loader))
         original(iterator, loader)
 
-    return making
+    return initialise
 
 
-def _drawing(original: Callable[..., Any]) -> Callable[..., Any]:
-    def drawing(iterator: Any) -> Any:
+def _wrap_next_index(original: Callable[..., Any]) -> Callable[..., Any]:
+    def next_index(iterator: Any) -> Any:
         indices = original(iterator)
-        same = _guard.run(_same_indices, iterator, indices)
-        return indices if same is None else same
+        baseline = _guard.run(_baseline_indices, iterator, indices)
+        if baseline is None:  # The hook has failed.
+            return indices
+        return baseline
 
-    return drawing
+    return next_index
 
 
-def _delivering(original: Callable[..., Any]) -> Callable[..., Any]:
-    def delivering(iterator: Any) -> Any:
+def _wrap_next(original: Callable[..., Any]) -> Callable[..., Any]:
+    def next_batch(iterator: Any) -> Any:
         try:
             batch = original(iterator)
         except StopIteration:
-            _guard.run(_ended, iterator)
+            _guard.run(_end_pass, iterator)
             raise
-        _guard.run(_arrived, iterator, batch)
+        _guard.run(_record_batch, iterator, batch)
         return batch
 
-    return delivering
+    return next_batch
 
 
-def _wrap(owner: Any, method: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+def _patch(owner: Any, method: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
     original = getattr(owner, method)
     wrapped = wrap(original)
 
     @functools.wraps(original)
     def unless_traced(*args: Any, **kwargs: Any) -> Any:
-        return (original if is_tracing() else wrapped)(*args, **kwargs)
+        if is_tracing():
+            return original(*args, **kwargs)
+        return wrapped(*args, **kwargs)
 
     never_compile(unless_traced)
     never_compile(wrapped)
@@ -212,15 +256,14 @@ def _wrap(owner: Any, method: str, wrap: Callable[[Any], Callable[..., Any]]) ->
 
 
 def install() -> None:
-    iterator, fetchers = dataloader._BaseDataLoaderIter, _utils.fetch
-    _wrap(dataloader.DataLoader, "__iter__", _opening)
-    _wrap(iterator, "__init__", _making)
-    _wrap(iterator, "_next_index", _drawing)
-    _wrap(iterator, "__next__", _delivering)
+    iterator = dataloader._BaseDataLoaderIter
+    _patch(dataloader.DataLoader, "__iter__", _wrap_iter)
+    _patch(iterator, "__init__", _wrap_iterator_init)
+    _patch(iterator, "_next_index", _wrap_next_index)
+    _patch(iterator, "__next__", _wrap_next)
+    with_seeds = functools.partial(_wrap_fetch, is_seeded=True)
+    _patch(_utils.fetch._MapDatasetFetcher, "fetch", with_seeds)
     # A stream's workers are told apart by their seeds, so those stay as they are.
-    for kind, is_seeded in (
-        (fetchers._MapDatasetFetcher, True),
-        (fetchers._IterableDatasetFetcher, False),
-    ):
-        _wrap(kind, "fetch", functools.partial(_checked_fetch, is_seeded=is_seeded))
-    os.register_at_fork(after_in_child=shared_files.note_the_inherited)
+    without_seeds = functools.partial(_wrap_fetch, is_seeded=False)
+    _patch(_utils.fetch._IterableDatasetFetcher, "fetch", without_seeds)
+    os.register_at_fork(after_in_child=shared_files.remember_inherited_files)

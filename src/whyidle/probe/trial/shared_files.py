@@ -12,34 +12,34 @@ import stat
 from collections.abc import Iterator
 
 from whyidle.journal import is_still_open
-from whyidle.probe.trial.plan import tell
+from whyidle.probe.trial.plan import log_event
 
 _inherited: dict[int, os.stat_result] = {}  # The files that can be read, by descriptor.
 
 
-def note_the_inherited() -> None:
-    """Call this in a child that has just been forked."""
+def remember_inherited_files() -> None:
+    """List the regular files that are open for reading, in a child that has just been forked."""
     _inherited.clear()
     with contextlib.suppress(OSError):
         for fd in map(int, os.listdir("/dev/fd")):
             with contextlib.suppress(OSError):
-                found = os.fstat(fd)
+                status = os.fstat(fd)
                 is_readable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
-                if is_readable and stat.S_ISREG(found.st_mode):
-                    _inherited[fd] = found
+                if is_readable and stat.S_ISREG(status.st_mode):
+                    _inherited[fd] = status
 
 
 @contextlib.contextmanager
-def watching(kind: str) -> Iterator[None]:
-    """Tell of each inherited file whose offset moves while a data set of this kind is read."""
-    before = {fd: _offset(fd) for fd in _inherited}
+def watch_offsets(dataset_kind: str) -> Iterator[None]:
+    """Log each inherited file whose offset moves while a data set of this kind is read."""
+    offsets_before = {fd: _offset(fd) for fd in _inherited}
     yield
-    for fd, offset in before.items():
+    for fd, offset in offsets_before.items():
         has_moved = _offset(fd) != offset and is_still_open(fd, _inherited[fd])
-        # One that has grown is a log, and it is the trainer that moves it.
+        # A file that has grown is a log, and it is the trainer that moves its offset.
         if has_moved and os.fstat(fd).st_size == _inherited[fd].st_size:
             name = os.path.basename(os.path.realpath(f"/dev/fd/{fd}"))
-            tell("shared_file", kind=kind, name=name)
+            log_event("shared_file", kind=dataset_kind, name=name)
 
 
 def _offset(fd: int) -> int | None:

@@ -1,4 +1,4 @@
-"""Tells `tune` which servers an offline trial asks for, and refuses them if the kernel does not."""
+"""Logs the servers that an offline trial asks for, and refuses them if the kernel does not."""
 
 from __future__ import annotations
 
@@ -12,13 +12,16 @@ from collections.abc import Callable
 from typing import Any
 
 from whyidle.probe.trial.overlay import Access
-from whyidle.probe.trial.plan import plan, shadow, tell
+from whyidle.probe.trial.plan import log_event, overlay, plan
 
-_METHODS = {"connect": 0, "connect_ex": 0, "sendto": -1}  # With the place of the address.
+_ADDRESS_POSITIONS = {"connect": 0, "connect_ex": 0, "sendto": -1}  # Among a method's arguments.
 
 
 def _is_this_machine(host: object) -> bool:
-    name = os.fsdecode(host) if isinstance(host, bytes) else str(host or "localhost")
+    if isinstance(host, bytes):
+        name = os.fsdecode(host)
+    else:
+        name = str(host or "localhost")
     try:
         address = ipaddress.ip_address(name)
     except ValueError:
@@ -27,23 +30,25 @@ def _is_this_machine(host: object) -> bool:
         return True
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as test:
-        test.bind((name, 0))  # Only an address of one's own can be bound.
+        test.bind((name, 0))  # Only one of this machine's addresses can be bound.
         return True
     return False
 
 
-def _is_a_real_file(path: str) -> bool:
-    """The trial's own sockets are in its scratch folder, or have no path."""
+def _is_trials_own_socket(path: str) -> bool:
+    """Return whether a Unix socket has no file, or has it in the trial's scratch folder."""
     if not path or path.startswith("\0"):
-        return False
-    return not shadow.locate(path, Access.READ).startswith(os.path.dirname(shadow.root))
+        return True
+    return overlay.locate(path, Access.READ).startswith(os.path.dirname(overlay.root))
 
 
-def _outside(client: socket.socket, address: Any) -> str | None:
+def _outside_server(client: socket.socket, address: Any) -> str | None:
     """Return the server's name, unless it may be the trial's own."""
     if client.family == socket.AF_UNIX and isinstance(address, str | bytes):
         path = os.fsdecode(address)
-        return path if _is_a_real_file(path) else None
+        if _is_trials_own_socket(path):
+            return None
+        return path
     if client.family not in (socket.AF_INET, socket.AF_INET6) or not isinstance(address, tuple):
         return None
     host, port = address[:2]
@@ -52,33 +57,35 @@ def _outside(client: socket.socket, address: Any) -> str | None:
     return f"{host}:{port}"
 
 
-def _guarded(name: str) -> Callable[..., Any]:
+def _guard_method(name: str) -> Callable[..., Any]:
     original = getattr(socket.socket, name)
 
     @functools.wraps(original)
     def call(client: socket.socket, *args: Any) -> Any:
         # Connecting a datagram socket sends nothing. Jobs do it to find their own address.
         sends = name == "sendto" or client.type != socket.SOCK_DGRAM
-        if args and (server := _outside(client, args[_METHODS[name]])):
-            if sends:
-                tell("server", address=server)
-            if not plan["guards"]["has_own_network"]:
-                if name == "connect_ex":
-                    return errno.ENETUNREACH
-                raise OSError(errno.ENETUNREACH, f"a trial may not reach {server}")
+        server = None
+        if args:
+            server = _outside_server(client, args[_ADDRESS_POSITIONS[name]])
+        if server and sends:
+            log_event("server", address=server)
+        if server and not plan["guards"]["has_own_network"]:
+            if name == "connect_ex":
+                return errno.ENETUNREACH
+            raise OSError(errno.ENETUNREACH, f"a trial may not reach {server}")
         return original(client, *args)
 
     return call
 
 
-def _watching_names(original: Callable[..., Any]) -> Callable[..., Any]:
+def _log_failed_lookups(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def getaddrinfo(host: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(host, *args, **kwargs)
         except socket.gaierror:
             if not _is_this_machine(host):
-                tell("server", address=os.fsdecode(host))
+                log_event("server", address=os.fsdecode(host))
             raise
 
     return getaddrinfo
@@ -86,6 +93,6 @@ def _watching_names(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def install() -> None:
     if plan["guards"]["is_offline"]:
-        for name in _METHODS:
-            setattr(socket.socket, name, _guarded(name))
-        socket.getaddrinfo = _watching_names(socket.getaddrinfo)
+        for name in _ADDRESS_POSITIONS:
+            setattr(socket.socket, name, _guard_method(name))
+        socket.getaddrinfo = _log_failed_lookups(socket.getaddrinfo)

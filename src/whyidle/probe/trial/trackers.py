@@ -23,11 +23,14 @@ def _disable_wandb(_import_s: object) -> None:
 
 
 def _keep_mlflow_local(_import_s: object) -> None:
-    """Every client finds its store through this function, whatever address it was given."""
+    """Replace the function by which every client finds its store, whatever address it is given."""
+
+    def local_store(*args: Any, **kwargs: Any) -> str:
+        return f"file://{plan['tracker_store']}"
+
     module: Any = sys.modules["mlflow.tracking._tracking_service.utils"]
-    module._resolve_tracking_uri = module.get_tracking_uri = lambda *args, **kwargs: (
-        f"file://{plan['tracker_store']}"
-    )
+    module._resolve_tracking_uri = local_store
+    module.get_tracking_uri = local_store
 
 
 def install() -> None:

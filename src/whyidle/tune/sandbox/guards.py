@@ -1,4 +1,4 @@
-"""Which of the kernel's guards a trial gets, and whether this machine has them."""
+"""Puts a trial behind the kernel's guards, and checks whether this machine has them."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import psutil
 from whyidle.launch import linux
 from whyidle.tune.sandbox import landlock, namespaces
 
-# The system's own, which drivers and shared memory need.
-_SYSTEM = ("/dev", "/proc", "/sys")
+# Drivers and shared memory need to write here.
+_SYSTEM_FOLDERS = ("/dev", "/proc", "/sys")
 
 
 @dataclass(frozen=True)
 class Guards:
-    """What keeps a trial in, besides the probe's redirection of Python's file calls."""
+    """What confines a trial, besides the probe's redirection of Python's file calls."""
 
     has_read_only_mounts: bool = False
     has_landlock: bool = False
@@ -42,7 +42,7 @@ def enter(guards: Guards, scratch: str, writable: list[str]) -> None:
         namespaces.make_read_only([scratch, *writable])
         linux.forbid_new_privileges()
     if guards.has_landlock:
-        landlock.confine([scratch, *writable, *_SYSTEM], needed_sockets)
+        landlock.confine([scratch, *writable, *_SYSTEM_FOLDERS], needed_sockets)
 
 
 def why_not(guards: Guards, scratch: str) -> str | None:
@@ -55,26 +55,31 @@ def why_not(guards: Guards, scratch: str) -> str | None:
 def listening_ports() -> list[int]:
     """Return the ports at which this machine's servers listen, by TCP or UDP."""
     try:
-        return sorted(
-            {its.laddr.port for its in psutil.net_connections() if its.laddr and not its.raddr}
-        )
+        connections = psutil.net_connections()
     except psutil.AccessDenied:  # As on macOS.
         return []
+    return sorted(
+        {socket.laddr.port for socket in connections if socket.laddr and not socket.raddr}
+    )
 
 
 def _failure_in_a_child(action: Callable[[], None]) -> str | None:
-    reader, writer = os.pipe()
-    if not (child := os.fork()):
+    """Run the action in a forked child, and return why it failed, if it did."""
+    read_fd, write_fd = os.pipe()
+    child_pid = os.fork()
+    if child_pid == 0:
         try:
             action()
             os._exit(0)
         except OSError as error:
-            os.write(writer, os.fsencode(": ".join(filter(None, (error.filename, error.strerror)))))
+            message = ": ".join(filter(None, (error.filename, error.strerror)))
+            os.write(write_fd, os.fsencode(message))
         finally:
             os._exit(1)
-    os.close(writer)
-    with open(reader, errors="replace") as pipe:
-        said = pipe.read()
-    if os.waitpid(child, 0)[1]:
-        return said or "the attempt was killed"
+    os.close(write_fd)
+    with open(read_fd, errors="replace") as pipe:
+        message = pipe.read()
+    _, status = os.waitpid(child_pid, 0)
+    if status:
+        return message or "the attempt was killed"
     return None

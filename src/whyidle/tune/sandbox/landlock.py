@@ -9,13 +9,21 @@ import sys
 
 from whyidle.launch import linux
 
-# These numbers are the same on every architecture but Alpha.
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_ASK_THE_VERSION = _PATH_BENEATH = 1
-# The first versions that cover truncating (Linux 6.2), signals (6.12) and Unix sockets.
-_LEAST_VERSION, _SIGNALS_VERSION, _SOCKETS_VERSION = 3, 6, 9
+# These system call numbers are the same on every architecture but Alpha.
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
 
-_WRITE_FILE, _TRUNCATE, _RESOLVE_UNIX = 1 << 1, 1 << 14, 1 << 16
+_MIN_VERSION = 3  # The first that covers truncating (Linux 6.2).
+_SIGNALS_VERSION = 6  # The first that covers signals (Linux 6.12).
+_SOCKETS_VERSION = 9  # The first that covers Unix sockets.
+
+# From <linux/landlock.h>.
+_CREATE_RULESET_VERSION = 1
+_RULE_PATH_BENEATH = 1
+_WRITE_FILE = 1 << 1
+_TRUNCATE = 1 << 14
+_RESOLVE_UNIX = 1 << 16
 _MAKE_REMOVE_OR_MOVE = sum(1 << bit for bit in range(4, 14))  # Any kind of entry.
 _SCOPE_SIGNAL = 1 << 1
 
@@ -23,12 +31,12 @@ _SCOPE_SIGNAL = 1 << 1
 def _version() -> int:
     with contextlib.suppress(OSError):
         if sys.platform == "linux":
-            return linux.call("syscall", _CREATE_RULESET, None, 0, _ASK_THE_VERSION)
+            return linux.call("syscall", _CREATE_RULESET, None, 0, _CREATE_RULESET_VERSION)
     return 0
 
 
 def is_available() -> bool:
-    return _version() >= _LEAST_VERSION
+    return _version() >= _MIN_VERSION
 
 
 def confine(writable: list[str], sockets: list[str] | None) -> None:
@@ -37,19 +45,21 @@ def confine(writable: list[str], sockets: list[str] | None) -> None:
     Unless `sockets` is None, a Unix socket must be among them or under `writable` too.
     """
     version = _version()
-    connecting = _RESOLVE_UNIX if sockets is not None and version >= _SOCKETS_VERSION else 0
-    on_a_file = _WRITE_FILE | _TRUNCATE | connecting
-    on_a_folder = on_a_file | _MAKE_REMOVE_OR_MOVE
-    scopes = _SCOPE_SIGNAL if version >= _SIGNALS_VERSION else 0
-    handled = struct.pack("=QQQ", on_a_folder, 0, scopes)
-    ruleset = linux.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
+    file_rights = _WRITE_FILE | _TRUNCATE
+    if sockets is not None and version >= _SOCKETS_VERSION:
+        file_rights |= _RESOLVE_UNIX
+    folder_rights = file_rights | _MAKE_REMOVE_OR_MOVE
+    scopes = 0
+    if version >= _SIGNALS_VERSION:
+        scopes = _SCOPE_SIGNAL
+    attributes = struct.pack("=QQQ", folder_rights, 0, scopes)
+    ruleset = linux.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     for path in filter(os.path.exists, [*writable, *(sockets or ())]):
-        rights = on_a_folder if os.path.isdir(path) else on_a_file
-        place = os.open(path, os.O_PATH)
-        linux.call(
-            "syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, place), 0
-        )
-        os.close(place)
+        rights = folder_rights if os.path.isdir(path) else file_rights
+        path_fd = os.open(path, os.O_PATH)
+        rule = struct.pack("=Qi", rights, path_fd)
+        linux.call("syscall", _ADD_RULE, ruleset, _RULE_PATH_BENEATH, rule, 0)
+        os.close(path_fd)
     linux.forbid_new_privileges()
     linux.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)

@@ -21,10 +21,10 @@ from whyidle.probe.trial.overlay import Access, Overlay
 from whyidle.probe.writer import FLUSH_PERIOD_S
 from whyidle.tune.sandbox import caches, supervisor
 from whyidle.tune.sandbox.guards import Guards, listening_ports
-from whyidle.tune.sandbox.unguarded_processes import unguarded_python_under
+from whyidle.tune.sandbox.unguarded_processes import has_unguarded_python
 
-LOOK_EVERY_S = 0.05
-SHOWN_BYTES = 2000
+POLL_PERIOD_S = 0.05
+SHOWN_BYTES = 2000  # Of the end of a trial's output.
 
 # Hugging Face then reads its cache at once, where it would retry for minutes.
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
@@ -42,27 +42,33 @@ _TRACKERS_OFF = {
 }
 _TRACKED_RUNS = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")  # They name runs in the real store.
 
-Facts = list[dict[str, Any]]
-
-
-_ESCAPED = (
+_UNGUARDED_PYTHON = (
     "it started a Python that cannot be guarded: keep PYTHONPATH's entries, as in "
     "PYTHONPATH=mine:$PYTHONPATH, and do not use -I, -E or -S"
 )
 
+# The JSON lines that a trial wrote to one file: its events, or its batches' fingerprints.
+Records = list[dict[str, Any]]
+
 
 class FailedError(Exception):
+    """A trial gave no measurement. `output` is the end of what the job printed."""
+
     def __init__(self, why: str, output: str = "") -> None:
         super().__init__(why)
         self.output = output
 
 
 class CrashedError(FailedError):
+    """The job exited with an error."""
+
     def __init__(self, status: int, output: str) -> None:
         super().__init__(f"it failed with exit status {status}", output)
 
 
 class TooSlowError(FailedError):
+    """The trial's time ran out before the job had taken enough steps."""
+
     def __init__(self, output: str) -> None:
         super().__init__("it ran out of time", output)
 
@@ -72,39 +78,50 @@ class Bounds:
     """What the trials of one search may reach."""
 
     guards: Guards
-    writable: list[str]  # What the user named. Trials really write there.
-    caches: str  # The folder that takes their writes to caches.
+    writable: list[str]  # The paths of --writable. Trials really write there.
+    cache_folder: str  # It takes the trials' writes to caches.
     cache_variables: dict[str, str]
-    on_refusal: Callable[[str], None]  # Told, at once, of each server that a trial is kept from.
+    on_refusal: Callable[[str], None]  # Called at once with each server that a trial is kept from.
 
 
 @dataclass(frozen=True)
 class Ended:
-    folder: Path  # Of its recordings.
-    facts: Facts
-    batches: Facts
+    """What a trial left behind."""
+
+    run_folder: Path
+    facts: Records
+    batches: Records
     returncode: int | None  # None if it was stopped.
     output: str
-    shadow: Overlay
+    overlay: Overlay
 
 
 @contextlib.contextmanager
 def bounds_of(
     guards: Guards, writable: list[str], on_refusal: Callable[[str], None]
 ) -> Iterator[Bounds]:
-    """A writable folder that is missing is made, and removed again if it stays empty."""
-    paths = map(Path, writable)
-    made = sorted({p for path in paths for p in (path, *path.parents) if not os.path.exists(p)})
-    for path in made:
+    """Set up what the trials of one search share.
+
+    A writable folder that is missing is made, and removed again if it stays empty.
+    """
+    missing = _missing_folders(writable)
+    for folder in missing:
         with contextlib.suppress(OSError):
-            path.mkdir()
+            folder.mkdir()
     try:
-        with _scratch_folder() as folder:
-            yield Bounds(guards, writable, folder, caches.redirect_caches(folder), on_refusal)
+        with _scratch_folder() as cache_folder:
+            cache_variables = caches.redirect_caches(cache_folder)
+            yield Bounds(guards, writable, cache_folder, cache_variables, on_refusal)
     finally:
-        for path in reversed(made):
+        for folder in reversed(missing):
             with contextlib.suppress(OSError):
-                path.rmdir()
+                folder.rmdir()
+
+
+def _missing_folders(paths: list[str]) -> list[Path]:
+    """Return those of the paths and their parents that do not exist, parents first."""
+    folders = {folder for path in map(Path, paths) for folder in (path, *path.parents)}
+    return sorted(folder for folder in folders if not os.path.exists(folder))
 
 
 @contextlib.contextmanager
@@ -120,47 +137,55 @@ def trial(
     bounds: Bounds,
     may_go_on: Callable[[], bool],
 ) -> Iterator[Ended]:
-    """The recordings last until the block ends."""
+    """Run one trial, and yield what it left. Its run folder lasts until the block ends."""
     with _scratch_folder() as scratch:
-        temporary = os.path.realpath(tempfile.gettempdir())
-        writable = [bounds.caches, *bounds.writable]
-        view: dict[str, Any] = {"root": f"{scratch}/files", "direct": [scratch, *writable]}
-        view["aliases"] = {f"{scratch}/t": temporary}  # Short, for the sake of sockets.
-        shadow = Overlay(**view)
-        shadow.begin()
-        os.symlink(shadow.locate(temporary, Access.MODIFY), f"{scratch}/t")
-        # There, a shell's relative paths lead to the trial's files too.
-        cwd = shadow.locate(os.curdir, Access.MODIFY)
+        real_tmp = os.path.realpath(tempfile.gettempdir())
+        trial_tmp = f"{scratch}/t"  # Short, since the length of a socket's path is limited.
+        writable = [bounds.cache_folder, *bounds.writable]
+        overlay_options: dict[str, Any] = {
+            "root": f"{scratch}/files",
+            "direct": [scratch, *writable],
+            "aliases": {trial_tmp: real_tmp},
+        }
+        overlay = Overlay(**overlay_options)
+        overlay.begin()
+        os.symlink(overlay.locate(real_tmp, Access.MODIFY), trial_tmp)
+        # The job starts in the overlay, so that a shell's relative paths lead there too.
+        cwd = overlay.locate(os.curdir, Access.MODIFY)
         recording = Recording(Path(scratch, "run"), job_name(command))
-        facts, batches, log = (Path(scratch, name) for name in ("facts", "batches", "output"))
+        events_path = Path(scratch, "events")
+        batches_path = Path(scratch, "batches")
+        log_path = Path(scratch, "output")
+        plan_path = Path(scratch, "plan")
+        cache_root = caches.overlay_root(bounds.cache_folder)
         plan = {
             **plan,
-            "shadow": view,
-            "cache_view": caches.view_in(bounds.caches),
-            "facts": str(facts),
-            "batches": str(batches),
+            "overlay": overlay_options,
+            "cache_overlay_root": cache_root,
+            "events_path": str(events_path),
+            "batches_path": str(batches_path),
             "tracker_store": f"{scratch}/tracked",
             "guards": asdict(bounds.guards),
             "taken_ports": listening_ports() if bounds.guards.is_offline else [],
         }
         environment = _environment(recording, bounds)
-        Path(scratch, "plan").write_text(json.dumps(plan))
-        environment |= {probe.TRIAL_VARIABLE: f"{scratch}/plan", "TMPDIR": f"{scratch}/t"}
-        orders = {
+        plan_path.write_text(json.dumps(plan))
+        environment |= {probe.TRIAL_VARIABLE: str(plan_path), "TMPDIR": trial_tmp, "PWD": cwd}
+        request = {
             "command": command,
             "cwd": cwd,
-            "environment": {**environment, "PWD": cwd},
-            "log": str(log),
+            "environment": environment,
+            "log": str(log_path),
             "scratch": scratch,
-            "caches": bounds.caches,
+            "caches": bounds.cache_folder,
             "writable": writable,
             "guards": asdict(bounds.guards),
         }
-        returncode = _keep(orders, recording, facts, bounds.on_refusal, may_go_on)
-        output = _tail(log).replace(shadow.root, "").replace(caches.view_in(bounds.caches), "")
-        yield Ended(
-            recording.folder, _facts_in(facts), _facts_in(batches), returncode, output, shadow
-        )
+        returncode = _run_supervised(request, recording, events_path, bounds.on_refusal, may_go_on)
+        output = _tail(log_path).replace(overlay.root, "").replace(cache_root, "")
+        events = _read_records(events_path)
+        batches = _read_records(batches_path)
+        yield Ended(recording.folder, events, batches, returncode, output, overlay)
 
 
 def _environment(recording: Recording, bounds: Bounds) -> dict[str, str]:
@@ -174,20 +199,14 @@ def _environment(recording: Recording, bounds: Bounds) -> dict[str, str]:
     return environment
 
 
-def _keep(
-    orders: dict[str, Any],
+def _run_supervised(
+    request: dict[str, Any],
     recording: Recording,
-    facts: Path,
+    events_path: Path,
     on_refusal: Callable[[str], None],
     may_go_on: Callable[[], bool],
 ) -> int | None:
-    def told() -> set[str]:
-        so_far = _facts_in(facts)
-        for fact in so_far:
-            if fact["fact"] == "server":
-                on_refusal(fact["address"])
-        return {fact["fact"] for fact in so_far}
-
+    """Have a supervisor run the trial. Return the job's exit status, or None if it was stopped."""
     returncode = None
     with subprocess.Popen(
         own_python(supervisor.__name__),
@@ -197,29 +216,44 @@ def _keep(
         start_new_session=True,  # Out of the reach of Ctrl+C.
     ) as process:
         assert process.stdin and process.stdout
-        print(json.dumps(orders), file=process.stdin, flush=True)
-        recording.sample(process.pid, orders["command"])
+        print(json.dumps(request), file=process.stdin, flush=True)
+        recording.sample(process.pid, request["command"])
         try:
-            while "stopped" not in (names := told()) and may_go_on():
-                if "loop" not in names and unguarded_python_under(process.pid):
-                    raise FailedError(_ESCAPED)
-                if select.select([process.stdout], [], [], LOOK_EVERY_S)[0]:
+            while True:
+                event_names = _poll_events(events_path, on_refusal)
+                if "stopped" in event_names or not may_go_on():
+                    # Let the other ranks and the workers write their journals.
+                    time.sleep(FLUSH_PERIOD_S + POLL_PERIOD_S)
+                    break
+                if "loop" not in event_names and has_unguarded_python(process.pid):
+                    raise FailedError(_UNGUARDED_PYTHON)
+                if select.select([process.stdout], [], [], POLL_PERIOD_S)[0]:
                     returncode = int(process.stdout.readline() or 1)
                     break
-            else:
-                time.sleep(FLUSH_PERIOD_S + LOOK_EVERY_S)  # For other ranks, and workers.
         finally:
             with contextlib.suppress(BrokenPipeError):
                 print("stop", file=process.stdin)
                 process.stdin.close()
             process.wait()
             recording.finish(returncode or 0)
-    told()
+    _poll_events(events_path, on_refusal)
     return returncode
 
 
-def _facts_in(file: Path) -> Facts:
-    lines = file.read_text().splitlines(keepends=True) if file.exists() else []
+def _poll_events(path: Path, on_refusal: Callable[[str], None]) -> set[str]:
+    """Pass on each server that was refused, and return the names of the events so far."""
+    events = _read_records(path)
+    for event in events:
+        if event["fact"] == "server":
+            on_refusal(event["address"])
+    return {event["fact"] for event in events}
+
+
+def _read_records(path: Path) -> Records:
+    """Return the file's JSON lines, without a last one that is still being written."""
+    if not path.exists():
+        return []
+    lines = path.read_text().splitlines(keepends=True)
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 

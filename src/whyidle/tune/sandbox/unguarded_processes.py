@@ -14,13 +14,16 @@ from whyidle.launch.command import BOOT
 _SKIPS_THE_PROBE = re.compile(r"-[bBdiOPqsuvx]*[EIS]\w*")
 
 
-def unguarded_python_under(pid: int) -> bool:
-    """What a guarded Python starts for its own ends is left to it."""
+def has_unguarded_python(pid: int) -> bool:
+    """Return whether a Python without the probe runs under this process.
+
+    The processes that a guarded Python starts for its own purposes are not examined.
+    """
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process(pid).children():
             with contextlib.suppress(psutil.Error):
                 if not os.path.basename(child.exe()).startswith("python"):
-                    if unguarded_python_under(child.pid):
+                    if has_unguarded_python(child.pid):
                         return True
                 elif _lacks_the_probe(child.cmdline(), child.environ()):
                     return True
@@ -28,11 +31,11 @@ def unguarded_python_under(pid: int) -> bool:
 
 
 def _lacks_the_probe(command: list[str], environment: dict[str, str]) -> bool:
-    # The keeper's child is the keeper until it has started the job. A process that has renamed
-    # itself shows no environment.
-    is_the_keeper = any("whyidle.tune.sandbox.supervisor" in word for word in command)
-    if is_the_keeper or not environment or len(command) < 2:
+    # Until it has started the job, the supervisor's child has the supervisor's command line. A
+    # process that has renamed itself shows no environment.
+    is_supervisor = any("whyidle.tune.sandbox.supervisor" in word for word in command)
+    if is_supervisor or not environment or len(command) < 2:
         return False
     options = itertools.takewhile(lambda word: word.startswith("-"), command[1:])
-    has_the_path = BOOT in environment.get("PYTHONPATH", "").split(os.pathsep)
-    return not has_the_path or any(map(_SKIPS_THE_PROBE.fullmatch, options))
+    has_probe_on_path = BOOT in environment.get("PYTHONPATH", "").split(os.pathsep)
+    return not has_probe_on_path or any(map(_SKIPS_THE_PROBE.fullmatch, options))
