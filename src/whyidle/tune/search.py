@@ -24,7 +24,7 @@ NOTABLE_FORECAST = 1.25
 
 
 def tune(log: TrialLog, may_alter_numerics: bool) -> Tuning:
-    """Search for the best changes. Raise FailedError if the unchanged job cannot be measured."""
+    """Search for the best changes. Raise FailedError if the first baseline fails."""
     first = log.begin()
     search = _Search(log, may_alter_numerics)
     ceiling = search.measure_ceiling(first)

@@ -84,7 +84,7 @@ class Job:
         first: Measured | None,
         may_go_on: Callable[[], bool],
     ) -> Measured:
-        """Run one trial, or raise FailedError. `first` is the first baseline, if it has run."""
+        """Run one trial, or raise FailedError. `first` is the first baseline, if any."""
         plan: dict[str, Any] = {
             **asdict(length),
             "changes": changes,
