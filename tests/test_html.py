@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ from support.servers import Engine
 from support.traces import input_bound
 
 import whyidle
-from whyidle.analysis.charts import chart_readings
+from whyidle.model.charts import Charts
 from whyidle.model.run import Gpu, Series
+from whyidle.render.html.pages import render_html
+from whyidle.report.charts import chart_readings
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -30,10 +33,17 @@ def browser():
 
 @pytest.fixture
 def opened(browser, project):
-    page, troubles = browser.new_page(viewport={"width": 1100, "height": 900}), []
+    """A function that opens a page. The test fails if the page logs or fetches anything."""
+    page = browser.new_page(viewport={"width": 1100, "height": 900})
+    troubles = []
+
+    def check_request(request):
+        if not request.url.startswith(("file:", "data:")):
+            troubles.append(request.url)
+
     page.on("console", lambda message: troubles.append(message.text))
     page.on("pageerror", lambda error: troubles.append(str(error)))
-    page.on("request", lambda it: it.url.startswith(("file:", "data:")) or troubles.append(it.url))
+    page.on("request", check_request)
 
     def open_page(*words, file="page.html"):
         if words:
@@ -51,13 +61,12 @@ def opened(browser, project):
 
 
 def hover_and_zoom(page):
-    """Returns the first chart's legend under the pointer."""
-    chart, spans = (
-        page.locator(".u-over").first,
-        "() => plots.map(p => p.scales.x.max - p.scales.x.min)",
-    )
+    """Check that all charts zoom together, and return the first one's legend under the pointer."""
+    chart = page.locator(".u-over").first
+    spans = "() => plots.map(p => p.scales.x.max - p.scales.x.min)"
     chart.scroll_into_view_if_needed()
-    box, whole = chart.bounding_box(), page.evaluate(spans)
+    box = chart.bounding_box()
+    whole = page.evaluate(spans)
     page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 40)
     page.wait_for_function("() => plots[0].cursor.idx != null")
     legend = page.locator(".u-legend").first.inner_text()
@@ -83,7 +92,7 @@ def test_a_run_leads_with_its_line_and_keeps_the_users_text_as_text(project, ope
             return torch.stack(rows)
 
         optimizer = sgd(model.to("sim"))
-        for x in batches(90, collate_fn=collate):
+        for x in batches(50, collate_fn=collate):
             model(x.to("sim")).sum().backward()
             optimizer.step()
         """,
@@ -94,7 +103,7 @@ def test_a_run_leads_with_its_line_and_keeps_the_users_text_as_text(project, ope
     assert "waits for data" in page.locator("h1").inner_text()
     assert "(0 <b> -1)" in page.locator("mark").inner_text()
     assert name in page.title() and not page.locator("img, b").count()
-    assert page.locator(".lanes th").all_inner_texts()[:2] == ["host", "device"]
+    assert page.locator(".tracks th").all_inner_texts()[:2] == ["host", "device"]
     assert "GPU utilization, %" in page.locator(".u-title").all_inner_texts()
     assert "step " in hover_and_zoom(page)
 
@@ -110,7 +119,7 @@ def test_ranks_get_a_heat_map_and_a_long_run_keeps_its_spike(project, opened):
     page = opened("report", "run")
     assert "on rank 5" in page.locator(".kind").first.inner_text()
     assert "steps " in hover_and_zoom(page)
-    assert page.evaluate("() => Math.max(...data.course.slowest_ms)") > 5000
+    assert page.evaluate("() => Math.max(...stepChart.slowest_ms)") > 5000
     page.locator("#heat canvas").hover(position={"x": 10, "y": 18 * 5.5})
     assert page.locator("#heat p").inner_text().startswith("rank 5: ")
 
@@ -120,7 +129,7 @@ def test_a_trace(project, opened):
     assert "idle: loading data" in page.locator("main").inner_text()
     assert "loading data" in hover_and_zoom(page)
     bar = page.locator(".bars tr", has_text="idle: loading data").locator(".bar")
-    colours = page.evaluate("() => data.readings[0].layers.map(([name, , its]) => [name, its])")
+    colours = page.evaluate("() => data.readings[0].layers.map(([name, , hue]) => [name, hue])")
     assert bar.get_attribute("data-phase") == dict(colours)["loading data"] == "input"
 
 
@@ -136,28 +145,26 @@ def test_a_server(project, opened):
 def test_a_comparison(opened):
     page = opened("compare", *(ROOT / f"tests/recorded/format-1{end}" for end in ("", "-causes")))
     assert "the speed for each" in page.locator("h1").inner_text()
-    assert page.locator(".lane").count() == 2
+    assert page.locator(".track").count() == 2
     assert "before" in hover_and_zoom(page)
 
 
 def test_the_live_page_follows_the_run_unless_it_is_zoomed(project, browser):
-    playback, page, troubles = (
-        Playback(Cluster(2, 600), project.path / "run"),
-        browser.new_page(),
-        [],
-    )
+    playback = Playback(Cluster(2, 600), project.path / "run")
+    page = browser.new_page()
+    troubles = []
     page.on("pageerror", lambda error: troubles.append(str(error)))
     playback.advance(0.2)
     with project.serving("run", "--interval", "0.2") as (_, url):
-        page.on("request", lambda it: it.url == url or troubles.append(it.url))
+        page.on("request", lambda request: request.url == url or troubles.append(request.url))
         wait_until(lambda: page.goto(url).ok)
         page.evaluate("() => plots[0].setScale('x', {min: 1, max: 2})")
         playback.advance(0.9)
         page.get_by_text("Paused").wait_for()
-        assert page.evaluate("() => course.first_steps.at(-1)") < 200
+        assert page.evaluate("() => stepChart.first_steps.at(-1)") < 200
         page.locator(".u-over").first.dblclick()
         page.mouse.move(0, 0)
-        page.wait_for_function("() => course.first_steps.at(-1) > 500")
+        page.wait_for_function("() => stepChart.first_steps.at(-1) > 500")
     page.get_by_text("out of date").wait_for()
     assert not troubles
 
@@ -176,6 +183,31 @@ def test_thinned_readings_keep_a_lone_dip_and_a_lone_spike():
     (line,) = chart.lines.values()
     assert (len(line), min(line), max(line)) == (1000, 0, 100)
     assert json.dumps(vars(chart), allow_nan=False)
+
+
+def test_markup_and_control_characters_are_escaped_wherever_they_are():
+    report = whyidle.load(ROOT / "tests/recorded/format-1")
+    text = '</script>"{{ 1 }}\x1b\u202e\udcff'
+    report["job"]["name"] = text
+    report["verdict"].update(headline=text, evidence=text, where=text, fix=text)
+    report["not_measured"] = [{"id": "other", "what": text, "why": text}]
+    page = render_html(report, Charts(source={1: text}))
+    assert page.count(r"&lt;/script&gt;&#34;{{ 1 }}\x1b\u202e\udcff") == 9
+    assert "default-src 'none'" in page and "connect-src" not in page
+
+
+def test_without_jinja_the_text_and_json_reports_are_still_saved(project):
+    project.write("""
+        import sys
+        sys.modules["jinja2"] = None
+        import whyidle
+        whyidle.start("run")
+        whyidle.step()
+    """)
+    result = project.call(sys.executable, "train.py")
+    assert result.returncode == 0 and project.summary()["status"] == "complete", result.stderr
+    assert "train.py finished" in (project.path / "run/final_summary.txt").read_text()
+    assert "needs the jinja2 package" in (project.path / "run/report.html").read_text()
 
 
 def test_a_page_that_cannot_be_written_gets_one_line(project):

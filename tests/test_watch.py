@@ -1,6 +1,8 @@
 """`whyidle watch`: in a real terminal, in a pipe, and under a real Prometheus."""
 
 import contextlib
+import copy
+import io
 import itertools
 import json
 import shlex
@@ -12,12 +14,12 @@ import urllib.request
 
 import psutil
 import pytest
+from rich.screen import Screen
 from support.cluster import Cluster, Playback
 from support.jobs import PRELUDE, WHYIDLE, environment, kinds, wait_until
 from support.servers import Engine, reply, serving
 
-from whyidle.render.cells import fitted
-from whyidle.render.live import render_screen
+from whyidle.render.live_screen import make_console, render_screen
 from whyidle.render.style import Style
 from whyidle.watch.window import Follower
 
@@ -26,16 +28,34 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program} on PATH")
 
 
-@pytest.fixture
-def playback(project):
+def half_of_a_run_with_a_straggler(folder):
     cluster = Cluster(16, steps=200)
     cluster.ms["input"][11] += 60
-    return Playback(cluster, project.path / "run").advance(0.5)
+    return Playback(cluster, folder).advance(0.5)
+
+
+@pytest.fixture
+def playback(project):
+    return half_of_a_run_with_a_straggler(project.path / "run")
+
+
+@pytest.fixture(scope="module")
+def shared_view(tmp_path_factory):
+    playback = half_of_a_run_with_a_straggler(tmp_path_factory.mktemp("view") / "run")
+    return Follower(playback.folder).look()
+
+
+@pytest.fixture
+def view(shared_view):
+    return copy.deepcopy(shared_view)
 
 
 class Terminal:
+    """A shell in a tmux server of its own, 24 lines high."""
+
     def __init__(self, project, columns, env):
-        self._project, self._env = project, {"LANG": "C.UTF-8", "NO_COLOR": "", **env}
+        self._project = project
+        self._env = {"LANG": "C.UTF-8", "NO_COLOR": "", **env}
         self.tmux("-f", "/dev/null", "new", "-d", "-x", columns, "-y", 24, "bash --norc -i")
 
     def tmux(self, *words):
@@ -48,7 +68,13 @@ class Terminal:
         self.type(f"{shlex.join([*WHYIDLE, 'watch', *words])}; echo status $?", "Enter")
 
     def shows(self, text, *flags):
-        return wait_until(lambda: text in (it := self.tmux("capture-pane", "-p", *flags)) and it)
+        """Wait until the screen holds the text, and return all of the screen."""
+
+        def screen_with_the_text():
+            screen = self.tmux("capture-pane", "-p", *flags)
+            return screen if text in screen else None
+
+        return wait_until(screen_with_the_text)
 
 
 @pytest.fixture
@@ -60,8 +86,8 @@ def terminal(project):
         return opened[-1]
 
     yield open_one
-    for each in opened:
-        each.tmux("kill-server")
+    for screen in opened:
+        screen.tmux("kill-server")
 
 
 @needs("tmux")
@@ -100,16 +126,46 @@ def test_the_machine_in_a_terminal_with_no_colour(terminal, nvml):
     screen.shows("\n icanon iexten echo")
 
 
+def draw(view, width, height, colour=False, encoding="utf-8"):
+    """Return the lines that a terminal of this size is sent."""
+    output = io.TextIOWrapper(io.BytesIO(), encoding)
+    console = make_console(output, Style(colour))
+    console.size = (width, height)
+    console.print(Screen(render_screen(view, width, height)))
+    return output.buffer.getvalue().decode(encoding).splitlines()
+
+
 @pytest.mark.parametrize("width", [1, 20, 40, 80, 159, 160, 400])
 @pytest.mark.parametrize("height", [1, 8, 24, 100])
-def test_any_window_holds_the_screen_and_names_stay_text(playback, width, height):
-    view = Follower(playback.folder).look()
+def test_any_window_holds_the_screen_and_names_stay_text(view, width, height):
     view.report["job"]["name"] = view.report["ranks"][11]["host"] = "\x1b[2J\n訓練" * 9
     view.notices.append("a\x1b]0;title\x07")
-    lines = render_screen(view, Style(), width, height)
+    lines = draw(view, width, height)
     assert 0 < len(lines) <= height and not any("\x1b" in line or "\n" in line for line in lines)
     assert all(len(line) + line.count("訓") + line.count("練") <= width for line in lines)
-    assert fitted("\x1b[1m訓練\x1b[0m", 3) == "\x1b[1m訓\x1b[0m "
+
+
+@pytest.mark.parametrize("width", [60, 80, 200])
+@pytest.mark.parametrize("height", [20, 24, 30, 100])
+def test_tables_give_up_rows_so_that_the_last_line_is_not_cut_off(view, width, height):
+    assert any("CPU " in line for line in draw(view, width, height))
+
+
+def test_a_wide_character_is_not_cut_in_half_and_its_colour_ends(view):
+    view.report["job"]["name"] = "訓練"
+    assert draw(view, 3, 1, colour=True) == ["\x1b[1m訓 \x1b[0m"]
+
+
+def test_users_text_is_never_taken_for_markup(view):
+    text = "[/]:x:[red]"
+    view.report["job"]["name"] = view.report["ranks"][11]["host"] = text
+    view.report["verdict"]["headline"] = text
+    view.notices.append(text)
+    assert sum(text in line for line in draw(view, 100, 50)) == 4
+
+
+def test_a_terminal_without_unicode_gets_ascii_charts(view):
+    assert any("#" * 10 in line for line in draw(view, 80, 24, encoding="ascii"))
 
 
 def test_in_a_pipe_a_real_job_s_hang_is_a_line_and_its_end_is_the_report(project):
@@ -199,12 +255,13 @@ def test_an_unknown_reading_is_never_idle(project, nvml, env, status, said):
         (["--host", "no such address:"], "cannot listen"),
     ],
 )
-def test_a_slip_is_named(project, words, cause):
+def test_a_mistake_is_named(project, words, cause):
     result = project.whyidle("watch", *words)
     assert result.returncode == 2 and cause in result.stderr.splitlines()[-1]
 
 
 def get(url, **headers):
+    """Return the body, or the status of a refusal, or None if nothing answers."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with opener.open(urllib.request.Request(url, headers=headers)) as response:
@@ -245,7 +302,8 @@ def test_without_the_token_there_are_only_metrics_that_name_no_file(project):
     project.whyidle("run", "acquisition.py")
     with project.serving("whyidle-runs") as (_, url):
         address, token = url.split("?token=")
-        assert "acquisition" in wait_until(lambda: isinstance(page := get(url), str) and page)
+        wait_until(lambda: isinstance(get(url), str))
+        assert "acquisition" in get(url)
         for path in ("", "summary.json", "?token=", f"?token={token[:-1]}", "?token=%C3%A9%FF"):
             assert get(address + path) == 403
         open_metrics = get(f"{address}metrics")
@@ -279,9 +337,10 @@ def test_prometheus_scrapes_a_live_run_and_its_export(project, playback):
             answer = get(f"http://{address}/api/v1/query?query={text}")
             return json.loads(answer)["data"]["result"] if isinstance(answer, str) else []
 
-        found = wait_until(lambda: len(it := query("whyidle_finding_speedup")) >= 2 and it)
-        assert {(f["metric"]["run"], f["metric"]["rank"]) for f in found} == {(name, "11")}
+        wait_until(lambda: len(query("whyidle_finding_speedup")) >= 2)
+        findings = [series["metric"] for series in query("whyidle_finding_speedup")]
+        assert {(labels["run"], labels["rank"]) for labels in findings} == {(name, "11")}
         shares = itertools.count(0.5, 0.001)  # Or the readings would go stale.
         latest = "whyidle_gpu_latest_utilization_ratio"
-        found = wait_until(lambda: playback.advance(next(shares)) and query(latest))
-        assert {each["value"][1] for each in found} == {"0.99"}
+        readings = wait_until(lambda: playback.advance(next(shares)) and query(latest))
+        assert {series["value"][1] for series in readings} == {"0.99"}

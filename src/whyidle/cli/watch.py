@@ -1,4 +1,4 @@
-"""whyidle watch"""
+"""`whyidle watch`: shows a run, this machine or an inference server, live."""
 
 from __future__ import annotations
 
@@ -8,25 +8,26 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from whyidle.cli.arguments import add_price, port, time_span
 from whyidle.cli.output import Parser, say, write
-from whyidle.errors import UnreadableError
-from whyidle.launch.samplers.server import ScrapeError
+from whyidle.errors import UnreadableError, WhyidleError
+from whyidle.model.live import View
 from whyidle.render.data import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 from whyidle.units import duration
 from whyidle.watch.machine import ThisMachine
-from whyidle.watch.screen import Lines, display_on
-from whyidle.watch.targets import Subject, WatchedMachine, WatchedRun, WatchedServer
-from whyidle.watch.web import USUAL_PORT, Website, open_website
+from whyidle.watch.screen import Display, open_display
+from whyidle.watch.targets import Target, WatchedMachine, WatchedRun, WatchedServer
+from whyidle.watch.web import DEFAULT_PORT, Website, open_website
 from whyidle.watch.when_idle import Idleness
 
-LOOK_EVERY_S, LINE_EVERY_S = 1, 5
-MOST_TIME_SHARE = 0.1  # Of one core, however many ranks there are.
+UPDATE_INTERVAL_S = 1
+LINE_INTERVAL_S = 5  # Where the output is a log, and not a terminal.
+MOST_CPU_SHARE = 0.1  # Of one core, however many ranks there are. Updates slow down to keep to it.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--exec", metavar="COMMAND", help="stop, and run this in a shell")
     add = parser.add_argument_group("for a browser and for Prometheus").add_argument
     add("--web", action="store_true", help="serve a live page, and /metrics")
-    add("--port", type=port, help=f"default: {USUAL_PORT}, or any free one")
+    add("--port", type=port, help=f"default: {DEFAULT_PORT}, or any free one")
     add("--host", metavar="ADDRESS", help="default: 127.0.0.1, which only this machine reaches")
     return parser
 
@@ -59,130 +60,178 @@ def _parse(words: list[str]) -> argparse.Namespace:
         parser.error("a run is recorded already, so it takes neither --metrics nor --out")
     if bool(options.when_idle) != bool(options.exec):
         parser.error("give --when-idle and --exec together")
-    options.web |= bool(options.host) or options.port is not None
+    if options.host or options.port is not None:
+        options.web = True
     return options
+
+
+@dataclass(frozen=True)
+class _IdleCommand:
+    """The shell command of `--exec`, and the idle time of `--when-idle` after which it runs."""
+
+    command: str
+    after_s: float
+    timer: Idleness
+
+    def time_left_s(self) -> float:
+        state = self.timer.state()
+        if isinstance(state, str):
+            return self.after_s
+        return self.after_s - state
+
+    def notice(self) -> str:
+        state = self.timer.state()
+        if not isinstance(state, str):
+            state = f"{duration(state)} so far"
+        return f"The command runs after {duration(self.after_s)} of idling: {state}."
+
+    def run(self, keeps_stdout_clear: bool) -> bool:
+        """Run the command if the GPUs are still idle, and return whether it ran and succeeded."""
+        if self.time_left_s() > 0:
+            say("a GPU got work while the report was being saved, so the command was not run")
+            return False
+        say(f"every GPU has been idle for {duration(self.after_s)}; running the command")
+        output = sys.stderr if keeps_stdout_clear else None
+        status = subprocess.call(self.command, shell=True, stdout=output)
+        if status:
+            say(f"the command ended with status {status}")
+        return status == 0
 
 
 def main(words: list[str]) -> int:
     options = _parse(words)
     try:
-        website = _website(options)
-        return _watch(options, website) if website or not options.web else 2
-    except (ScrapeError, UnreadableError) as error:
-        say(str(error))
+        return _watch(options)
     except OSError as error:
-        say(f"cannot write to {error.filename or options.out or 'stdout'} ({error.strerror})")
+        place = error.filename or options.out or "stdout"
+        raise WhyidleError(f"cannot write to {place} ({error.strerror})") from None
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return 2
 
 
-def _website(options: argparse.Namespace) -> Website | None:
+def _watch(options: argparse.Namespace) -> int:
+    website = _open_website(options)
+    idle_command = _prepare_idle_command(options)
+    display = _open_display(options)
+    display.stop_on_signals()
+    target = _open_target(options)
+    if website:
+        say(f"serving {website.url}")
+    with display.showing():
+        has_idled = _follow(target, display, website, idle_command, options)
+
+    exit_code = 0
+    try:
+        was_cut_short = display.is_stopped or has_idled
+        if target.recording or options.json or not was_cut_short:
+            _print_report(target, options)
+    finally:  # A full disk must not keep a rented machine running.
+        if idle_command and has_idled and not display.is_stopped:
+            has_succeeded = idle_command.run(keeps_stdout_clear=options.json)
+            if not has_succeeded:
+                exit_code = 2
+    return exit_code
+
+
+def _open_website(options: argparse.Namespace) -> Website | None:
+    if not options.web:
+        return None
     host = options.host or "127.0.0.1"
     try:
-        return open_website(host, options.port) if options.web else None
+        return open_website(host, options.port)
     except (OSError, UnicodeError, TypeError) as error:
-        say(f"cannot listen on {host} ({getattr(error, 'strerror', None) or error})")
+        cause = getattr(error, "strerror", None) or error
+        raise WhyidleError(f"cannot listen on {host} ({cause})") from None
+
+
+def _prepare_idle_command(options: argparse.Namespace) -> _IdleCommand | None:
+    if not options.when_idle:
         return None
+    timer = ThisMachine(recording=None).idleness
+    if timer.why_no_gpu:
+        raise WhyidleError(f"--when-idle goes by this machine's GPUs. {timer.why_no_gpu}")
+    return _IdleCommand(options.exec, options.when_idle, timer)
 
 
-def _subject(options: argparse.Namespace) -> Subject:
+def _open_display(options: argparse.Namespace) -> Display:
+    # With a server or --json, stdout holds the report alone.
+    stream = sys.stderr if options.json or options.metrics else sys.stdout
+    return open_display(stream, _display_interval_s(options) or LINE_INTERVAL_S)
+
+
+def _display_interval_s(options: argparse.Namespace) -> float | None:
+    """Return `--interval`, except for a server, where it is the time between scrapes."""
+    if options.metrics:
+        return None
+    interval_s: float | None = options.interval
+    return interval_s
+
+
+def _open_target(options: argparse.Namespace) -> Target:
     if options.run:
         return WatchedRun(options.run)
     if not options.metrics:
         return WatchedMachine(options.out)
     server = WatchedServer(options.metrics, options.out, options.interval)
-    say(f"recording {server.name} to {server.recording and server.recording.folder}")
+    say(f"recording {server.name} to {server.recording.folder}")
     return server
 
 
-def _watch(options: argparse.Namespace, website: Website | None) -> int:
-    idleness = ThisMachine(None).idleness if options.when_idle else None
-    if idleness and idleness.no_gpu:
-        say(f"--when-idle goes by this machine's GPUs. {idleness.no_gpu}")
-        return 2
-    # With a server or --json, stdout holds the report alone.
-    stream = sys.stderr if options.json or options.metrics else sys.stdout
-    line_every_s = LINE_EVERY_S if options.metrics else options.interval or LINE_EVERY_S
-    display = display_on(stream, line_every_s)
-    display.stop_on_signals()
-    subject = _subject(options)
-    if website:
-        say(f"serving {website.url}")
-    with display.shown():
-        is_idle = _follow(subject, display, website, idleness, options)
-    try:
-        if subject.recording or options.json or not (display.is_stopped or is_idle):
-            report = subject.finish(options.price_per_hour)
-            write(
-                render_json(report) if options.json else render_text(report, Style.of(sys.stdout))
-            )
-        if subject.recording:
-            say(f"saved in {subject.recording.folder}")
-    finally:  # A full disk must not keep a rented machine running.
-        has_failed = is_idle and not display.is_stopped and _run_the_command(idleness, options)
-    return 2 if has_failed else 0
-
-
 def _follow(
-    subject: Subject,
-    display: Lines,
+    target: Target,
+    display: Display,
     website: Website | None,
-    idleness: Idleness | None,
+    idle_command: _IdleCommand | None,
     options: argparse.Namespace,
 ) -> bool:
-    """Returns whether it stopped because the GPUs had idled long enough."""
-    ends_s = time.monotonic() + (options.duration or math.inf)
-    every_s = LOOK_EVERY_S if options.metrics else options.interval or LOOK_EVERY_S
-    view, cost_s = subject.look(), 0.0  # The first look also catches up, so its cost is no guide.
+    """Show the target until it is time to stop, and return whether idling was the reason."""
+    deadline_s = time.monotonic() + (options.duration or math.inf)
+    interval_s = _display_interval_s(options) or UPDATE_INTERVAL_S
+    outlasts_the_run = bool(website or idle_command)
+    view = target.look()
+    update_cpu_s = 0.0  # The first update also catches up, so its cost is no guide.
     while not display.is_stopped:
-        if idleness:
-            idleness.see_the_job(view.is_at_work)
-        if _idle_left_s(idleness, options) <= 0:
-            return True
-        shown = replace(view, notices=view.notices + _of_idling(idleness, options))
-        if website:
-            shown.url, website.view = website.url, shown
-        display.show(shown)
-        outlasts_the_run = bool(website or idleness)
-        is_over = view.report["status"] != "running" and not outlasts_the_run
-        if is_over or time.monotonic() >= ends_s:
+        if idle_command:
+            idle_command.timer.set_job_at_work(view.is_at_work)
+            if idle_command.time_left_s() <= 0:
+                return True
+        _show(view, display, website, idle_command)
+        has_ended = view.report["status"] != "running" and not outlasts_the_run
+        if has_ended or time.monotonic() >= deadline_s:
             break
-        left_s = min(ends_s - time.monotonic(), _idle_left_s(idleness, options) + LOOK_EVERY_S)
-        display.wait(min(max(every_s, cost_s / MOST_TIME_SHARE), left_s))
-        began_s = time.thread_time()
+
+        wait_s = min(max(interval_s, update_cpu_s / MOST_CPU_SHARE), deadline_s - time.monotonic())
+        if idle_command:
+            wait_s = min(wait_s, idle_command.time_left_s() + UPDATE_INTERVAL_S)
+        display.wait(wait_s)
+
+        started_cpu_s = time.thread_time()
         try:
-            view = subject.look()
+            view = target.look()
         except UnreadableError as error:
             if not outlasts_the_run:
                 raise
             view = replace(view, gpus=[], notices=[f"This is out of date: {error}"])
-        cost_s = time.thread_time() - began_s
+        update_cpu_s = time.thread_time() - started_cpu_s
     return False
 
 
-def _idle_left_s(idleness: Idleness | None, options: argparse.Namespace) -> float:
-    if idleness is None:
-        return math.inf
-    state = idleness.state()
-    return float(options.when_idle - (0 if isinstance(state, str) else state))
+def _show(
+    view: View, display: Display, website: Website | None, idle_command: _IdleCommand | None
+) -> None:
+    if idle_command:
+        view = replace(view, notices=[*view.notices, idle_command.notice()])
+    if website:
+        view = replace(view, url=website.url)
+        website.view = view
+    display.show(view)
 
 
-def _of_idling(idleness: Idleness | None, options: argparse.Namespace) -> list[str]:
-    if idleness is None:
-        return []
-    state = idleness.state()
-    so_far = state if isinstance(state, str) else f"{duration(state)} so far"
-    return [f"The command runs after {duration(options.when_idle)} of idling: {so_far}."]
-
-
-def _run_the_command(idleness: Idleness | None, options: argparse.Namespace) -> bool:
-    """Returns whether that failed."""
-    if _idle_left_s(idleness, options) > 0:
-        say("a GPU got work while the report was being saved, so the command was not run")
-        return True
-    say(f"every GPU has been idle for {duration(options.when_idle)}; running the command")
-    output = sys.stderr if options.json else None
-    if status := subprocess.call(options.exec, shell=True, stdout=output):
-        say(f"the command ended with status {status}")
-    return bool(status)
+def _print_report(target: Target, options: argparse.Namespace) -> None:
+    report = target.finish(options.price_per_hour)
+    if options.json:
+        write(render_json(report))
+    else:
+        write(render_text(report, Style.of(sys.stdout)))
+    if target.recording:
+        say(f"saved in {target.recording.folder}")

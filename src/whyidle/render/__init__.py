@@ -1,1 +1,1 @@
-"""Shows a report. Nothing here works anything out."""
+"""Shows a report as text, JSON, HTML or metrics. Nothing here analyses a job."""

@@ -1,4 +1,4 @@
-"""`whyidle doctor`'s findings."""
+"""Lays out the results of `whyidle doctor` for a terminal."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ _SEVERITIES = {"ok": "info", "unknown": "warning", "warning": "warning", "proble
 def render_checks(checks: list[Check], style: Style) -> str:
     lines = []
     for check in checks:
-        status, label = check["status"], f"{check['status']:<9}{check['name']:<10}"
-        first, *rest = paragraph(label, check["found"])
-        lines += [first.replace(status, style.paint(status, _SEVERITIES[status]), 1), *rest]
+        status = check["status"]
+        label = f"{status:<9}{check['name']:<10}"
+        lines += style.paint_first(paragraph(label, check["found"]), status, _SEVERITIES[status])
         lines += paragraph(" " * len(label), check["fix"] or "")
     return "\n".join(lines) + "\n"

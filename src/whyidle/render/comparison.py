@@ -1,93 +1,153 @@
-"""A comparison, for a terminal and for a pull request."""
+"""Lays out a comparison of runs, for a terminal and for a pull request."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from whyidle.model.comparison import Comparison
 from whyidle.model.summary import PHASES
-from whyidle.render.markdown import escaped
-from whyidle.render.style import Style, paragraph, title
+from whyidle.render.markdown import escape_markdown
+from whyidle.render.style import Style, kind_title, paragraph
 from whyidle.units import count, milliseconds, money, number, size
 
-SEVERITIES = {"REGRESSION": "critical", "INCONCLUSIVE": "warning"}
-_ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "step_mean_ms": ("step, mean", milliseconds),
-    **{f"{phase}_ms": (f"  {phase}", milliseconds) for phase in PHASES},
-    "step_median_ms": ("step, median", milliseconds),
-    "step_p99_ms": ("step, p99", milliseconds),
-    "queue_mean_ms": ("queue, mean", milliseconds),
-    "ttft_median_ms": ("first token", milliseconds),
-    "ttft_p99_ms": ("  p99", milliseconds),
-    "e2e_median_ms": ("end to end", milliseconds),
-    "e2e_p99_ms": ("  p99", milliseconds),
-    "prompt_length": ("prompt tokens", number),
-    "output_length": ("answer tokens", number),
-    "concurrency": ("concurrency", number),
-    "kv_cache_pct": ("KV cache, peak", lambda pct: f"{pct:.0f}%"),
-    "decode_tokens_per_s": ("decode tokens/s", number),
-    "samples_per_s": ("samples/s", number),
-    "tokens_per_s": ("tokens/s", number),
-    "gpu_util_pct": ("GPU busy", lambda pct: f"{pct:.0f}%"),
-    "gpu_memory_bytes": ("GPU memory", size),
-    "ram_bytes": ("machine's RAM", size),
-    "cost": ("cost", money),
-    "cost_per_million_samples": ("  1M samples", money),
-    "cost_per_million_tokens": ("  1M tokens", money),
+
+class _Figure(NamedTuple):
+    """How one of a side's figures is shown."""
+
+    label: str
+    format: Callable[[float], str]
+    is_indented: bool = False
+
+
+class Row(NamedTuple):
+    """A row of the table. An indented one details the row above it."""
+
+    label: str
+    before: str
+    after: str
+    is_indented: bool = False
+
+
+def _percent(pct: float) -> str:
+    return f"{pct:.0f}%"
+
+
+_SEVERITIES = {"REGRESSION": "critical", "INCONCLUSIVE": "warning"}
+_STEP_FIGURES = {
+    "step_mean_ms": _Figure("step, mean", milliseconds),
+    **{f"{phase}_ms": _Figure(phase, milliseconds, is_indented=True) for phase in PHASES},
+    "step_median_ms": _Figure("step, median", milliseconds),
+    "step_p99_ms": _Figure("step, p99", milliseconds),
 }
-_STEP_ROWS = list(_ROWS).index("queue_mean_ms")
+_OTHER_FIGURES = {
+    "queue_mean_ms": _Figure("queue, mean", milliseconds),
+    "ttft_median_ms": _Figure("first token", milliseconds),
+    "ttft_p99_ms": _Figure("p99", milliseconds, is_indented=True),
+    "e2e_median_ms": _Figure("end to end", milliseconds),
+    "e2e_p99_ms": _Figure("p99", milliseconds, is_indented=True),
+    "prompt_length": _Figure("prompt tokens", number),
+    "output_length": _Figure("answer tokens", number),
+    "concurrency": _Figure("concurrency", number),
+    "kv_cache_pct": _Figure("KV cache, peak", _percent),
+    "decode_tokens_per_s": _Figure("decode tokens/s", number),
+    "samples_per_s": _Figure("samples/s", number),
+    "tokens_per_s": _Figure("tokens/s", number),
+    "gpu_util_pct": _Figure("GPU busy", _percent),
+    "gpu_memory_bytes": _Figure("GPU memory", size),
+    "ram_bytes": _Figure("machine's RAM", size),
+    "cost": _Figure("cost", money),
+    "cost_per_million_samples": _Figure("1M samples", money, is_indented=True),
+    "cost_per_million_tokens": _Figure("1M tokens", money, is_indented=True),
+}
 
 
-def headline_of(found: Comparison) -> str:
-    speedup, interval = found["speedup"], found["speedup_interval"]
-    if speedup is None:
+def comparison_severity(comparison: Comparison) -> str:
+    return _SEVERITIES.get(comparison["verdict"], "info")
+
+
+def comparison_headline(comparison: Comparison) -> str:
+    if comparison["speedup"] is None:
         return "the speeds cannot be compared."
-    text = f"{speedup:.2f}x the speed for each {found['per']}"
-    text += f" (95%: {interval[0]:.2f}x to {interval[1]:.2f}x)." if interval else "."
-    if found["scaling_efficiency"]:
-        text += f" Scaling efficiency is {found['scaling_efficiency']:.0%}."
-    return text + (" The loss curves agree." if found["losses_agree"] else "")
+    text = f"{comparison['speedup']:.2f}x the speed for each {comparison['per']}"
+    interval = comparison["speedup_interval"]
+    if interval:
+        text += f" (95%: {interval[0]:.2f}x to {interval[1]:.2f}x)"
+    text += "."
+    if comparison["scaling_efficiency"]:
+        text += f" Scaling efficiency is {comparison['scaling_efficiency']:.0%}."
+    if comparison["losses_agree"]:
+        text += " The loss curves agree."
+    return text
 
 
-def table_of(found: Comparison) -> list[tuple[str, str, str]]:
-    before, after = found["before"], found["after"]
+def comparison_rows(comparison: Comparison) -> list[Row]:
+    """Return the table of figures, with its header first."""
+    before = comparison["before"]
+    after = comparison["after"]
     rows = [
-        ("", f"before, {count(before['runs'], 'run')}", f"after, {count(after['runs'], 'run')}"),
-        ("verdict", title(before["verdict"]), title(after["verdict"])),
+        Row("", f"before, {count(before['runs'], 'run')}", f"after, {count(after['runs'], 'run')}"),
+        Row("verdict", kind_title(before["verdict"]), kind_title(after["verdict"])),
     ]
-    serves = before["figures"]["ttft_median_ms"] and after["figures"]["ttft_median_ms"]
-    for name, (label, show) in list(_ROWS.items())[_STEP_ROWS if serves else 0 :]:
-        first, second = before["figures"][name], after["figures"][name]
-        if first is not None or second is not None:
-            rows.append((label, *("-" if x is None else show(x) for x in (first, second))))  # type: ignore[arg-type]
+    both_are_inference = before["figures"]["ttft_median_ms"] and after["figures"]["ttft_median_ms"]
+    if both_are_inference:
+        figures = _OTHER_FIGURES
+    else:
+        figures = _STEP_FIGURES | _OTHER_FIGURES
+    for name, figure in figures.items():
+        old = before["figures"][name]
+        new = after["figures"][name]
+        if old is not None or new is not None:
+            rows.append(
+                Row(figure.label, _cell(figure, old), _cell(figure, new), figure.is_indented)
+            )
     return rows
 
 
-def notes_of(found: Comparison) -> list[tuple[str, str]]:
-    notes = [
-        ("Changed", f"{each['name']}: {each['before'] or 'unset'} -> {each['after'] or 'unset'}")
-        for each in found["changes"]
-    ]
-    notes += [("Warning", warning) for warning in found["warnings"]]
-    if gate := found["gate"]:
-        notes.append(
-            ("Gate", f"{gate['result']}, at a limit of {gate['limit_pct']:g}%. {gate['why']}")
-        )
+def _cell(figure: _Figure, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return figure.format(value)
+
+
+def comparison_notes(comparison: Comparison) -> list[tuple[str, str]]:
+    """Return a label and a text for each changed condition, each warning, and the gate."""
+    notes = []
+    for change in comparison["changes"]:
+        values = f"{change['before'] or 'unset'} -> {change['after'] or 'unset'}"
+        notes.append(("Changed", f"{change['name']}: {values}"))
+    notes += [("Warning", warning) for warning in comparison["warnings"]]
+    gate = comparison["gate"]
+    if gate:
+        text = f"{gate['result']}, at a limit of {gate['limit_pct']:g}%. {gate['why']}"
+        notes.append(("Gate", text))
     return notes
 
 
-def render_comparison(found: Comparison, style: Style) -> str:
-    verdict = found["verdict"]
-    first, *rest = paragraph("", f"{verdict}: {headline_of(found)}")
-    lines = [first.replace(verdict, style.paint(verdict, SEVERITIES.get(verdict, "info")), 1)]
-    lines += [*rest, "", *(f"{a:<16}{b:>22}{c:>22}" for a, b, c in table_of(found)), ""]
-    lines += [line for label, text in notes_of(found) for line in paragraph(f"{label}: ", text)]
+def render_comparison(comparison: Comparison, style: Style) -> str:
+    verdict = comparison["verdict"]
+    headline = paragraph("", f"{verdict}: {comparison_headline(comparison)}")
+    lines = style.paint_first(headline, verdict, comparison_severity(comparison))
+    lines += ["", *map(_text_row, comparison_rows(comparison)), ""]
+    for label, text in comparison_notes(comparison):
+        lines += paragraph(f"{label}: ", text)
     return "\n".join(lines).rstrip() + "\n"
 
 
-def render_comparison_as_markdown(found: Comparison) -> str:
-    head, *rows = (" | ".join(map(escaped, map(str.strip, row))) for row in table_of(found))
-    lines = [f"**{found['verdict']}**: {headline_of(found)}", "", f"| {head} |", "|---|--:|--:|"]
-    lines += [*(f"| {row} |" for row in rows), ""]
-    lines += [f"- **{label}:** {escaped(text)}" for label, text in notes_of(found)]
+def _text_row(row: Row) -> str:
+    label = f"  {row.label}" if row.is_indented else row.label
+    return f"{label:<16}{row.before:>22}{row.after:>22}"
+
+
+def render_comparison_as_markdown(comparison: Comparison) -> str:
+    header, *rows = map(_markdown_row, comparison_rows(comparison))
+    lines = [f"**{comparison['verdict']}**: {comparison_headline(comparison)}", ""]
+    lines += [header, "|---|--:|--:|", *rows, ""]
+    for label, text in comparison_notes(comparison):
+        lines.append(f"- **{label}:** {escape_markdown(text)}")
     return "\n".join(lines).rstrip() + "\n"
+
+
+def _markdown_row(row: Row) -> str:
+    cells = map(escape_markdown, (row.label, row.before, row.after))
+    return f"| {' | '.join(cells)} |"

@@ -1,11 +1,11 @@
-"""The report for programs: JSON, and flat metrics for experiment trackers."""
+"""Renders the report for programs: as JSON, and as flat metrics for experiment trackers."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
 
-from whyidle.model.summary import Report
+from whyidle.model.summary import GpuReadings, Report
 
 
 def render_json(result: Mapping[str, object]) -> str:
@@ -13,17 +13,25 @@ def render_json(result: Mapping[str, object]) -> str:
 
 
 def flat_metrics(report: Report) -> dict[str, float]:
-    """Numbers only, keyed by their path in the summary. What was not measured is left out."""
-    gpus = {
-        "/".join(filter(None, (gpu.get("host"), str(gpu["index"])))): gpu for gpu in report["gpus"]
+    """Return the measured numbers, keyed by their path in the summary."""
+    sections = {
+        "steps": report["steps"],
+        "gpus": {_gpu_path(gpu): gpu for gpu in report["gpus"]},
+        "host": report["host"],
+        "serving": report["serving"],
     }
-    parts = {"steps": report["steps"], "gpus": gpus, "host": report["host"]}
-    return dict(_numbers("whyidle", {**parts, "serving": report["serving"]}))
+    return dict(_numbers_under("whyidle", sections))
 
 
-def _numbers(path: str, value: object) -> Iterator[tuple[str, float]]:
+def _gpu_path(gpu: GpuReadings) -> str:
+    if gpu["host"]:
+        return f"{gpu['host']}/{gpu['index']}"
+    return str(gpu["index"])
+
+
+def _numbers_under(path: str, value: object) -> Iterator[tuple[str, float]]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from _numbers(f"{path}/{name}", inner)
+            yield from _numbers_under(f"{path}/{name}", inner)
     elif isinstance(value, int | float) and not isinstance(value, bool):
         yield path, value

@@ -1,61 +1,84 @@
-"""A finding in words, for every view."""
+"""Lays out a finding's headline, evidence, fix and gain, for every format."""
 
 from __future__ import annotations
 
 from whyidle.model.summary import Finding, Report
-from whyidle.render.style import WIDTH, Style, paragraph, title
+from whyidle.render.style import WIDTH, Style, kind_title, paragraph
 from whyidle.units import duration, money, ranks
 
-
-def render_finding(found: Finding, style: Style) -> str:
-    return "\n".join(in_full(found, style)) + "\n"
-
-
-def blamed_ranks(found: Finding) -> str:
-    blamed = found.get("ranks") or ([] if found["rank"] is None else [found["rank"]])
-    return f" on {ranks(blamed)}" if blamed else ""
+# Policy: a smaller gain is not worth room on the one screen. It stays in the JSON and the page.
+SMALLEST_LISTED_SPEEDUP = 1.05
 
 
-def headline_of(found: Finding) -> str:
-    return f"{title(found['kind'])}{blamed_ranks(found)}: {found['headline']}"
+def render_finding(finding: Finding, style: Style) -> str:
+    return "\n".join(finding_lines(finding, style)) + "\n"
 
 
-def in_full(verdict: Finding, style: Style, width: int = WIDTH) -> list[str]:
-    name = title(verdict["kind"])
-    lines = paragraph("", headline_of(verdict), width)
-    lines[0] = lines[0].replace(name, style.paint(name, verdict["severity"]), 1)
-    lines += paragraph("Why:  ", verdict["evidence"], width)
-    if verdict["where"] and verdict["where"] not in verdict["evidence"] + verdict["fix"]:
-        lines += paragraph("At:   ", verdict["where"], width)
-    lines += paragraph("Fix:  ", verdict["fix"], width)
-    return lines + paragraph("Gain: ", _gain(verdict), width)
+def finding_title(finding: Finding) -> str:
+    """Return the kind and the ranks that it blames, such as "STRAGGLER on rank 3"."""
+    title = kind_title(finding["kind"])
+    if finding["ranks"]:
+        return f"{title} on {ranks(finding['ranks'])}"
+    if finding["rank"] is not None:
+        return f"{title} on {ranks([finding['rank']])}"
+    return title
 
 
-def other_findings(report: Report) -> str:
-    return "; ".join(
-        _in_brief(found)
-        for found in report["findings"][1:]
-        if found.get("ranks") or not 0 < (found["speedup"] or 0) < 1.05
-    )
+def titled_headline(finding: Finding) -> str:
+    return f"{finding_title(finding)}: {finding['headline']}"
 
 
-def facts_of(found: Finding) -> dict[str, str]:
-    facts = {"Why": found["evidence"], "At": found["where"], "Fix": found["fix"]}
-    return {name: text for name, text in {**facts, "Gain": _gain(found)}.items() if text}
+def finding_lines(finding: Finding, style: Style, width: int = WIDTH) -> list[str]:
+    headline = paragraph("", titled_headline(finding), width)
+    lines = style.paint_first(headline, kind_title(finding["kind"]), finding["severity"])
+    lines += paragraph("Why:  ", finding["evidence"], width)
+    where = finding["where"]
+    if where and where not in finding["evidence"] + finding["fix"]:  # A place is given only once.
+        lines += paragraph("At:   ", where, width)
+    lines += paragraph("Fix:  ", finding["fix"], width)
+    return lines + paragraph("Gain: ", gain_text(finding), width)
 
 
-def _gain(found: Finding) -> str:
-    bounds, saved_s = found.get("speedup_range"), found.get("saved_s")
-    if not found["speedup"]:
-        return f"up to {bounds[-1]:.1f}x" if bounds else ""
-    text = f"about {found['speedup']:.1f}x"
-    text += f" ({bounds[0]:.1f}x to {bounds[-1]:.1f}x)" if bounds else ""
-    text += f", saving {duration(saved_s)} of this run" if saved_s else ""
-    return text + (f", worth {money(saved)}" if (saved := found.get("saved_cost")) else "")
+def gain_text(finding: Finding) -> str:
+    bounds = finding["speedup_range"]
+    if not finding["speedup"]:
+        if bounds:
+            return f"up to {bounds[-1]:.1f}x"
+        return ""
+    text = f"about {finding['speedup']:.1f}x"
+    if bounds:
+        text += f" ({bounds[0]:.1f}x to {bounds[-1]:.1f}x)"
+    if finding["saved_s"]:
+        text += f", saving {duration(finding['saved_s'])} of this run"
+    if finding["saved_cost"]:
+        text += f", worth {money(finding['saved_cost'])}"
+    return text
 
 
-def _in_brief(found: Finding) -> str:
-    gain = found["speedup"] and f"{found['speedup']:.1f}x"
-    facts = found.get("ranks") and ranks(found["ranks"] or ()), found["cause"], found["where"], gain
-    details = ", ".join(str(fact) for fact in facts if fact)
-    return title(found["kind"]) + (f" ({details})" if details else "")
+def other_findings_text(report: Report) -> str:
+    """Return the findings after the verdict, in a few words each."""
+    listed = filter(_is_worth_listing, report["findings"][1:])
+    return "; ".join(map(_brief_text, listed))
+
+
+def _is_worth_listing(finding: Finding) -> bool:
+    if finding["ranks"]:
+        return True
+    gains_little = 0 < (finding["speedup"] or 0) < SMALLEST_LISTED_SPEEDUP
+    return not gains_little
+
+
+def _brief_text(finding: Finding) -> str:
+    details = []
+    if finding["ranks"]:
+        details.append(ranks(finding["ranks"]))
+    if finding["cause"]:
+        details.append(finding["cause"])
+    if finding["where"]:
+        details.append(finding["where"])
+    if finding["speedup"]:
+        details.append(f"{finding['speedup']:.1f}x")
+    title = kind_title(finding["kind"])
+    if not details:
+        return title
+    return f"{title} ({', '.join(details)})"

@@ -1,32 +1,52 @@
-"""A report for an issue or a pull request, and how users' text is made safe for one."""
+"""Renders a report as Markdown for an issue or a pull request, with users' text escaped."""
 
 from __future__ import annotations
 
 import re
 
 from whyidle.escaping import printable
-from whyidle.model.summary import Report
-from whyidle.render.findings import facts_of
-from whyidle.render.style import Style, title
+from whyidle.model.summary import Finding, Report
+from whyidle.render.findings import gain_text
+from whyidle.render.style import Style, kind_title
 from whyidle.render.text import render_text
 
-# Less what is plain in num_workers and train.py:9.
-_MEANS_SOMETHING = re.compile(
-    r"[\\`*\[\]<>&|~@#$!]|(?<![^\W_])_|_(?![^\W_])|(?<=\w):(?=[\w/])(?!\d+(?![\w:]))"
+_MARKDOWN_SYNTAX = re.compile(
+    r"""
+    [\\`*\[\]<>&|~@#$!]
+    | (?<![^\W_])_ | _(?![^\W_])        # An underscore, except inside a word: num_workers.
+    | (?<=\w):(?=[\w/])(?!\d+(?![\w:])) # A colon, except before a line number: train.py:9.
+    """,
+    re.VERBOSE,
 )
 
 
-def escaped(text: str) -> str:
-    """As character references, which also keeps @name and #12 from becoming links."""
-    return _MEANS_SOMETHING.sub(lambda c: f"&#{ord(c[0])};", printable(text))
+def escape_markdown(text: str) -> str:
+    """Turn syntax into character references, which also keeps @name and #12 from being links."""
+    return _MARKDOWN_SYNTAX.sub(lambda match: f"&#{ord(match[0])};", printable(text))
 
 
 def render_markdown(report: Report) -> str:
     lines = []
-    for found in report["findings"]:
-        facts = facts_of(found)
-        lines += [f"**{escaped(title(found['kind']))}**: {escaped(found['headline'])}", ""]
-        lines += [*(f"- **{name}:** {escaped(text)}" for name, text in facts.items()), ""]
-    text = render_text(report, Style(), with_findings=False)
-    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
-    return "\n".join([*lines, fence, text + fence]) + "\n"
+    for finding in report["findings"]:
+        lines += _finding_lines(finding)
+    lines.append(_code_block(render_text(report, Style(), with_findings=False)))
+    return "\n".join(lines) + "\n"
+
+
+def _finding_lines(finding: Finding) -> list[str]:
+    title = escape_markdown(kind_title(finding["kind"]))
+    facts = {
+        "Why": finding["evidence"],
+        "At": finding["where"],
+        "Fix": finding["fix"],
+        "Gain": gain_text(finding),
+    }
+    bullets = [f"- **{label}:** {escape_markdown(text)}" for label, text in facts.items() if text]
+    return [f"**{title}**: {escape_markdown(finding['headline'])}", "", *bullets, ""]
+
+
+def _code_block(text: str) -> str:
+    """Return the text in a fence that is longer than any run of backticks in it."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}\n{text}{fence}"

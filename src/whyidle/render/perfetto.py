@@ -1,38 +1,50 @@
-"""A timeline in the Trace Event Format, which ui.perfetto.dev opens."""
+"""Renders a timeline in the Trace Event Format, which ui.perfetto.dev opens."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 
 from whyidle.model.charts import Readings, Slice
 
-_LANES = ("steps", "host", "device")
+_TRACKS = ("steps", "host", "device")
+
+_Event = dict[str, object]
 
 
 def render_perfetto(slices: dict[str, list[Slice]], readings: list[Readings]) -> str:
-    """`slices` is by the name of a process."""
-    starts_us = [its[0].start_unix_us for its in slices.values() if its]
-    origin_us = min([*starts_us, *(round(1e6 * each.unix_s[0]) for each in readings)], default=0)
-    events: list[dict[str, object]] = []
+    """Return the trace's JSON. `slices` holds each process's slices under its name."""
+    starts_us = [ordered[0].start_unix_us for ordered in slices.values() if ordered]
+    starts_us += [round(1e6 * chart.unix_s[0]) for chart in readings]
+    origin_us = min(starts_us, default=0)
 
-    def name(what: str, text: str, **ids: int) -> None:
-        events.append({"ph": "M", "name": f"{what}_name", **ids, "args": {"name": text}})
-
-    for pid, (process, own) in enumerate(slices.items(), 1):
-        name("process", process, pid=pid)
-        tids = {lane: 10 * pid + row for row, lane in enumerate(_LANES)}
-        for lane in dict.fromkeys(each.lane for each in own):
-            name("thread", lane, pid=pid, tid=tids[lane])
-        for lane, text, start_us, length_us in own:
-            times = {"ts": start_us - origin_us, "dur": length_us}
-            events.append({"ph": "X", "name": text, "pid": pid, "tid": tids[lane], **times})
-    pid = len(slices) + 1
-    name("process", "machine", pid=pid)
+    events: list[_Event] = []
+    for pid, process in enumerate(slices, 1):
+        events.append(_name_event("process", process, pid=pid))
+        events += _slice_events(slices[process], pid, origin_us)
+    machine_pid = len(slices) + 1
+    events.append(_name_event("process", "machine", pid=machine_pid))
     for chart in readings:
-        for row, unix_s in enumerate(chart.unix_s):
-            values = {n: line[row] for n, line in chart.lines.items() if line[row] is not None}
-            at_us = round(1e6 * unix_s) - origin_us
-            events.append({"ph": "C", "name": chart.title, "pid": pid, "ts": at_us, "args": values})
-    return (
-        json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":")) + "\n"
-    )
+        events += _counter_events(chart, machine_pid, origin_us)
+    trace = {"traceEvents": events, "displayTimeUnit": "ms"}
+    return json.dumps(trace, separators=(",", ":")) + "\n"
+
+
+def _name_event(scope: str, name: str, **ids: int) -> _Event:
+    return {"ph": "M", "name": f"{scope}_name", **ids, "args": {"name": name}}
+
+
+def _slice_events(slices: list[Slice], pid: int, origin_us: int) -> Iterator[_Event]:
+    tids = {track: 10 * pid + row for row, track in enumerate(_TRACKS)}
+    for track in dict.fromkeys(track for track, *_ in slices):
+        yield _name_event("thread", track, pid=pid, tid=tids[track])
+    for track, name, start_us, length_us in slices:
+        times = {"ts": start_us - origin_us, "dur": length_us}
+        yield {"ph": "X", "name": name, "pid": pid, "tid": tids[track], **times}
+
+
+def _counter_events(chart: Readings, pid: int, origin_us: int) -> Iterator[_Event]:
+    for row, unix_s in enumerate(chart.unix_s):
+        values = {label: line[row] for label, line in chart.lines.items() if line[row] is not None}
+        time_us = round(1e6 * unix_s) - origin_us
+        yield {"ph": "C", "name": chart.title, "pid": pid, "ts": time_us, "args": values}

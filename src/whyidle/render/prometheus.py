@@ -1,16 +1,17 @@
-"""A report as Prometheus gauges, in base units. What was not measured has no series."""
+"""Renders a report as Prometheus gauges, in base units. What was not measured has no series."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from whyidle.escaping import printable
 from whyidle.model.live import LatestReadings
-from whyidle.model.summary import Report, working_util_pct
+from whyidle.model.summary import Report, Serving, working_util_pct
+from whyidle.render.serving import STATISTICS
 
 _HELP = {
     "finding_speedup": "A finding's forecast gain, or 1 if it has none",
@@ -31,57 +32,99 @@ _HELP = {
 # A run folder that the user did not name ends in the script's name.
 _NAMED_BY_DEFAULT = re.compile(r"^(\d{8}-\d{6}|slurm-[^-]+|job-[0-9a-f]{8})-.*", re.DOTALL)
 
-# A name, its labels, a value, and the factor that turns that into base units.
-Sample = tuple[str, dict[str, object], float | None, float]
+_LABELS_THAT_NAME_FILES = ("script", "where")
+_SECONDS_PER_MS = 1e-3
+_RATIO_PER_PCT = 1e-2
 
 
-def _samples(report: Report, dials: Sequence[LatestReadings]) -> Iterator[Sample]:
-    yield "running", {}, report["status"] == "running", 1
-    for found in reversed(report["findings"]):  # Of two with the same labels, the first stands.
-        labels: dict[str, object] = {"kind": found["kind"], "cause": found["cause"]}
-        labels |= {"severity": found["severity"], "where": found["where"], "rank": found["rank"]}
-        yield "finding_speedup", labels, found["speedup"] or 1, 1
-    steps = report["steps"]
-    yield "steps", {}, steps["count"] or None, 1
-    yield "samples_per_second", {}, steps["samples_per_s"], 1
-    for statistic, time_ms in cast(dict[str, float | None], steps["time_ms"]).items():
-        yield "step_seconds", {"statistic": statistic}, time_ms, 1e-3
-    for phase, time_ms in steps["phases_ms"].items():
-        yield "phase_seconds", {"phase": phase}, time_ms, 1e-3
-    for rank in report["ranks"]:
-        yield "rank_waiting_seconds", {"rank": rank["rank"]}, rank.get("waiting_ms"), 1e-3
-    for gpu in report["gpus"]:
-        labels = {"gpu": gpu["index"], "host": gpu.get("host")}
-        yield "gpu_utilization_ratio", labels, working_util_pct(gpu), 1e-2
-        yield "gpu_power_watts", labels, gpu["power_w_mean"], 1
-        yield "gpu_memory_bytes", labels, gpu["memory_used_bytes_max"], 1
-    for dial in dials:
-        labels = {"gpu": dial.index, "host": dial.host}
-        yield "gpu_latest_utilization_ratio", labels, dial.latest.get("util_pct"), 1e-2
-    if serving := report["serving"]:
-        yield "decode_tokens_per_second", {}, serving["decode_tokens_per_s"], 1
-        parts = {"queue": serving["queue_ms"], "ttft": serving["ttft_ms"], "e2e": serving["e2e_ms"]}
-        for part, latency in parts.items():
-            times_ms = cast(dict[str, float | None], latency)
-            for statistic in ("mean", "median", "p95", "p99"):
-                labels = {"part": part, "statistic": statistic}
-                yield "request_seconds", labels, times_ms[statistic], 1e-3
+class _Sample(NamedTuple):
+    """One value of a gauge, as the summary has it, and the factor to Prometheus's base unit."""
+
+    gauge: str
+    labels: dict[str, object]
+    value: float | None
+    factor: float = 1
 
 
 def render_prometheus(
-    report: Report, run: str, dials: Sequence[LatestReadings] = (), names_files: bool = True
+    report: Report, run: str, latest_gpus: Sequence[LatestReadings] = (), names_files: bool = True
 ) -> str:
-    """Without `names_files`, the labels hold no path, and nothing of the command."""
+    """Return the gauges. Without `names_files`, no label holds a path or any of the command."""
     if not names_files:
         run = _NAMED_BY_DEFAULT.sub(r"\1", run)
-    registry, gauges = CollectorRegistry(), dict[str, Gauge]()
-    for name, own, value, factor in _samples(report, dials):
-        labels = {"run": run, "script": report["job"]["name"], **own}
+    registry = CollectorRegistry()
+    gauges: dict[str, Gauge] = {}
+    for sample in _samples(report, latest_gpus):
+        if sample.value is None:
+            continue
+        name = sample.gauge
+        labels = {"run": run, "script": report["job"]["name"], **sample.labels}
         if not names_files:
-            labels |= dict.fromkeys(labels.keys() & {"script", "where"})
-        if value is not None:
-            if name not in gauges:
-                gauges[name] = Gauge(f"whyidle_{name}", _HELP[name], labels, registry=registry)
-            texts = ("" if text is None else printable(str(text)) for text in labels.values())
-            gauges[name].labels(*texts).set(value * factor)
+            labels |= dict.fromkeys(labels.keys() & _LABELS_THAT_NAME_FILES)
+        if name not in gauges:
+            gauges[name] = Gauge(f"whyidle_{name}", _HELP[name], labels, registry=registry)
+        gauges[name].labels(*map(_label_text, labels.values())).set(sample.value * sample.factor)
     return generate_latest(registry).decode()
+
+
+def _label_text(value: object) -> str:
+    if value is None:
+        return ""
+    return printable(str(value))
+
+
+def _samples(report: Report, latest_gpus: Sequence[LatestReadings]) -> Iterator[_Sample]:
+    yield _Sample("running", {}, report["status"] == "running")
+    yield from _finding_samples(report)
+    yield from _step_samples(report)
+    yield from _gpu_samples(report, latest_gpus)
+    if report["serving"]:
+        yield from _serving_samples(report["serving"])
+
+
+def _finding_samples(report: Report) -> Iterator[_Sample]:
+    # In reverse, so that of two findings with the same labels, the higher-ranked is set last.
+    for finding in reversed(report["findings"]):
+        labels: dict[str, object] = {
+            "kind": finding["kind"],
+            "cause": finding["cause"],
+            "severity": finding["severity"],
+            "where": finding["where"],
+            "rank": finding["rank"],
+        }
+        yield _Sample("finding_speedup", labels, finding["speedup"] or 1)
+
+
+def _step_samples(report: Report) -> Iterator[_Sample]:
+    steps = report["steps"]
+    yield _Sample("steps", {}, steps["count"] or None)
+    yield _Sample("samples_per_second", {}, steps["samples_per_s"])
+    for statistic, time_ms in cast(dict[str, float | None], steps["time_ms"]).items():
+        yield _Sample("step_seconds", {"statistic": statistic}, time_ms, _SECONDS_PER_MS)
+    for phase, time_ms in steps["phases_ms"].items():
+        yield _Sample("phase_seconds", {"phase": phase}, time_ms, _SECONDS_PER_MS)
+    for rank in report["ranks"]:
+        waiting_ms = rank["waiting_ms"]
+        yield _Sample("rank_waiting_seconds", {"rank": rank["rank"]}, waiting_ms, _SECONDS_PER_MS)
+
+
+def _gpu_samples(report: Report, latest_gpus: Sequence[LatestReadings]) -> Iterator[_Sample]:
+    for gpu in report["gpus"]:
+        labels: dict[str, object] = {"gpu": gpu["index"], "host": gpu["host"]}
+        yield _Sample("gpu_utilization_ratio", labels, working_util_pct(gpu), _RATIO_PER_PCT)
+        yield _Sample("gpu_power_watts", labels, gpu["power_w_mean"])
+        yield _Sample("gpu_memory_bytes", labels, gpu["memory_used_bytes_max"])
+    for readings in latest_gpus:
+        labels = {"gpu": readings.index, "host": readings.host}
+        util_pct = readings.latest.get("util_pct")
+        yield _Sample("gpu_latest_utilization_ratio", labels, util_pct, _RATIO_PER_PCT)
+
+
+def _serving_samples(serving: Serving) -> Iterator[_Sample]:
+    yield _Sample("decode_tokens_per_second", {}, serving["decode_tokens_per_s"])
+    parts = {"queue": serving["queue_ms"], "ttft": serving["ttft_ms"], "e2e": serving["e2e_ms"]}
+    for part, latency in parts.items():
+        times_ms = cast(dict[str, float | None], latency)
+        for statistic in STATISTICS:
+            labels: dict[str, object] = {"part": part, "statistic": statistic}
+            yield _Sample("request_seconds", labels, times_ms[statistic], _SECONDS_PER_MS)

@@ -1,4 +1,4 @@
-"""The lines of the text report that are about inference."""
+"""The lines and table rows of a report that are about inference."""
 
 from __future__ import annotations
 
@@ -9,88 +9,141 @@ from whyidle.render.style import Style, paragraph
 from whyidle.units import count, duration, milliseconds, number
 
 SHOWN_LEVELS = 6
-_STATISTICS = ("mean", "median", "p95", "p99")
+STATISTICS = ("mean", "median", "p95", "p99")
 _PHASES = ("queue", "tokenizing", "first_token", "prefill", "decode", "other")
 
 
 def serving_lines(serving: Serving, style: Style) -> list[str]:
-    lines = paragraph("", ", ".join(counts_of(serving))) + paragraph(
-        "", ", ".join(sizes_of(serving))
-    )
-    if rows := latency_rows(serving):
-        title = "ms, by bucket" if serving["e2e_ms"]["bounds"] else "Latency in ms"
-        rows = [(title, *_STATISTICS), *((f"  {name}", *cells) for name, *cells in rows)]
-        lines += ["{:<14}{:>9}{:>19}{:>19}{:>19}".format(*row) for row in rows]
-    phases_s = serving["phases_s"]
-    timed = (serving["requests"] or 0) - (serving["warmup_requests"] or 0)
-    for name in (name for name in _PHASES if name in phases_s):
-        share = phases_s[name] / (sum(phases_s.values()) or 1)
-        time = milliseconds(1000 * phases_s[name] / timed) if timed else duration(phases_s[name])
-        lines.append(style.phase_row(name.replace("_", " "), time, share))
-    return lines + _curve(serving)
+    return [
+        *paragraph("", counts_text(serving)),
+        *paragraph("", sizes_text(serving)),
+        *_latency_lines(serving),
+        *_phase_lines(serving, style),
+        *_concurrency_lines(serving),
+    ]
 
 
-def counts_of(serving: Serving) -> list[str]:
-    requests, warmup, tokens = (
-        serving["requests"],
-        serving["warmup_requests"],
-        serving["generated_tokens"],
-    )
-    facts = [] if requests is None else [count(requests, "request")]
-    facts = [f"{fact} ({warmup:,} warm-up)" for fact in facts] if warmup is not None else facts
-    facts += [] if tokens is None else [count(tokens, "token")]
-    facts += [f"decode {number(x)} tokens/s"] if (x := serving["decode_tokens_per_s"]) else []
-    facts += [f"{number(x)} tokens/s in all"] if (x := serving["output_tokens_per_s"]) else []
-    return facts
+def counts_text(serving: Serving) -> str:
+    facts = []
+    if serving["requests"] is not None:
+        requests = count(serving["requests"], "request")
+        if serving["warmup_requests"] is not None:
+            requests += f" ({serving['warmup_requests']:,} warm-up)"
+        facts.append(requests)
+    if serving["generated_tokens"] is not None:
+        facts.append(count(serving["generated_tokens"], "token"))
+    if serving["decode_tokens_per_s"]:
+        facts.append(f"decode {number(serving['decode_tokens_per_s'])} tokens/s")
+    if serving["output_tokens_per_s"]:
+        facts.append(f"{number(serving['output_tokens_per_s'])} tokens/s in all")
+    return ", ".join(facts)
 
 
-def sizes_of(serving: Serving) -> list[str]:
+def sizes_text(serving: Serving) -> str:
     means = {
         "prompt": serving["prompt_length"],
         "answer": serving["output_length"],
         "batch": serving["batch_size"],
-        "in flight": serving["concurrency"] if serving["setup_s"] is None else None,
     }
+    if serving["setup_s"] is None:  # Only generate() in the job's own process has set-up times.
+        means["in flight"] = serving["concurrency"]
     facts = [f"{name} {number(mean).removesuffix('.0')}" for name, mean in means.items() if mean]
-    facts = [f"Mean {facts[0]}", *facts[1:]] if facts else []
-    return facts + ([f"KV cache up to {pct:.0f}%"] if (pct := serving["kv_cache_pct"]) else [])
+    if facts:
+        facts[0] = f"Mean {facts[0]}"
+    if serving["kv_cache_pct"]:
+        facts.append(f"KV cache up to {serving['kv_cache_pct']:.0f}%")
+    return ", ".join(facts)
+
+
+def setup_text(serving: Serving) -> str:
+    return ", ".join(
+        f"{stage.replace('warmup', 'warm-up')} {duration(time_s)}"
+        for stage, time_s in (serving["setup_s"] or {}).items()
+    )
 
 
 def latency_rows(serving: Serving) -> list[tuple[str, ...]]:
+    """Return a label and a cell for each of `STATISTICS`, for each latency that was measured."""
+    return [
+        (label, *(_latency_cell(latency, statistic) for statistic in STATISTICS))
+        for label, latency in _measured_latencies(serving).items()
+    ]
+
+
+def has_bucket_ranges(serving: Serving) -> bool:
+    """Return whether any median is known only as the two ends of a histogram's bucket."""
+    buckets = (_bucket(latency, "median") for latency in _measured_latencies(serving).values())
+    return any(bucket and bucket[-1] is not None for bucket in buckets)
+
+
+def _measured_latencies(serving: Serving) -> dict[str, Latency]:
     latencies = {
         "queue": serving["queue_ms"],
         "first token": serving["ttft_ms"],
         "end to end": serving["e2e_ms"],
     }
-    return [(name, *_cells(its)) for name, its in latencies.items() if any(its.values())]
+    return {label: latency for label, latency in latencies.items() if any(latency.values())}
 
 
-def _cells(latency: Latency) -> list[str]:
-    values, cells = cast(dict[str, float | None], latency), []
-    for name in _STATISTICS:
-        text = "-" if (value := values[name]) is None else number(value)
-        if bounds := (latency["bounds"] or {}).get(name):
-            low, high = number(bounds[0] or 0), bounds[-1]
-            text = f"over {low}" if high is None else f"{low if bounds[0] else 0}-{number(high)}"
-        cells.append(text)
-    return cells
+def _bucket(latency: Latency, statistic: str) -> list[float | None] | None:
+    return (latency["bounds"] or {}).get(statistic)
 
 
-def _curve(serving: Serving) -> list[str]:
+def _latency_cell(latency: Latency, statistic: str) -> str:
+    bucket = _bucket(latency, statistic)
+    if bucket:
+        return _bucket_text(bucket[0] or 0, bucket[-1])
+    time_ms = cast(dict[str, float | None], latency)[statistic]
+    if time_ms is None:
+        return "-"
+    return number(time_ms)
+
+
+def _bucket_text(low_ms: float, high_ms: float | None) -> str:
+    if high_ms is None:
+        return f"over {number(low_ms)}"
+    if not low_ms:
+        return f"0-{number(high_ms)}"
+    return f"{number(low_ms)}-{number(high_ms)}"
+
+
+def _latency_lines(serving: Serving) -> list[str]:
+    rows = [(f"  {label}", *cells) for label, *cells in latency_rows(serving)]
+    if not rows:
+        return []
+    title = "ms, by bucket" if serving["e2e_ms"]["bounds"] else "Latency in ms"
+    return ["{:<14}{:>9}{:>19}{:>19}{:>19}".format(*row) for row in [(title, *STATISTICS), *rows]]
+
+
+def _phase_lines(serving: Serving, style: Style) -> list[str]:
+    """Return a bar for each phase, with its mean time in a request, or else its total time."""
+    phases_s = serving["phases_s"]
+    total_s = sum(phases_s.values()) or 1
+    timed_requests = (serving["requests"] or 0) - (serving["warmup_requests"] or 0)
+    lines = []
+    for phase in _PHASES:
+        if phase not in phases_s:
+            continue
+        if timed_requests:
+            time = milliseconds(1000 * phases_s[phase] / timed_requests)
+        else:
+            time = duration(phases_s[phase])
+        lines.append(style.phase_row(phase.replace("_", " "), time, phases_s[phase] / total_s))
+    return lines
+
+
+def _concurrency_lines(serving: Serving) -> list[str]:
     levels = serving["by_concurrency"]
     if len(levels) < 2:
         return []
-    if len(levels) > SHOWN_LEVELS:
-        levels = [
-            levels[round(i * (len(levels) - 1) / (SHOWN_LEVELS - 1))] for i in range(SHOWN_LEVELS)
-        ]
+    if len(levels) > SHOWN_LEVELS:  # Show the two ends, and even steps between them.
+        last = len(levels) - 1
+        levels = [levels[round(i * last / (SHOWN_LEVELS - 1))] for i in range(SHOWN_LEVELS)]
     rows = {
-        "Concurrency": [f"{each['concurrency']:.0f}" for each in levels],
-        "  ms a token": [number(each["token_ms"]) for each in levels],
-        "  tokens/s": [number(each["tokens_per_s"]) for each in levels],
+        "Concurrency": [f"{level['concurrency']:.0f}" for level in levels],
+        "  ms a token": [number(level["token_ms"]) for level in levels],
+        "  tokens/s": [number(level["tokens_per_s"]) for level in levels],
     }
-    return [f"{name:<13}" + "".join(f"{x:>10}" for x in cells) for name, cells in rows.items()]
-
-
-def setup_text(setup_s: dict[str, float]) -> str:
-    return ", ".join(f"{n.replace('warmup', 'warm-up')} {duration(s)}" for n, s in setup_s.items())
+    return [
+        f"{label:<13}" + "".join(f"{cell:>10}" for cell in cells) for label, cells in rows.items()
+    ]

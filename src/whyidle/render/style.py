@@ -1,4 +1,4 @@
-"""What a terminal can show, and how text is made safe for it."""
+"""Colours, bars and wrapped paragraphs for plain text in a terminal."""
 
 from __future__ import annotations
 
@@ -11,48 +11,58 @@ from typing import TextIO
 from whyidle.escaping import printable
 from whyidle.model.kinds import kind_named
 
-WIDTH, BAR_WIDTH = 80, 44
+WIDTH = 80
+BAR_WIDTH = 44
 
-_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(us|ms|s|min|h|MiB|GiB|GB/s)\b)")
-_GLUE = "\0"  # A space that lines do not break at. Printable text holds none.
-# Those of phases are the nearest to the page's.
-_PHASES = {"input": 214, "h2d": 175, "forward": 74, "backward": 31, "optimizer": 36}
-_PHASES |= {"collective": 184, "residual": 166}
-_COLOURS = {"critical": "1;31", "warning": "1;33", "info": "1;32", "name": "1", "quiet": "2"}
-_COLOURS |= {phase: f"38;5;{number}" for phase, number in _PHASES.items()}
+_SPACE_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(us|ms|s|min|h|MiB|GiB|GB/s)\b)")
+_UNBREAKABLE_SPACE = "\0"  # A placeholder while text is wrapped. Printable text holds none.
+_ANSI_BY_SEVERITY = {"critical": "1;31", "warning": "1;33", "info": "1;32"}
 
 
 @dataclass(frozen=True)
 class Style:
+    """What an output stream can show."""
+
     colour: bool = False
-    block: str = "█"
+    unicode: bool = True
 
     @classmethod
     def of(cls, stream: TextIO) -> Style:
-        colour = stream.isatty() and not os.environ.get("NO_COLOR")
-        unicode = "utf" in (stream.encoding or "").lower()
-        return cls(colour and os.environ.get("TERM") != "dumb", "█" if unicode else "#")
+        is_colour_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
+        return cls(
+            colour=is_colour_terminal and not os.environ.get("NO_COLOR"),
+            unicode="utf" in (stream.encoding or "").lower(),
+        )
 
-    def paint(self, text: str, role: str) -> str:
-        return f"\x1b[{_COLOURS[role]}m{text}\x1b[0m" if self.colour else text
+    def paint(self, text: str, severity: str) -> str:
+        if not self.colour:
+            return text
+        return f"\x1b[{_ANSI_BY_SEVERITY[severity]}m{text}\x1b[0m"
+
+    def paint_first(self, lines: list[str], word: str, severity: str) -> list[str]:
+        """Return wrapped lines with one word of the first in colour."""
+        return [lines[0].replace(word, self.paint(word, severity), 1), *lines[1:]]
 
     def bar(self, share: float, width: int) -> str:
-        return (self.block * round(min(max(share, 0), 1) * width)).ljust(width)
+        block = "█" if self.unicode else "#"
+        return (block * round(min(max(share, 0), 1) * width)).ljust(width)
 
     def phase_row(self, name: str, time: str, share: float) -> str:
         return f"  {name:<11}{time:>11} {share:>4.0%}  {self.bar(share, BAR_WIDTH)}".rstrip()
 
 
-def title(kind: str) -> str:
+def kind_title(kind: str) -> str:
+    """Return a finding kind as people read it. A stored summary may hold any text as its kind."""
     return printable(kind_named(kind).title)
 
 
 def paragraph(label: str, text: str, width: int = WIDTH) -> list[str]:
+    """Return the text, made printable and wrapped beside its label. Empty text gives no lines."""
     lines = textwrap.wrap(
-        _BEFORE_A_UNIT.sub(_GLUE, printable(text)),
+        _SPACE_BEFORE_A_UNIT.sub(_UNBREAKABLE_SPACE, printable(text)),
         max(width, len(label) + 1),
         initial_indent=label,
         subsequent_indent=" " * len(label),
         break_on_hyphens=False,
     )
-    return [line.replace(_GLUE, " ") for line in lines]
+    return [line.replace(_UNBREAKABLE_SPACE, " ") for line in lines]

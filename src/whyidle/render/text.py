@@ -1,131 +1,175 @@
-"""The report on one screen."""
+"""Lays out the report as plain text that fits one screen."""
 
 from __future__ import annotations
 
 from typing import cast
 
-from whyidle.model.summary import (
-    PHASES,
-    Report,
-    Steps,
-    Times,
-)
-from whyidle.render import files
-from whyidle.render.context import (
-    cost_text,
-    gpus_text,
-    host_text,
-    is_of_a_run,
-    ranks_text,
-    stages_text,
-)
-from whyidle.render.findings import in_full, other_findings
+from whyidle.model.summary import PHASES, Input, Report, Steps, Times
+from whyidle.render import resources, trace
+from whyidle.render.findings import finding_lines, other_findings_text
 from whyidle.render.serving import serving_lines, setup_text
 from whyidle.render.style import Style, paragraph
 from whyidle.units import count, duration, milliseconds, number
 
-SCREEN_LINES = 23  # One is left for the prompt or the run folder's path.
+SCREEN_LINES = 23  # Of 24. One is left for the prompt or the run folder's path.
+NAMED_INPUTS = 2
+
+_STATUS_TEXTS = {
+    "complete": "finished",
+    "failed": "failed",
+    "killed": "was killed",
+    "running": "is still running",
+}
 
 
 def render_text(report: Report, style: Style, with_findings: bool = True) -> str:
-    is_a_run = is_of_a_run(report)
-    lead = [paragraph("", title_line(report)), _verdict(report, style) if with_findings else []]
-    stages = paragraph("Time: ", stages_text(report["stages_s"]) if is_a_run else "")
-    if serving := report["serving"]:
-        lead.append(serving_lines(serving, style))
-        stages = paragraph("Set-up: ", setup_text(serving["setup_s"] or {}))
+    sections = [paragraph("", title_line(report))]
+    if with_findings:
+        sections.append(_verdict_lines(report, style))
+    if report["serving"]:
+        sections.append(serving_lines(report["serving"], style))
     else:
-        lead.append(_steps(report["steps"], _whose(report), style))
-    host = paragraph("Host: ", host_text(report["host"]) if is_a_run or report["host"] else "")
-    gpus = paragraph("GPU:  ", gpus_text(report["gpus"]) if is_a_run or report["gpus"] else "")
-    idle, work = [], []
-    if report["trace"] and (device := files.judged(report["trace"])):
-        idle = files.idle_lines(report["trace"], device)
-        work = [files.kernel_line(device), *files.top_kernels(device), files.copy_lines(device)]
-    cost = paragraph("Cost: ", cost_text(report["cost"]))
-    context = [
-        paragraph("Ranks: ", ranks_text(report)),
-        cost,
-        idle,
-        *work,
-        stages,
-        gpus,
-        host,
-        _gaps(report),
-    ]
-    # They stay in the JSON. A trace's own report keeps its kernels, and may scroll.
-    for least_needed in (stages, host, *reversed(work), gpus) if is_a_run else ():
-        if sum(map(len, lead + context)) > SCREEN_LINES:
-            least_needed.clear()
-    sections = [*lead, [line for lines in context for line in lines]]
+        sections.append(_step_lines(report, style))
+    sections.append(_detail_lines(report, room=SCREEN_LINES - _line_count(sections)))
+
     texts = ["\n".join(lines) for lines in sections if lines]
-    airy = sum(map(len, sections)) + len(texts) - 1 <= SCREEN_LINES
-    return ("\n\n" if airy else "\n").join(texts) + "\n"
+    has_room_for_blank_lines = _line_count(sections) + len(texts) - 1 <= SCREEN_LINES
+    if has_room_for_blank_lines:
+        return "\n\n".join(texts) + "\n"
+    return "\n".join(texts) + "\n"
+
+
+def _line_count(sections: list[list[str]]) -> int:
+    return sum(map(len, sections))
+
+
+def is_of_a_run(report: Report) -> bool:
+    """Return False for a report that was made from traces or logs alone."""
+    return bool(report["job"]["name"] or not report["inputs"])
 
 
 def title_line(report: Report) -> str:
-    return _ending(report) if is_of_a_run(report) else files.inputs_line(report["inputs"])
+    if is_of_a_run(report):
+        return f"whyidle: {_outcome_text(report)}."
+    return f"whyidle: {_inputs_text(report['inputs'])}."
 
 
-def _ending(report: Report) -> str:
-    job, total_s = report["job"], report["stages_s"]["total"]
-    if (serving := report["serving"]) and serving["source"] == job["name"]:
-        return f"whyidle: watched {job['name']} for {duration(total_s or 0)}."
-    text = {
-        "complete": "finished",
-        "failed": "failed",
-        "killed": f"was killed by {job['signal']}" if job["signal"] else "was killed",
-        "running": "is still running",
-    }[report["status"]]
+def _inputs_text(inputs: list[Input]) -> str:
+    if len(inputs) == 1:
+        return f"{inputs[0]['name']} is {inputs[0]['format']}"
+    text = "read " + ", ".join(file["name"] for file in inputs[:NAMED_INPUTS])
+    if len(inputs) > NAMED_INPUTS:
+        text += f" and {len(inputs) - NAMED_INPUTS:,} more"
+    return text
+
+
+def _outcome_text(report: Report) -> str:
+    job = report["job"]
+    total_s = report["stages_s"]["total"]
+    if report["serving"] and report["serving"]["source"] == job["name"]:
+        return f"watched {job['name']} for {duration(total_s or 0)}"
+    text = f"{job['name'] or 'the job'} {_STATUS_TEXTS[report['status']]}"
+    if report["status"] == "killed" and job["signal"]:
+        text += f" by {job['signal']}"
     if total_s is not None:
         text += f" after {duration(total_s)}"
     if job["exit_code"]:
         text += f" with exit status {job['exit_code']}"
     if job["error"]:
-        text += f": {job['error']}" + (f" at {job['where']}" if job["where"] else "")
-    return f"whyidle: {job['name'] or 'the job'} {text}."
+        text += f": {job['error']}"
+        if job["where"]:
+            text += f" at {job['where']}"
+    return text
 
 
-def _verdict(report: Report, style: Style) -> list[str]:
-    lines = in_full(report["verdict"], style)
-    lines += paragraph("Also: ", other_findings(report))
-    hardware = report.get("hardware")
-    return lines + paragraph("A faster GPU? ", hardware["answer"] if hardware else "")
-
-
-def _whose(report: Report) -> str | None:
-    if len(report["ranks"]) < 2:
-        return None
-    own = (rank["rank"] for rank in report["ranks"] if rank["steps"] == report["steps"])
-    if report.get("distributed") and (rank := next(own, None)) is not None:
-        return f"on rank {rank}"
-    return f"one of {len(report['ranks'])} processes"
-
-
-def _steps(steps: Steps, whose: str | None, style: Style) -> list[str]:
-    if not steps["count"]:
-        return []
-    facts = [f"{count(steps['count'], 'step')} ({steps['warmup_count']:,} warm-up)"]
-    facts += [f"{number(rate)} {unit}/s" for unit, rate in _rates(steps) if rate is not None]
-    facts += [whose] if whose else []
-    facts += [f"{steps['clock']} clock"] if steps["clock"] else []
-    lines = paragraph("", ", ".join(facts))
-    mean_ms = steps["time_ms"]["mean"]
-    if not mean_ms:
-        return lines
-    times_ms = cast(dict[str, float | None], steps["time_ms"])
-    times = (f"{name} {number(ms)}" for name in Times.__annotations__ if (ms := times_ms[name]))
-    lines.append(f"Step time in ms: {', '.join(times)}")
-    for name in PHASES:
-        if (time_ms := steps["phases_ms"].get(name)) is not None:
-            lines.append(style.phase_row(name, milliseconds(time_ms), time_ms / mean_ms))
+def _verdict_lines(report: Report, style: Style) -> list[str]:
+    lines = finding_lines(report["verdict"], style)
+    lines += paragraph("Also: ", other_findings_text(report))
+    if report["hardware"]:
+        lines += paragraph("A faster GPU? ", report["hardware"]["answer"])
     return lines
 
 
-def _rates(steps: Steps) -> list[tuple[str, float | None]]:
-    return [("samples", steps["samples_per_s"]), ("tokens", steps["tokens_per_s"])]
+def _step_lines(report: Report, style: Style) -> list[str]:
+    steps = report["steps"]
+    if not steps["count"]:
+        return []
+    lines = paragraph("", ", ".join(_step_facts(report)))
+    mean_ms = steps["time_ms"]["mean"]
+    if not mean_ms:
+        return lines
+    times = (f"{name} {number(time_ms)}" for name, time_ms in step_times_ms(steps) if time_ms)
+    lines.append(f"Step time in ms: {', '.join(times)}")
+    for phase in PHASES:
+        time_ms = steps["phases_ms"].get(phase)
+        if time_ms is not None:
+            lines.append(style.phase_row(phase, milliseconds(time_ms), time_ms / mean_ms))
+    return lines
 
 
-def _gaps(report: Report) -> list[str]:
-    names = dict.fromkeys(gap["what"] for gap in report["not_measured"])
-    return paragraph("Not measured: ", "; ".join(names))
+def step_times_ms(steps: Steps) -> list[tuple[str, float]]:
+    """Return each statistic of the step time that is known, with its name."""
+    times_ms = cast(dict[str, float | None], steps["time_ms"])
+    ordered = ((name, times_ms[name]) for name in Times.__annotations__)
+    return [(name, time_ms) for name, time_ms in ordered if time_ms is not None]
+
+
+def _step_facts(report: Report) -> list[str]:
+    steps = report["steps"]
+    facts = [f"{count(steps['count'], 'step')} ({steps['warmup_count']:,} warm-up)"]
+    if steps["samples_per_s"] is not None:
+        facts.append(f"{number(steps['samples_per_s'])} samples/s")
+    if steps["tokens_per_s"] is not None:
+        facts.append(f"{number(steps['tokens_per_s'])} tokens/s")
+    if len(report["ranks"]) > 1:
+        facts.append(_judged_process_text(report))
+    if steps["clock"]:
+        facts.append(f"{steps['clock']} clock")
+    return facts
+
+
+def _judged_process_text(report: Report) -> str:
+    """Say which of several processes the step times belong to."""
+    if report["distributed"]:
+        for rank in report["ranks"]:
+            if rank["steps"] == report["steps"]:
+                return f"on rank {rank['rank']}"
+    return f"one of {len(report['ranks'])} processes"
+
+
+def _detail_lines(report: Report, room: int) -> list[str]:
+    """Return the last section. A run's least useful lines are dropped until it fits the room."""
+    is_a_run = is_of_a_run(report)
+    ranks = paragraph("Ranks: ", resources.ranks_text(report))
+    cost = paragraph("Cost: ", resources.cost_text(report["cost"]))
+    stages = _stage_lines(report)
+    gpus = []
+    if is_a_run or report["gpus"]:
+        gpus = paragraph("GPU:  ", resources.gpus_text(report["gpus"]))
+    host = []
+    if is_a_run or report["host"]:
+        host = paragraph("Host: ", resources.host_text(report["host"]))
+    idle = []
+    work = []
+    device = trace.judged_device(report["trace"])
+    if report["trace"] and device:
+        idle = trace.idle_lines(report["trace"], device)
+        work = trace.work_paragraphs(device)
+    gap_names = dict.fromkeys(gap["what"] for gap in report["not_measured"])
+    gaps = paragraph("Not measured: ", "; ".join(gap_names))
+
+    paragraphs = [ranks, cost, idle, *work, stages, gpus, host, gaps]
+    # What is dropped stays in the JSON. A trace's own report keeps its kernels, and may scroll.
+    if is_a_run:
+        for least_useful in (stages, host, *reversed(work), gpus):
+            if _line_count(paragraphs) > room:
+                least_useful.clear()
+    return [line for lines in paragraphs for line in lines]
+
+
+def _stage_lines(report: Report) -> list[str]:
+    if report["serving"]:
+        return paragraph("Set-up: ", setup_text(report["serving"]))
+    if is_of_a_run(report):
+        return paragraph("Time: ", resources.stages_text(report["stages_s"]))
+    return []

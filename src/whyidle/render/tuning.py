@@ -1,4 +1,4 @@
-"""The result of tuning, for a terminal."""
+"""Lays out the result of `whyidle tune` for a terminal."""
 
 from __future__ import annotations
 
@@ -13,52 +13,86 @@ _CHANGE_WIDTH = 46
 
 
 def render_tuning(tuning: Tuning, style: Style) -> str:
-    best, trials = tuning["best"], tuning["trials"]
-    tried = [trial for trial in trials if trial["stage"] in ("ceiling", "candidate")]
-    sections = [_outcome(best, tried, style), _table(tried)]
+    best = tuning["best"]
+    tried = [trial for trial in tuning["trials"] if trial["stage"] in ("ceiling", "candidate")]
     if best:
-        sections.append([_as_code(line) for line in best["diff"].split("\n")[:-1]])
-        sections.append([line for text in best["by_hand"] for line in paragraph("Also: ", text)])
-    sections.append([line for text in tuning["warnings"] for line in paragraph("Note: ", text)])
+        sections = [
+            _gain_lines(best, style),
+            _trial_table(tried),
+            _diff_lines(best["diff"]),
+            _paragraphs("Also: ", best["by_hand"]),
+        ]
+    else:
+        sections = [[_no_gain_line(tried, style)], _trial_table(tried)]
+    sections.append(_paragraphs("Note: ", tuning["warnings"]))
     if tuning["findings"]:
         sections.append(["What is left:", render_finding(tuning["findings"][0], style).rstrip()])
-    sections.append(
-        [f"{count(len(trials), 'trial')} in {duration(tuning['time_s'])}. No file was edited."]
-    )
+    trials = count(len(tuning["trials"]), "trial")
+    sections.append([f"{trials} in {duration(tuning['time_s'])}. No file was edited."])
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
-def _as_code(line: str) -> str:
-    return "\t".join(map(printable, line.removesuffix("\r").split("\t")))
+def _paragraphs(label: str, texts: list[str]) -> list[str]:
+    return [line for text in texts for line in paragraph(label, text)]
 
 
-def _outcome(best: Best | None, tried: list[Trial], style: Style) -> list[str]:
-    if best is None:
-        has_tried = any(trial["stage"] == "candidate" for trial in tried)
-        why = "no change was proved faster." if has_tried else "no change was there to try."
-        return [f"{style.paint('NOTHING HELPED', 'warning')}: {why}"]
+def _diff_lines(diff: str) -> list[str]:
+    """Return the diff's lines made printable, except for tabs, which may be indentation."""
+    lines = (line.removesuffix("\r") for line in diff.split("\n")[:-1])
+    return ["\t".join(map(printable, line.split("\t"))) for line in lines]
+
+
+def _no_gain_line(tried: list[Trial], style: Style) -> str:
+    title = style.paint("NOTHING HELPED", "warning")
+    if any(trial["stage"] == "candidate" for trial in tried):
+        return f"{title}: no change was proved faster."
+    return f"{title}: no change was there to try."
+
+
+def _gain_lines(best: Best, style: Style) -> list[str]:
     low, high = best["speedup_interval"]
-    text = f"{best['speedup']:.2f}x (95%: {low:.2f}x to {high:.2f}x)"
-    lines = paragraph("", f"FASTER: {text} with {described(best['changes'])}.")
-    lines[0] = lines[0].replace("FASTER", style.paint("FASTER", "info"), 1)
-    text = f"A step takes {milliseconds(best['after_ms'])}, down from "
-    text += f"{milliseconds(best['before_ms'])}, over {best['pairs']} fresh pairs of runs."
-    text += f" The forecast was {best['forecast']:.2f}x." if best["forecast"] else ""
-    text += " The loss curves agree." if best["losses_agree"] else " No loss curves were compared."
-    return lines + paragraph("", text)
+    gain = f"{best['speedup']:.2f}x (95%: {low:.2f}x to {high:.2f}x)"
+    headline = paragraph("", f"FASTER: {gain} with {described(best['changes'])}.")
+    evidence = (
+        f"A step takes {milliseconds(best['after_ms'])}, down from "
+        f"{milliseconds(best['before_ms'])}, over {best['pairs']} fresh pairs of runs."
+    )
+    if best["forecast"]:
+        evidence += f" The forecast was {best['forecast']:.2f}x."
+    if best["losses_agree"]:
+        evidence += " The loss curves agree."
+    else:
+        evidence += " No loss curves were compared."
+    return style.paint_first(headline, "FASTER", "info") + paragraph("", evidence)
 
 
-def _table(tried: list[Trial]) -> list[str]:
-    lines = [f"{'Tried':<{_CHANGE_WIDTH}}{'forecast':>10}{'measured':>10}{'step':>12}"]
+def _trial_table(tried: list[Trial]) -> list[str]:
+    if not tried:
+        return []
+    lines = [_row("Tried", "forecast", "measured", "step")]
     for trial in tried:
-        is_ceiling = trial["stage"] == "ceiling"
-        name = "(the ceiling: input taken out)" if is_ceiling else described(trial["changes"])
-        if len(name) >= _CHANGE_WIDTH:
-            lines, name = [*lines, *paragraph("", name)], ""
-        forecast, speedup = (
-            f"{x:.2f}x" if x else "-" for x in (trial["forecast"], trial["speedup"])
-        )
+        name = _trial_name(trial)
+        if len(name) >= _CHANGE_WIDTH:  # A long name gets lines of its own, above its figures.
+            lines += paragraph("", name)
+            name = ""
         step = milliseconds(trial["step_ms"]) if trial["step_ms"] else "-"
-        lines.append(f"{name:<{_CHANGE_WIDTH}}{forecast:>10}{speedup:>10}{step:>12}")
+        forecast = _speedup_cell(trial["forecast"])
+        lines.append(_row(name, forecast, _speedup_cell(trial["speedup"]), step))
         lines += paragraph("  Rejected: ", trial["rejected"] or "")
-    return lines if tried else []
+    return lines
+
+
+def _trial_name(trial: Trial) -> str:
+    if trial["stage"] == "ceiling":
+        return "(the ceiling: input taken out)"
+    return described(trial["changes"])
+
+
+def _speedup_cell(speedup: float | None) -> str:
+    if not speedup:
+        return "-"
+    return f"{speedup:.2f}x"
+
+
+def _row(name: str, forecast: str, measured: str, step: str) -> str:
+    return f"{name:<{_CHANGE_WIDTH}}{forecast:>10}{measured:>10}{step:>12}"

@@ -1,4 +1,4 @@
-"""The latest readings of a run that goes on, and their recent course."""
+"""Picks the latest readings of a GPU, a host or a server, with their recent history."""
 
 from __future__ import annotations
 
@@ -6,53 +6,65 @@ import numpy as np
 
 from whyidle.analysis.machine.gpu_health import busy_pct
 from whyidle.model.live import SPAN_S, LatestReadings
-from whyidle.model.run import Floats, Gpu, Series
+from whyidle.model.run import Gpu, Series
 from whyidle.model.serving import Scrape
 
-STALE_S = 5
-RATE_OVER_S = 5
+STALE_AFTER_S = 5
+TOKEN_RATE_OVER_S = 5
 
 
-def gpu_dial(gpu: Gpu, host: str | None, now_unix_s: float) -> LatestReadings:
+def latest_gpu_readings(gpu: Gpu, host: str | None, now_unix_s: float) -> LatestReadings:
     series = Series(gpu.series.unix_s, {**gpu.series.columns, "util_pct": busy_pct(gpu.series)})
-    latest, history = _read(series, "util_pct", now_unix_s)
+    latest = _fresh_values(series, now_unix_s)
+    history = _history(series, "util_pct", now_unix_s)
     return LatestReadings(latest, history, gpu.index, host, gpu.name, gpu.programs)
 
 
-def host_dial(series: Series, now_unix_s: float) -> LatestReadings:
-    return LatestReadings(*_read(series, "cpu_pct", now_unix_s))
+def latest_host_readings(series: Series, now_unix_s: float) -> LatestReadings:
+    latest = _fresh_values(series, now_unix_s)
+    return LatestReadings(latest, _history(series, "cpu_pct", now_unix_s))
 
 
-def server_dial(scrapes: list[Scrape], now_unix_s: float) -> LatestReadings:
+def latest_server_readings(scrapes: list[Scrape], now_unix_s: float) -> LatestReadings:
     unix_s = np.array([scrape.unix_s or np.nan for scrape in scrapes])
     columns = {
         name: np.array([scrape.values.get(name, np.nan) for scrape in scrapes])
         for name in ("running", "waiting", "kv_cache", "generated_tokens")
     }
-    earlier = np.maximum(np.searchsorted(unix_s, unix_s - RATE_OVER_S, "right") - 1, 0)
-    tokens, times_s = (its - its[earlier] for its in (columns["generated_tokens"], unix_s))
-    is_known = (tokens >= 0) & (times_s > 0)  # A restart makes the counter fall.
-    columns["tokens_per_s"] = tokens / np.where(is_known, times_s, np.nan)
-    return LatestReadings(*_read(Series(unix_s, columns), "tokens_per_s", now_unix_s))
+    earlier = np.maximum(np.searchsorted(unix_s, unix_s - TOKEN_RATE_OVER_S, "right") - 1, 0)
+    tokens = columns["generated_tokens"] - columns["generated_tokens"][earlier]
+    elapsed_s = unix_s - unix_s[earlier]
+    is_known = (tokens >= 0) & (elapsed_s > 0)  # A restart makes the counter fall.
+    columns["tokens_per_s"] = tokens / np.where(is_known, elapsed_s, np.nan)
+    series = Series(unix_s, columns)
+    latest = _fresh_values(series, now_unix_s)
+    return LatestReadings(latest, _history(series, "tokens_per_s", now_unix_s))
 
 
-def _read(
-    series: Series, main: str, now_unix_s: float
-) -> tuple[dict[str, float], list[float | None]]:
-    gap_s = np.diff(series.unix_s)[-1:].max(initial=0)  # Scrapes may be far apart.
-    is_fresh = now_unix_s - series.unix_s[-1] <= max(STALE_S, 2 * gap_s)
-    latest = {name: float(its[-1]) for name, its in series.columns.items() if not np.isnan(its[-1])}
-    return latest if is_fresh else {}, _by_second(series, series.column(main), now_unix_s)
+def _fresh_values(series: Series, now_unix_s: float) -> dict[str, float]:
+    """Return the known values of the last reading, or none if that reading is stale."""
+    interval_s = np.diff(series.unix_s)[-1:].max(initial=0)  # Scrapes may be far apart.
+    is_fresh = now_unix_s - series.unix_s[-1] <= max(STALE_AFTER_S, 2 * interval_s)
+    if not is_fresh:
+        return {}
+    last_values = {name: float(values[-1]) for name, values in series.columns.items()}
+    return {name: value for name, value in last_values.items() if not np.isnan(value)}
 
 
-def _by_second(series: Series, values: Floats, now_unix_s: float) -> list[float | None]:
-    # Whole seconds of the clock, so that a cell does not change as time goes by.
-    age_s = (max(now_unix_s, series.unix_s[-1]) // 1 - series.unix_s // 1).clip(0).astype(int)
-    known = ~np.isnan(values) & (age_s < SPAN_S)
-    counts, sums = (np.bincount(age_s[known], weights) for weights in (None, values[known]))
+def _history(series: Series, column: str, now_unix_s: float) -> list[float | None]:
+    """Return the column's mean in each of the last seconds, oldest first."""
+    values = series.column(column)
+    # Whole seconds of the clock, so that a past second's mean does not change as time goes by.
+    ages_s = (max(now_unix_s, series.unix_s[-1]) // 1 - series.unix_s // 1).clip(0).astype(int)
+    is_shown = ~np.isnan(values) & (ages_s < SPAN_S)
+    counts = np.bincount(ages_s[is_shown])
+    sums = np.bincount(ages_s[is_shown], values[is_shown])
     means: list[float | None] = []
-    for age, (total, count) in reversed(list(enumerate(zip(sums, counts, strict=True)))):
-        # Readings come a little less often than once a second.
-        bridges = bool(means) and counts[age + 1] > 0
-        means.append(float(total / count) if count else means[-1] if bridges else None)
+    for age_s in reversed(range(len(counts))):
+        if counts[age_s]:
+            means.append(float(sums[age_s] / counts[age_s]))
+        elif means and counts[age_s + 1]:
+            means.append(means[-1])  # Readings come a little less often than once a second.
+        else:
+            means.append(None)
     return means

@@ -13,11 +13,15 @@ from whyidle.model.serving import Scrape
 
 
 class Scraper:
+    """Scrapes an endpoint into a recording at intervals, and keeps trying after a failure."""
+
     def __init__(
         self, endpoint: Endpoint, first: Scrape, recording: Recording, interval_s: float
     ) -> None:
-        self.trouble: str | None = None
-        self._endpoint, self._recording, self._stopping = endpoint, recording, threading.Event()
+        self.failure: str | None = None  # Why the latest scrape failed, if it did.
+        self._endpoint = endpoint
+        self._recording = recording
+        self._stopping = threading.Event()
         recording.sample(os.getpid(), ["whyidle", "watch"])
         if not endpoint.is_local:
             why = "The server seems to be on another machine, and the readings are this one's."
@@ -29,22 +33,30 @@ class Scraper:
         self._thread.start()
 
     def stop(self) -> None:
-        """After one last scrape."""
+        """Scrape once more, and then stop."""
         self._stopping.set()
         self._thread.join()
 
-    def _record(self, last: Scrape, interval_s: float) -> None:
-        is_the_last = False
-        while not is_the_last:
-            is_the_last = self._stopping.wait(interval_s)
+    def _record(self, previous: Scrape, interval_s: float) -> None:
+        is_stopping = False
+        while not is_stopping:
+            is_stopping = self._stopping.wait(interval_s)
             try:
                 scrape = self._endpoint.scrape()
             except ScrapeError as error:
                 self._recording.note("scrape_failed", unix_s=time.time())
-                self.trouble = f"{error}; still trying."
+                self.failure = f"{error}; still trying."
                 continue
-            # Most values stand still, so only those that moved are stored. None is one that went.
-            names = sorted(scrape.values.keys() | last.values.keys())
-            moved = {n: x for n in names if (x := scrape.values.get(n)) != last.values.get(n)}
-            self._recording.note("scrape", **{**vars(scrape), "values": moved})
-            last, self.trouble = scrape, None
+            fields = vars(scrape) | {"values": _changed_values(previous, scrape)}
+            self._recording.note("scrape", **fields)
+            previous = scrape
+            self.failure = None
+
+
+def _changed_values(previous: Scrape, scrape: Scrape) -> dict[str, float | None]:
+    """Return only the values that changed, since most do not. One that vanished is None."""
+    return {
+        name: scrape.values.get(name)
+        for name in sorted(scrape.values.keys() | previous.values.keys())
+        if scrape.values.get(name) != previous.values.get(name)
+    }

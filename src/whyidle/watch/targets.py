@@ -1,4 +1,4 @@
-"""The three things that can be watched. Each can be looked at, and gives a report in the end."""
+"""The three things that can be watched: a run, this machine and an inference server."""
 
 from __future__ import annotations
 
@@ -19,32 +19,40 @@ from whyidle.watch.machine import ThisMachine
 from whyidle.watch.scraper import Scraper
 from whyidle.watch.window import Follower
 
-SCRAPE_EVERY_S = 0.5
+SCRAPE_INTERVAL_S = 0.5
 
 
-class Subject(Protocol):
-    recording: Recording | None
+class Target(Protocol):
+    """Something that gives a view whenever it is asked, and a report in the end."""
 
-    def look(self) -> View: ...
-    def finish(self, price_per_hour: float | None) -> Report: ...
+    @property
+    def recording(self) -> Recording | None:
+        """The recording that watching makes, if it makes one."""
+
+    def look(self) -> View:
+        """Return the current view."""
+
+    def finish(self, price_per_hour: float | None) -> Report:
+        """Stop watching, save any recording, and return the report on the whole."""
 
 
 class WatchedRun:
-    recording: Recording | None = None
+    """A run that another process records. A folder of runs stands for its newest."""
+
+    recording = None
 
     def __init__(self, path: Path) -> None:
-        """A folder of runs stands for its newest."""
-        runs = [path] if journals_in(path) else [run for run in path.glob("*") if journals_in(run)]
-        if not runs:
-            why = "not a run folder" if path.exists() else "No such file or directory"
-            raise UnreadableError(f"{path}: {why}")
-        self._follower = Follower(max(runs, key=_written_unix_s))
-        self._final: View | None = None
+        self._follower = Follower(_find_run(path))
+        self._final_view: View | None = None
 
     def look(self) -> View:
-        view = self._final or self._follower.look()
-        if view.report["status"] != "running" and not self._final:
-            self._final, view.is_at_work = view, False
+        if self._final_view:
+            return self._final_view
+        view = self._follower.look()
+        if view.report["status"] != "running":
+            # The run has ended, so the whole of it is judged, once, and not its last minutes.
+            self._final_view = view
+            view.is_at_work = False
             diagnosis = pipeline.diagnose_paths(self._follower.folder)
             view.report = diagnosis.report
             view.charts = diagnosis.charts()
@@ -52,50 +60,69 @@ class WatchedRun:
         return view
 
     def finish(self, price_per_hour: float | None) -> Report:
-        report = self._final.report if self._final else pipeline.report_on(self._follower.folder)
-        return priced(report, price_per_hour)
+        if self._final_view:
+            return priced(self._final_view.report, price_per_hour)
+        return priced(pipeline.report_on(self._follower.folder), price_per_hour)
 
 
-def _written_unix_s(run: Path) -> float:
+def _find_run(path: Path) -> Path:
+    if journals_in(path):
+        return path
+    runs = [run for run in path.glob("*") if journals_in(run)]
+    if runs:
+        return max(runs, key=_last_written_unix_s)
+    if path.exists():
+        raise UnreadableError(f"{path}: not a run folder")
+    raise UnreadableError(f"{path}: No such file or directory")
+
+
+def _last_written_unix_s(run: Path) -> float:
     return max(path.stat().st_mtime for path in journals_in(run))
 
 
 class WatchedMachine:
+    """This machine's GPUs and host, which are recorded only if a folder is given."""
+
     def __init__(self, out: Path | None) -> None:
-        self.recording = Recording(out, socket.gethostname()) if out else None
-        self.machine = ThisMachine(self.recording)
+        self.recording: Recording | None = None
+        if out:
+            self.recording = Recording(out, socket.gethostname())
+        self._machine = ThisMachine(self.recording)
 
     def look(self) -> View:
-        return self.machine.look()
+        return self._machine.look()
 
     def finish(self, price_per_hour: float | None) -> Report:
-        self.machine.stop()
+        self._machine.stop()
         if self.recording:
-            return _saved(self.recording, price_per_hour)
+            return _finish_and_save(self.recording, price_per_hour)
         return priced({**self.look().report, "status": "complete"}, price_per_hour)
 
 
 class WatchedServer:
+    """An inference server, whose metrics are recorded and then followed like any run."""
+
     def __init__(self, url: str, out: Path | None, interval_s: float | None) -> None:
         endpoint = Endpoint(url)
         first = endpoint.scrape()
-        self.name, recording = f"{first.server} at {endpoint.name}", Recording(out, first.server)
-        self.recording: Recording | None = recording
-        self._scraper = Scraper(endpoint, first, recording, interval_s or SCRAPE_EVERY_S)
-        self._follower = Follower(recording.folder)
+        self.name = f"{first.server} at {endpoint.name}"
+        self.recording = Recording(out, first.server)
+        self._scraper = Scraper(endpoint, first, self.recording, interval_s or SCRAPE_INTERVAL_S)
+        self._follower = Follower(self.recording.folder)
 
     def look(self) -> View:
         view = self._follower.look()
-        view.notices += filter(None, [self._scraper.trouble])
+        failure = self._scraper.failure  # Read once, since the scraper's thread may clear it.
+        if failure:
+            view.notices.append(failure)
         return view
 
     def finish(self, price_per_hour: float | None) -> Report:
-        assert self.recording
         self._scraper.stop()
-        return _saved(self.recording, price_per_hour)
+        return _finish_and_save(self.recording, price_per_hour)
 
 
-def _saved(recording: Recording, price_per_hour: float | None) -> Report:
+def _finish_and_save(recording: Recording, price_per_hour: float | None) -> Report:
     recording.finish(0)
     diagnosis = pipeline.diagnose_paths(recording.folder)
     report = priced(diagnosis.report, price_per_hour)

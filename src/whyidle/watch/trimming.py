@@ -1,9 +1,10 @@
-"""Picks the marks that a live view can let go, and sums up what it must still know of them."""
+"""Picks the old marks that a live view can trim, and keeps the totals that it still needs."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,70 +16,87 @@ from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
 from whyidle.model.run import Process, Timeline, Trimmed
 
-FEWEST_STEPS = 20  # However long they take.
-SHORTEST_SPAN_S = 15  # However many marks that is: ranks reach the disk at different times.
+FEWEST_STEPS = 20  # Kept however long they take.
+SHORTEST_SPAN_S = 15  # Kept however many marks that is: ranks reach the disk at different times.
 
 
-def what_to_forget(
+def plan_trims(
     process: Process, span_s: float, most_marks: int
 ) -> Iterator[tuple[Timeline, int, Trimmed]]:
-    """Timelines, each with how many of its first marks can go."""
-    newest_us = max((timeline.host_us[-1] for timeline in process.timelines), default=0)
-    oldest_us = newest_us - span_s * 1e6
-    if all(t.host_us[0] >= oldest_us and len(t) <= most_marks for t in process.timelines):
+    """Yield each timeline to trim, how many of its first marks go, and its totals after that."""
+    timelines = process.timelines
+    newest_us = max((timeline.host_us[-1] for timeline in timelines), default=0)
+    keep_from_us = newest_us - span_s * 1e6
+    if all(_fits(timeline, keep_from_us, most_marks) for timeline in timelines):
         return
-    if table := step_table_of(process):
-        host_us, edges = table.timeline.host_us, table.steps.edges
-        oldest_us = min(oldest_us, host_us[edges[-FEWEST_STEPS - 1 :][0]])
-    for timeline in process.timelines:
-        least, most = np.searchsorted(
-            timeline.host_us, [oldest_us, newest_us - SHORTEST_SPAN_S * 1e6]
-        )
-        count = int(min(max(least, min(len(timeline) - most_marks, most)), len(timeline) - 1))
+    table = step_table_of(process)
+    if table:
+        oldest_needed_edge = table.steps.edges[-FEWEST_STEPS - 1 :][0]
+        keep_from_us = min(keep_from_us, table.timeline.host_us[oldest_needed_edge])
+    for timeline in timelines:
+        mark_count = _count_marks_to_trim(timeline, keep_from_us, newest_us, most_marks)
         if table and timeline is table.timeline:
-            count, trimmed = _whole_steps(table, count)
+            mark_count, trimmed = _trim_whole_steps(table, mark_count)
         else:
-            trimmed = _adding(timeline, count)
-        if count:
-            yield timeline, count, trimmed
+            trimmed = _totals_after_trimming(timeline, mark_count)
+        if mark_count:
+            yield timeline, mark_count, trimmed
 
 
-def _whole_steps(table: StepTable, count: int) -> tuple[int, Trimmed]:
-    timeline, edges = table.timeline, table.steps.edges
-    steps = min(int(np.searchsorted(edges, count)), len(table.steps))
-    if 0 < steps < len(table.steps):
-        # A call of whyidle.step() at the end of a turn must go with that turn.
-        ends_a_turn = table.steps.found_by == BY_HAND and table.steps.last_is_whole
-        count = int(edges[steps]) + ends_a_turn
-    waits = np.flatnonzero(table.phase[edges[0] : edges[steps]] == COLLECTIVE) + edges[0]
-    settled = 0 if timeline.trimmed.steps else edges[: UNSETTLED_STEPS + 2][-1]
-    return count, _adding(
-        timeline,
-        count,
-        steps=steps,
-        warmup_steps=table.warmup_count if steps else 0,
-        rounds=len(np.unique(table.step_of(waits))),
-        pause_us=int(np.diff(timeline.host_us[settled : count + 1]).max(initial=0)),
+def _fits(timeline: Timeline, keep_from_us: float, most_marks: int) -> bool:
+    return bool(timeline.host_us[0] >= keep_from_us) and len(timeline) <= most_marks
+
+
+def _count_marks_to_trim(
+    timeline: Timeline, keep_from_us: float, newest_us: float, most_marks: int
+) -> int:
+    too_old = int(np.searchsorted(timeline.host_us, keep_from_us))
+    old_enough = int(np.searchsorted(timeline.host_us, newest_us - SHORTEST_SPAN_S * 1e6))
+    too_many = min(len(timeline) - most_marks, old_enough)
+    return min(max(too_old, too_many), len(timeline) - 1)  # The last mark always stays.
+
+
+def _trim_whole_steps(table: StepTable, mark_count: int) -> tuple[int, Trimmed]:
+    """Return the mark count rounded up to the end of a step, and the totals after that trim."""
+    timeline = table.timeline
+    edges = table.steps.edges
+    step_count = min(int(np.searchsorted(edges, mark_count)), len(table.steps))
+    if 0 < step_count < len(table.steps):
+        mark_count = int(edges[step_count])
+        if table.steps.found_by == BY_HAND and table.steps.last_is_whole:
+            mark_count += 1  # A call of whyidle.step() that ends a step must go with that step.
+
+    collectives = np.flatnonzero(table.phase[edges[0] : edges[step_count]] == COLLECTIVE) + edges[0]
+    # Pauses in a run's very first steps are start-up, and say nothing about what is usual.
+    first_settled_mark = 0
+    if not timeline.trimmed.steps:
+        first_settled_mark = edges[: UNSETTLED_STEPS + 2][-1]
+    pauses_us = np.diff(timeline.host_us[first_settled_mark : mark_count + 1])
+
+    totals = _totals_after_trimming(timeline, mark_count)
+    warmup_steps = totals.warmup_steps
+    if step_count and not warmup_steps:
+        warmup_steps = table.warmup_count
+    return mark_count, replace(
+        totals,
+        steps=totals.steps + step_count,
+        warmup_steps=warmup_steps,
+        rounds=totals.rounds + len(np.unique(table.step_of(collectives))),
+        longest_pause_us=max(totals.longest_pause_us, int(pauses_us.max(initial=0))),
     )
 
 
-def _adding(
-    timeline: Timeline,
-    count: int,
-    steps: int = 0,
-    warmup_steps: int = 0,
-    rounds: int = 0,
-    pause_us: int = 0,
-) -> Trimmed:
-    before, fetches = timeline.trimmed, timeline.begins(marks.INPUT)
-    asked = Counter(before.fetches)
-    asked.update(timeline.key[:count][(fetches & ~timeline.has(marks.OPENING))[:count]].tolist())
-    open_passes = np.unique(timeline.key[count:][fetches[count:]]).tolist()
-    return Trimmed(
-        steps=before.steps + steps,
-        warmup_steps=before.warmup_steps or warmup_steps,
-        rounds=before.rounds + rounds,
-        collectives=before.collectives + int(timeline.begins(marks.COLLECTIVE)[:count].sum()),
-        longest_pause_us=max(before.longest_pause_us, pause_us),
-        fetches={key: asked[key] for key in open_passes if asked[key]},
+def _totals_after_trimming(timeline: Timeline, mark_count: int) -> Trimmed:
+    """Return the timeline's totals, with the collectives and fetches of its first marks added."""
+    before = timeline.trimmed
+    is_fetch = timeline.begins(marks.INPUT)
+    fetches_a_batch = is_fetch & ~timeline.has(marks.OPENING)
+    fetches = Counter(before.fetches)
+    fetches.update(timeline.key[:mark_count][fetches_a_batch[:mark_count]].tolist())
+    # A pass over a loader needs its count only while some of its fetches are kept.
+    open_passes = np.unique(timeline.key[mark_count:][is_fetch[mark_count:]]).tolist()
+    return replace(
+        before,
+        collectives=before.collectives + int(timeline.begins(marks.COLLECTIVE)[:mark_count].sum()),
+        fetches={key: fetches[key] for key in open_passes if fetches[key]},
     )

@@ -1,4 +1,4 @@
-"""From the latest part of a run to what every live display shows."""
+"""Builds the view that every live display shows, from the latest part of a run."""
 
 from __future__ import annotations
 
@@ -8,42 +8,65 @@ from whyidle.model.live import SPAN_S, LatestReadings, View
 from whyidle.model.run import Run
 from whyidle.model.summary import Report
 from whyidle.pipeline import diagnose_run
-from whyidle.watch.latest_readings import gpu_dial, host_dial, server_dial
+from whyidle.watch.latest_readings import (
+    latest_gpu_readings,
+    latest_host_readings,
+    latest_server_readings,
+)
 
-# The device's stamps reach the disk up to two seconds late, and NFS adds as much.
-NOTABLE_PAUSE_S, NOTABLE_PAUSE_STEPS = 6, 3
+# A pause in the steps is shown once it is longer than these two together.
+# Device times reach the disk up to two seconds late, and NFS adds as much.
+NOTABLE_PAUSE_S = 6
+NOTABLE_PAUSE_STEPS = 3
 
 
-def view_of(run: Run, name: str, is_partial: bool, silences_s: dict[str | None, float]) -> View:
+def build_view(run: Run, name: str, is_partial: bool, silences_s: dict[str | None, float]) -> View:
+    """Return the view. `silences_s` holds, by host, the time since its readings last grew."""
     diagnosis = diagnose_run(run, is_partial)
     report = diagnosis.report
     charts = diagnosis.charts()
-    listed = {(gpu.get("host"), gpu["index"]) for gpu in report["gpus"]}
-    nodes: dict[str | None, Run] = {host: run.on(host) for host in run.nodes}
-    nodes = nodes or {None: run}
-    # The watcher's clock may differ, so a node's time is counted from its newest reading.
-    over_s = 0 if run.status == "running" else SPAN_S
-    times_s = {h: (n.ended_unix_s or 0) + silences_s.get(h, 0) + over_s for h, n in nodes.items()}
-    now_unix_s = next(iter(times_s.values()))
-    steps_s = report["stages_s"]["steady"]
-    server = server_dial(run.scrapes, now_unix_s) if run.scrapes else None
-    stepless_s = _stepless_s(run, report, charts)
-    return View(
-        report=report,
-        charts=charts,
-        name=name,
-        gpus=[
-            gpu_dial(gpu, host, times_s[host])
-            for host, node in nodes.items()
-            for gpu in node.gpus
-            if (host, gpu.index) in listed
-        ],
-        host=host_dial(run.host, now_unix_s) if run.host else None,
-        server=server,
-        span_s=(steps_s or _span_of_readings_s(run)) if is_partial else None,
-        stepless_s=stepless_s,
-        is_at_work=_is_serving(server) if server else _is_stepping(run, report, stepless_s),
+    nodes = _nodes_by_host(run)
+    now_by_host = {
+        host: _now_unix_s(node, silences_s.get(host, 0), run.status == "running")
+        for host, node in nodes.items()
+    }
+    reported_gpus = {(gpu["host"], gpu["index"]) for gpu in report["gpus"]}
+    gpus = [
+        latest_gpu_readings(gpu, host, now_by_host[host])
+        for host, node in nodes.items()
+        for gpu in node.gpus
+        if (host, gpu.index) in reported_gpus
+    ]
+    stepless_s = _notable_pause_s(run, report, charts)
+    view = View(
+        report, charts, name, gpus, host=None, server=None, span_s=None, stepless_s=stepless_s
     )
+
+    now_unix_s = next(iter(now_by_host.values()))
+    if run.host:
+        view.host = latest_host_readings(run.host, now_unix_s)
+    if run.scrapes:
+        view.server = latest_server_readings(run.scrapes, now_unix_s)
+        view.is_at_work = _is_serving(view.server)
+    else:
+        view.is_at_work = _is_stepping(run, report, stepless_s)
+    if is_partial:
+        view.span_s = report["stages_s"]["steady"] or _span_of_readings_s(run)
+    return view
+
+
+def _nodes_by_host(run: Run) -> dict[str | None, Run]:
+    if not run.nodes:
+        return {None: run}
+    return {host: run.on(host) for host in run.nodes}
+
+
+def _now_unix_s(node: Run, silence_s: float, is_running: bool) -> float:
+    """Return the time on a node's clock, which may differ from ours, from its newest reading."""
+    now_unix_s = (node.ended_unix_s or 0) + silence_s
+    if not is_running:
+        now_unix_s += SPAN_S  # No reading of a run that has ended may pass for a current one.
+    return now_unix_s
 
 
 def _is_serving(server: LatestReadings) -> bool:
@@ -51,20 +74,25 @@ def _is_serving(server: LatestReadings) -> bool:
 
 
 def _is_stepping(run: Run, report: Report, stepless_s: float | None) -> bool:
-    """A job that lives counts as working, start-up included, until its steps are seen to stop."""
+    """Return whether the job lives and its steps have not stopped. Start-up counts as work."""
     is_alive = report["status"] == "running" and not run.is_a_machine
     hangs = report["verdict"]["kind"] == HANG.name
     return is_alive and not hangs and stepless_s is None
 
 
 def _span_of_readings_s(run: Run) -> float | None:
-    return float(run.host.unix_s[-1] - run.host.unix_s[0]) if run.host else None
+    if not run.host:
+        return None
+    return float(run.host.unix_s[-1] - run.host.unix_s[0])
 
 
-def _stepless_s(run: Run, report: Report, charts: Charts) -> float | None:
+def _notable_pause_s(run: Run, report: Report, charts: Charts) -> float | None:
+    """Return the time since the last step, if that is unusually long."""
     if report["status"] != "running" or charts.step_chart is None:
         return None
     now_unix_s = run.on(charts.step_chart.host).ended_unix_s or 0
-    usual_s = (report["steps"]["time_ms"]["p95"] or 0) / 1000
+    usual_step_s = (report["steps"]["time_ms"]["p95"] or 0) / 1000
     pause_s = now_unix_s - charts.step_chart.unix_s[-1]
-    return pause_s if pause_s > NOTABLE_PAUSE_S + NOTABLE_PAUSE_STEPS * usual_s else None
+    if pause_s <= NOTABLE_PAUSE_S + NOTABLE_PAUSE_STEPS * usual_step_s:
+        return None
+    return pause_s

@@ -12,6 +12,7 @@ import socket
 import socketserver
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 from urllib.parse import parse_qs, quote, urlsplit
 
 from whyidle.model.live import View
@@ -19,42 +20,57 @@ from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_live_html
 from whyidle.render.prometheus import render_prometheus
 
-USUAL_PORT = 9417
-PATIENCE_S = 10
+DEFAULT_PORT = 9417
+REQUEST_TIMEOUT_S = 10
 TOKEN_VARIABLE = "WHYIDLE_WEB_TOKEN"
 
-_ROUTES: dict[str, tuple[str, Callable[[View], str]]] = {
-    "/": ("text/html", render_live_html),
-    "/metrics": (
-        "text/plain; version=0.0.4",
-        lambda v: render_prometheus(v.report, v.name, v.gpus),
-    ),
-    "/summary.json": ("application/json", lambda view: render_json(view.report)),
+
+class _Route(NamedTuple):
+    """What one path answers with."""
+
+    content_type: str
+    render: Callable[[View], str]
+
+
+def _render_metrics(view: View, names_files: bool = True) -> str:
+    return render_prometheus(view.report, view.name, view.gpus, names_files)
+
+
+_ROUTES = {
+    "/": _Route("text/html", render_live_html),
+    "/metrics": _Route("text/plain; version=0.0.4", _render_metrics),
+    "/summary.json": _Route("application/json", lambda view: render_json(view.report)),
 }
 
 
 class Website(socketserver.ThreadingTCPServer):
-    """Not HTTPServer, which asks the network for this machine's name."""
+    """Serves `view` from a thread. It is no HTTPServer, which asks the network for its own name."""
 
-    allow_reuse_address = daemon_threads = True
+    allow_reuse_address = True
+    daemon_threads = True
 
     def __init__(self, host: str, port: int) -> None:
         self.view: View | None = None
         self.token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        if ":" in host:
+            self.address_family = socket.AF_INET6
         super().__init__((host, port), _Handler)
         address, port = self.socket.getsockname()[:2]
         self.is_private = _is_loopback(address)
-        root = f"http://{f'[{address}]' if ':' in address else address}:{port}/"
-        self.url = f"{root}?token={quote(os.fsencode(self.token))}"
+        if self.address_family == socket.AF_INET6:
+            address = f"[{address}]"
+        self.url = f"http://{address}:{port}/?token={quote(os.fsencode(self.token))}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
 def open_website(host: str, port: int | None) -> Website:
+    """Listen on the given port, or else on the default one, or else on any that is free."""
+    if port is not None:
+        return Website(host, port)
     try:
-        return Website(host, USUAL_PORT if port is None else port)
+        return Website(host, DEFAULT_PORT)
     except OSError as error:
-        if port is not None or error.errno != errno.EADDRINUSE:
+        if error.errno != errno.EADDRINUSE:
             raise
         return Website(host, 0)
 
@@ -67,8 +83,10 @@ def _is_loopback(name: str) -> bool:
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    """Answers one request. Without the token, it gives only metrics that name no file."""
+
     server: Website
-    timeout = PATIENCE_S
+    timeout = REQUEST_TIMEOUT_S
 
     def handle(self) -> None:
         with contextlib.suppress(OSError):  # The browser went away.
@@ -76,10 +94,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        route, view = _ROUTES.get(path), self.server.view
+        route = _ROUTES.get(path)
+        view = self.server.view
         has_the_token = self._has_the_token(query)
         # Any web page could otherwise read it, by pointing a name of its own at 127.0.0.1.
-        if self.server.is_private and not _is_loopback(self._name_asked_for()):
+        if self.server.is_private and not _is_loopback(self._requested_host()):
             self._send(403, "text/plain", "Ask for localhost, or give whyidle watch --host.\n")
         elif route is None:
             self._send(404, "text/plain", f"There are only {', '.join(_ROUTES)}\n")
@@ -88,10 +107,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif view is None:
             self._send(503, "text/plain", "Still reading the run.\n")
         elif has_the_token:
-            self._send(200, route[0], route[1](view))
+            self._send(200, route.content_type, route.render(view))
         else:
-            text = render_prometheus(view.report, view.name, view.gpus, names_files=False)
-            self._send(200, route[0], text)
+            self._send(200, route.content_type, _render_metrics(view, names_files=False))
 
     def _has_the_token(self, query: str) -> bool:
         given = parse_qs(query).get("token", [])
@@ -99,20 +117,20 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         token = os.fsencode(self.server.token)
         return any(secrets.compare_digest(text.encode(errors="replace"), token) for text in given)
 
-    def _name_asked_for(self) -> str:
+    def _requested_host(self) -> str:
         try:
             return urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or ""
         except ValueError:
             return ""
 
-    def _send(self, status: int, kind: str, text: str) -> None:
+    def _send(self, status: int, content_type: str, text: str) -> None:
         data = text.encode()
         self.send_response(status)
-        self.send_header("Content-Type", f"{kind}; charset=utf-8")
+        self.send_header("Content-Type", f"{content_type}; charset=utf-8")
         self.send_header("Content-Length", str(len(data)))
         self.send_header("Cache-Control", "no-store")
         self.end_headers()
         self.wfile.write(data)
 
     def log_message(self, format: str, *args: object) -> None:
-        pass
+        """Log nothing, since a line on stderr would spoil the live screen."""

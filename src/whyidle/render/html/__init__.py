@@ -1,1 +1,1 @@
-"""Reports and comparisons as one HTML file that works offline."""
+"""Renders reports and comparisons as one HTML file that works offline."""

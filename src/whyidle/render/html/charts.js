@@ -1,131 +1,200 @@
-// Draws the data that the page holds: the charts that share the time axis, and the heat map.
+// Draws the JSON from chart_data.py: the charts that share the time axis, and the heat map.
 
-const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
-const shown = (value) => value == null ? "–" : value.toLocaleString("en", {maximumFractionDigits: value < 10 ? 2 : 1});
+// A colour is named after the phase that has it in page.css.
 const LINE_COLOURS = ["forward", "input", "optimizer", "h2d", "backward", "residual", "collective", "other"];
 const EVENT_SIGNS = {"warm-up": "▼", checkpoint: "■", validation: "●"};
-const paths = uPlot.paths.stepped({align: 1});
+const TICK_SPACINGS_S = [
+  1e-6, 1e-5, 1e-4, 5e-4, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5,
+  1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 604800,
+];
+const MOST_ROW_LABELS = 16;
+const NO_VALUE = "–";
+const STEPPED = uPlot.paths.stepped({align: 1});
 
-let data, course, originS, endS, plots = [];
+// draw() sets these, each time that the page gets new data.
+let data;
+let stepChart;
+let originS;  // The Unix time at which the x axis starts.
+let endS;
+const plots = [];
 
-function clock(timeS, spacingS = 0.01) {
-  if (data.is_by_share) return `${+timeS.toFixed(1)}%`;
-  if (endS < 2) return `${+(1000 * timeS).toFixed(3)} ms`;
-  if (timeS > 0 && spacingS >= 60) {
-    const minutes = Math.round(timeS / 60);
-    return minutes < 120 ? `${minutes} min` : `${Math.floor(minutes / 60)}h${String(minutes % 60).padStart(2, "0")}`;
-  }
-  return `${+timeS.toFixed(3)} s`;
+function colour(name) {
+  return getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 }
 
-function addPlot(title, height, times, series, values, options = {}) {
-  const holder = document.getElementById("timeline");
+function formatValue(value) {
+  if (value == null) return NO_VALUE;
+  return value.toLocaleString("en", {maximumFractionDigits: value < 10 ? 2 : 1});
+}
+
+function formatTime(timeS, tickSpacingS = 0.01) {
+  if (timeS == null) return NO_VALUE;
+  if (data.is_comparison) return `${+timeS.toFixed(1)}%`;
+  if (endS < 2) return `${+(1000 * timeS).toFixed(3)} ms`;
+  if (timeS <= 0 || tickSpacingS < 60) return `${+timeS.toFixed(3)} s`;
+  const minutes = Math.round(timeS / 60);
+  if (minutes < 120) return `${minutes} min`;
+  return `${Math.floor(minutes / 60)}h${String(minutes % 60).padStart(2, "0")}`;
+}
+
+// A chart that is not zoomed spans the whole run, even where its own data is shorter.
+function timeRange(plot, min, max) {
+  const times = plot.data[0];
+  if (min == times[0] && max == times.at(-1)) return [0, endS];
+  return [min, max];
+}
+
+function zoomAllAlike(plot, axis) {
+  if (axis != "x") return;
+  const {min, max} = plot.scales.x;
+  for (const other of plots) {
+    if (other.scales.x.min != min || other.scales.x.max != max) other.setScale("x", {min, max});
+  }
+}
+
+// The options are functions: `top` gives the y axis's end, `position` the legend's first entry,
+// and `draw` paints above the plot.
+function addPlot(title, height, unixS, series, values, options = {}) {
+  const container = document.getElementById("timeline");
   const axis = {stroke: () => colour("muted"), grid: {stroke: () => colour("line"), width: 1}, ticks: {show: false}};
-  const incrs = [1e-6, 1e-5, 1e-4, 5e-4, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400, 604800];
-  const follow = (plot, key) => {
-    const {min, max} = plot.scales.x;
-    for (const other of key == "x" ? plots : []) {
-      if (other.scales.x.min != min || other.scales.x.max != max) other.setScale("x", {min, max});
-    }
-  };
-  const plot = new uPlot({
-    title, height, width: holder.clientWidth, padding: [options.draw ? 16 : 8, 16, 0, 0],
+  const tickLabels = (plot, ticks, index, space, spacingS) => ticks.map((timeS) => formatTime(timeS, spacingS));
+  const settings = {
+    title,
+    height,
+    width: container.clientWidth,
+    padding: [options.draw ? 16 : 8, 16, 0, 0],
     scales: {
-      // With no zoom, a chart's own span gives way to that of the whole run.
-      x: {time: false, range: (self, min, max) => min == self.data[0][0] && max == self.data[0].at(-1) ? [0, endS] : [min, max]},
-      y: {range: (self, min, max) => [0, options.top?.(self) ?? (max * 1.05 || 1)]},
+      x: {time: false, range: timeRange},
+      y: {range: (plot, min, max) => [0, options.top?.(plot) ?? (max * 1.05 || 1)]},
     },
     axes: [
-      {...axis, size: 28, space: 70, incrs, values: (self, ticks, index, space, spacingS) => ticks.map((s) => clock(s, spacingS))},
+      {...axis, size: 28, space: 70, incrs: TICK_SPACINGS_S, values: tickLabels},
       {...axis, size: 52},
     ],
     cursor: {sync: {key: "time"}, y: false, points: {show: false}},
-    series: [{label: "at", value: options.place ?? ((self, s) => s == null ? "–" : clock(s))}, ...series],
-    hooks: {setScale: [follow], draw: options.draw ? [options.draw] : []},
-  }, [times.map((s) => s - originS), ...values], holder);
-  plots.push(plot);
+    series: [{label: "at", value: options.position ?? ((plot, timeS) => formatTime(timeS))}, ...series],
+    hooks: {setScale: [zoomAllAlike], draw: options.draw ? [options.draw] : []},
+  };
+  plots.push(new uPlot(settings, [unixS.map((timeS) => timeS - originS), ...values], container));
 }
 
-function drawEvents(plot) {
+function lineSeries(label, colourName, settings) {
+  return {label, stroke: () => colour(colourName), points: {show: false}, value: (plot, value) => formatValue(value), ...settings};
+}
+
+// Returns uPlot's series and values for stacked layers, each a label, its values and its colour.
+// The values are running sums, and the highest is painted first.
+function stack(layers) {
+  const series = [];
+  const values = [];
+  for (const [label, layerValues, colourName] of layers) {
+    values.unshift(layerValues.map((value, point) => value + (values[0]?.[point] ?? 0)));
+    series.unshift(lineSeries(label, colourName, {
+      paths: STEPPED,
+      width: 0,
+      fill: () => colour(colourName),
+      value: (plot, sum, seriesIndex, point) => formatValue(layerValues[point]),
+    }));
+  }
+  return [series, values];
+}
+
+function drawEventSigns(plot) {
   const {ctx, bbox} = plot;
+  const times = plot.data[0];
   ctx.save();
-  Object.assign(ctx, {fillStyle: colour("text"), font: `${9 * devicePixelRatio}px sans-serif`, textAlign: "center", textBaseline: "bottom"});
-  for (const [name, points] of Object.entries(course.events)) {
+  ctx.fillStyle = colour("text");
+  ctx.font = `${9 * devicePixelRatio}px sans-serif`;
+  ctx.textAlign = "center";
+  ctx.textBaseline = "bottom";
+  for (const [name, points] of Object.entries(stepChart.events)) {
     for (const point of points) {
-      const x = plot.valToPos((plot.data[0][point] + plot.data[0][point + 1]) / 2, "x", true);
+      const x = plot.valToPos((times[point] + times[point + 1]) / 2, "x", true);
       if (x >= bbox.left && x <= bbox.left + bbox.width) ctx.fillText(EVENT_SIGNS[name], x, bbox.top - 2);
     }
   }
   ctx.restore();
 }
 
-// Each layer is a label, its values and its colour. The top one is painted first.
-function stacked(layers) {
-  const series = [], values = [];
-  for (const [label, own, name] of layers) {
-    values.unshift(own.map((value, index) => value + (values[0]?.[index] ?? 0)));
-    series.unshift({
-      label, paths, width: 0, fill: () => colour(name), stroke: () => colour(name), points: {show: false},
-      value: (self, top, number, index) => index == null ? "–" : shown(own[index]),
-    });
-  }
-  return [series, values];
+// Names the steps under the pointer, and any events among them.
+function describeSteps(plot, timeS, seriesIndex, index) {
+  if (index == null) return NO_VALUE;
+  const point = Math.min(index, stepChart.slowest_ms.length - 1);
+  const [first, next] = stepChart.first_steps.slice(point);
+  const steps = next > first + 1 ? `steps ${first}–${next - 1}` : `step ${first}`;
+  const events = Object.keys(stepChart.events).filter((name) => stepChart.events[name].includes(point));
+  return [steps, ...events].join(", ");
 }
 
-function addSteps() {
-  const count = course.slowest_ms.length, last = (index) => Math.min(index, count - 1);
-  const closed = (values) => [...values, values.at(-1)];
-  const [series, values] = stacked(Object.entries(course.phases_ms).map(([name, times]) => [name, closed(times), name]));
-  if (course.first_steps.at(-1) - course.first_steps[0] > count) {
-    values.push(closed(course.slowest_ms));
-    series.push({label: "slowest", paths, stroke: () => colour("text"), width: 1, points: {show: false}, value: (self, ms) => shown(ms)});
+// Warm-up and stalls run off the top, or they would flatten all the other steps.
+function stepAxisTopMs(plot) {
+  const {min, max} = plot.scales.x;
+  const times = plot.data[0];
+  const warmupPoints = (stepChart.events["warm-up"] ?? []).length;
+  const counts = (timeMs, point) => point >= warmupPoints && times[point + 1] >= min && times[point] <= max;
+  const sortedMs = Float64Array.from(stepChart.slowest_ms.filter(counts)).sort();
+  const medianMs = sortedMs[sortedMs.length >> 1];
+  return Math.min(1.05 * sortedMs.at(-1), 5 * medianMs) || null;
+}
+
+function addStepChart() {
+  // There is one more time than there are values: the end of the last step.
+  const repeatLast = (values) => [...values, values.at(-1)];
+  const layers = Object.entries(stepChart.phases_ms).map(([phase, timesMs]) => [phase, repeatLast(timesMs), phase]);
+  const [series, values] = stack(layers);
+  const pointsAreMeans = stepChart.first_steps.at(-1) - stepChart.first_steps[0] > stepChart.slowest_ms.length;
+  if (pointsAreMeans) {
+    series.push(lineSeries("slowest", "text", {paths: STEPPED, width: 1}));
+    values.push(repeatLast(stepChart.slowest_ms));
   }
-  const place = (self, timeS, number, index) => {
-    if (index == null) return "–";
-    const [first, next] = course.first_steps.slice(last(index));
-    const events = Object.keys(course.events).filter((name) => course.events[name].includes(last(index)));
-    return [next > first + 1 ? `steps ${first}–${next - 1}` : `step ${first}`, ...events].join(", ");
-  };
-  // Warm-up and stalls run off the top, or they would flatten all the others.
-  const top = (self) => {
-    const {min, max} = self.scales.x, warm = (course.events["warm-up"] ?? []).length;
-    const isSeen = (index) => index >= warm && self.data[0][index + 1] >= min && self.data[0][index] <= max;
-    const seen = Float64Array.from(course.slowest_ms.filter((ms, index) => isSeen(index))).sort();
-    return Math.min(1.05 * seen.at(-1), 5 * seen[seen.length >> 1]) || null;
-  };
-  const signs = Object.keys(course.events).map((name) => `\u2003${EVENT_SIGNS[name]} ${name}`).join("");
-  addPlot(`Step time, ms${signs}`, 250, course.unix_s, series, values, {place, top, draw: drawEvents});
+  const key = Object.keys(stepChart.events).map((name) => `\u2003${EVENT_SIGNS[name]} ${name}`).join("");
+  const options = {position: describeSteps, top: stepAxisTopMs, draw: drawEventSigns};
+  addPlot(`Step time, ms${key}`, 250, stepChart.unix_s, series, values, options);
+}
+
+function lineColour(label, index) {
+  if (!data.is_comparison) return LINE_COLOURS[index];
+  return label.startsWith("before") ? "input" : "backward";
 }
 
 function addReadings({title, unix_s, lines, layers}) {
-  if (layers) return addPlot(title, 200, unix_s, ...stacked(layers), {top: () => 100});
-  const colourOf = (label, index) => data.is_by_share ? (label.startsWith("before") ? "input" : "backward") : LINE_COLOURS[index];
-  const series = Object.keys(lines).map((label, index) => ({
-    label, stroke: () => colour(colourOf(label, index)), width: 1.5, spanGaps: true, points: {show: false}, value: (self, value) => shown(value),
-  }));
-  addPlot(title, data.is_by_share ? 200 : 120, unix_s, series, Object.values(lines), {top: () => title.endsWith("%") ? 102 : null});
+  if (layers) {
+    addPlot(title, 200, unix_s, ...stack(layers), {top: () => 100});
+    return;
+  }
+  const series = Object.keys(lines).map((label, index) => lineSeries(label, lineColour(label, index), {width: 1.5, spanGaps: true}));
+  const height = data.is_comparison ? 200 : 120;
+  const options = title.endsWith("%") ? {top: () => 102} : {};
+  addPlot(title, height, unix_s, series, Object.values(lines), options);
 }
 
-function addHeat({rows, own_ms}) {
-  const [labels, canvas, readout] = ["div", "canvas", "p"].map((name) => document.createElement(name));
-  for (const row of rows.length <= 16 ? rows : [rows[0], rows.at(-1)]) {
-    labels.append(Object.assign(document.createElement("span"), {textContent: row}));
-  }
-  Object.assign(canvas, {width: own_ms[0].length, height: rows.length});
-  canvas.style.height = `${Math.min(18 * rows.length, 384)}px`;
+function element(name, properties = {}) {
+  return Object.assign(document.createElement(name), properties);
+}
+
+function addHeatMap({rows, own_ms}) {
+  const labels = element("div");
+  const labelledRows = rows.length <= MOST_ROW_LABELS ? rows : [rows[0], rows.at(-1)];
+  labels.append(...labelledRows.map((row) => element("span", {textContent: row})));
+
   // The longest hundredth share the strongest colour, so that one stall does not wash out the rest.
-  const sorted = Float64Array.from(own_ms.flat()).sort();
-  const longestMs = sorted[Math.floor(0.99 * (sorted.length - 1))] || 1, ctx = canvas.getContext("2d");
+  const sortedMs = Float64Array.from(own_ms.flat()).sort();
+  const strongestMs = sortedMs[Math.floor(0.99 * (sortedMs.length - 1))] || 1;
+  const canvas = element("canvas", {width: own_ms[0].length, height: rows.length});
+  canvas.style.height = `${Math.min(18 * rows.length, 384)}px`;
+  const ctx = canvas.getContext("2d");
   ctx.fillStyle = colour("residual");
-  own_ms.forEach((times, row) => times.forEach((ms, column) => {
-    ctx.globalAlpha = Math.min(ms / longestMs, 1) ** 3;
+  own_ms.forEach((timesMs, row) => timesMs.forEach((timeMs, column) => {
+    ctx.globalAlpha = Math.min(timeMs / strongestMs, 1) ** 3;
     ctx.fillRect(column, row, 1, 1);
   }));
-  Object.assign(readout, {className: "note", textContent: `From ${shown(sorted[0])} to ${shown(sorted.at(-1))} ms`});
+
+  const range = `From ${formatValue(sortedMs[0])} to ${formatValue(sortedMs.at(-1))} ms`;
+  const readout = element("p", {className: "note", textContent: range});
   canvas.onpointermove = ({offsetX, offsetY}) => {
     const row = Math.floor(rows.length * offsetY / canvas.clientHeight);
-    const ms = own_ms[row]?.[Math.floor(canvas.width * offsetX / canvas.clientWidth)];
-    if (ms != null) readout.textContent = `${rows[row]}: ${shown(ms)} ms`;
+    const timeMs = own_ms[row]?.[Math.floor(canvas.width * offsetX / canvas.clientWidth)];
+    if (timeMs != null) readout.textContent = `${rows[row]}: ${formatValue(timeMs)} ms`;
   };
   document.getElementById("heat").append(labels, canvas, readout);
 }
@@ -133,15 +202,19 @@ function addHeat({rows, own_ms}) {
 function draw() {
   plots.splice(0).forEach((plot) => plot.destroy());
   data = JSON.parse(document.getElementById("data").textContent);
-  course = data.course;
-  const allTimes = [course, ...data.readings].filter(Boolean).map((chart) => chart.unix_s);
+  stepChart = data.step_chart;
+  const allTimes = [stepChart, ...data.readings].filter(Boolean).map((chart) => chart.unix_s);
   originS = Math.min(...allTimes.map((times) => times[0]));
   endS = Math.max(...allTimes.map((times) => times.at(-1))) - originS;
-  if (course) addSteps();
+  if (stepChart) addStepChart();
   data.readings.forEach(addReadings);
-  if (data.heat) addHeat(data.heat);
+  if (data.heat) addHeatMap(data.heat);
 }
 
 draw();
-addEventListener("resize", () => plots.forEach((plot) => plot.setSize({width: plot.root.parentNode.clientWidth, height: plot.height})));
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => plots.forEach((plot) => plot.redraw()));
+addEventListener("resize", () => {
+  for (const plot of plots) plot.setSize({width: plot.root.parentNode.clientWidth, height: plot.height});
+});
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  for (const plot of plots) plot.redraw();
+});

@@ -1,4 +1,3 @@
-
 // Fetches the page again and again, except while the reader is busy with it.
 
 const REFRESH_MS = 2000;
@@ -9,12 +8,12 @@ function isInUse() {
 }
 
 async function refresh() {
-  const say = (text) => document.getElementById("state").textContent = text;
+  const showState = (text) => document.getElementById("state").textContent = text;
   try {
     const response = await fetch(location.href);
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
     if (isInUse()) {
-      say("Paused while you zoom, point or select.");
+      showState("Paused while you zoom, point or select.");
     } else if (fresh) {
       const main = document.querySelector("main");
       fresh.style.minHeight = `${main.offsetHeight}px`;  // Or the page would jump before its charts are back.
@@ -24,7 +23,7 @@ async function refresh() {
       fresh.style.minHeight = "";
     }
   } catch {
-    say("whyidle watch does not answer, so this is out of date.");
+    showState("whyidle watch does not answer, so this is out of date.");
   }
   setTimeout(refresh, REFRESH_MS);
 }

@@ -1,0 +1,76 @@
+"""Fills in the Jinja templates, so that users' text is always shown as text.
+
+Jinja is imported only when a page is made. Without it, the other reports still work.
+"""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from whyidle import units
+from whyidle.escaping import printable
+from whyidle.render.findings import finding_title, gain_text
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_FOLDER = Path(__file__).parent
+_PAGE_WITHOUT_JINJA = (
+    '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>whyidle</title>\n'
+    "<main>whyidle needs the jinja2 package to make this page, and could not import it. "
+    "Run <code>pip install --upgrade jinja2</code>, and make the page again.</main></html>\n"
+)
+
+
+def render_page(template: str, **variables: object) -> str:
+    """Return the filled-in template or, where Jinja is missing, a page that says so."""
+    try:
+        environment = _environment()
+    except ImportError:
+        return _PAGE_WITHOUT_JINJA
+    return environment.get_template(template).render(variables)
+
+
+@functools.cache
+def _environment() -> Environment:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
+        autoescape=True,
+        finalize=_make_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    # By default, Jinja sorts the keys. Charts stack their layers in the order that they are given.
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.globals["asset"] = _read_asset
+    environment.filters.update(
+        finding_title=finding_title,
+        gain_text=gain_text,
+        sentence=_start_with_a_capital,
+        number=units.number,
+        microseconds=units.microseconds,
+        milliseconds=units.milliseconds,
+    )
+    return environment
+
+
+def _make_printable(value: object) -> object:
+    """Escape control characters in what a template prints, before Jinja escapes its HTML."""
+    is_markup = hasattr(value, "__html__")  # A macro's output, JSON, or one of our own assets.
+    if isinstance(value, str) and not is_markup:
+        return printable(value)
+    return value
+
+
+def _read_asset(name: str) -> str:
+    return (_FOLDER / name).read_text(encoding="utf-8")
+
+
+def _start_with_a_capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
