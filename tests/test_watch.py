@@ -164,6 +164,14 @@ def test_users_text_is_never_taken_for_markup(view):
     assert sum(text in line for line in draw(view, 100, 50)) == 4
 
 
+def test_a_gpu_s_chart_ends_in_blanks_once_its_readings_stop(view):
+    view.gpus = view.gpus[:2]
+    view.gpus[0].history[:] = [100] * 10
+    view.gpus[1].history[:] = [100] * 5 + [None] * 5
+    current, stale = (line for line in draw(view, 80, 50) if line.startswith("node0"))
+    assert (current.index("▇"), current.count("▇"), stale.count("▇")) == (stale.index("▇"), 10, 5)
+
+
 def test_a_terminal_without_unicode_gets_ascii_charts(view):
     assert any("#" * 10 in line for line in draw(view, 80, 24, encoding="ascii"))
 

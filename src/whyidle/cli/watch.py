@@ -189,7 +189,7 @@ def _follow(
     interval_s = _display_interval_s(options) or UPDATE_INTERVAL_S
     outlasts_the_run = bool(website or idle_command)
     view = target.look()
-    update_cpu_s = 0.0  # The first update also catches up, so its cost is no guide.
+    started_cpu_s = time.thread_time()  # The first look also catches up, so its cost is no guide.
     while not display.is_stopped:
         if idle_command:
             idle_command.timer.set_job_at_work(view.is_at_work)
@@ -200,6 +200,7 @@ def _follow(
         if has_ended or time.monotonic() >= deadline_s:
             break
 
+        update_cpu_s = time.thread_time() - started_cpu_s  # To read the target, and to draw it.
         wait_s = min(max(interval_s, update_cpu_s / MOST_CPU_SHARE), deadline_s - time.monotonic())
         if idle_command:
             wait_s = min(wait_s, idle_command.time_left_s() + UPDATE_INTERVAL_S)
@@ -212,7 +213,6 @@ def _follow(
             if not outlasts_the_run:
                 raise
             view = replace(view, gpus=[], notices=[f"This is out of date: {error}"])
-        update_cpu_s = time.thread_time() - started_cpu_s
     return False
 
 

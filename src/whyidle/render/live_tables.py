@@ -64,6 +64,7 @@ class _Sparkline:
     merge: Callable[[list[float]], float]  # For the values that must share a character.
     style: str = ""
     top: float | None = None
+    ends_at_right_edge: bool = False
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         levels = "_.-~=+*#" if options.ascii_only else "▁▂▃▄▅▆▇"
@@ -75,7 +76,11 @@ class _Sparkline:
                 characters.append(" ")
             else:
                 characters.append(levels[round(min(point / top, 1) * (len(levels) - 1))])
-        yield line("".join(characters), self.style)
+        chart = "".join(characters)
+        if self.ends_at_right_edge:
+            # rich's own alignment strips trailing blanks, and old readings would then look new.
+            chart = chart.rjust(options.max_width)
+        yield line(chart, self.style)
 
     def _points(self, length: int) -> list[float | None]:
         bounds = [len(self.values) * point // max(length, 1) for point in range(length + 1)]
@@ -160,7 +165,7 @@ def rank_section(report: Report, width: int, most_rows: int) -> Section:
         Column(ratio=1),
     ]
     if len(compared) > most_rows:
-        columns[-1].header = f"top {most_rows} of {len(compared):,}"
+        columns[-1].header = f" top {most_rows} of {len(compared):,}"
     if shows_hosts:
         columns.insert(1, Column("host", width=13))
     table = _table(*columns)
@@ -222,7 +227,7 @@ def _gpu_row(gpu: LatestReadings) -> _UsageRow:
         printable(gpu.name or "").removeprefix("NVIDIA ")[:22],
     ]
     name = f"{printable(gpu.host or 'GPU')[-14:]} {gpu.index}"
-    history = _Sparkline(gpu.history, fmean, "forward", top=100)
+    history = _Sparkline(gpu.history, fmean, "forward", top=100, ends_at_right_edge=True)
     return _UsageRow(name, latest.get("util_pct"), history, details)
 
 
@@ -236,7 +241,7 @@ def _host_row(host: LatestReadings) -> _UsageRow:
     for name, (template, factor) in _HOST_FORMATS.items():
         if name in latest:
             details.append(template.format(latest[name] * factor))
-    history = _Sparkline(host.history, fmean, "optimizer", top=100)
+    history = _Sparkline(host.history, fmean, "optimizer", top=100, ends_at_right_edge=True)
     return _UsageRow("CPU", latest.get("cpu_pct"), history, details)
 
 
@@ -247,7 +252,7 @@ def _usage_table(rows: list[_UsageRow], width: int) -> Table:
     columns = [
         Column(width=name_width),
         Column(width=len("100%"), justify="right"),
-        Column(width=chart_width, justify="right"),
+        Column(width=chart_width),
     ]
     # rich would squeeze every column alike, so the details that do not fit are left out here.
     room = width - name_width - len(" 100% ") - chart_width
