@@ -2,6 +2,12 @@
 
 Changes = dict[str, int | bool]
 
+# The names under which a trial's own hooks are listed if they fail. That spoils the trial.
+LIFETIME_HOOK = "the trial"
+LOADER_HOOK = "the trial's loader"
+SAMPLES_HOOK = "the trial's check of the samples"
+TRIAL_HOOKS = (LIFETIME_HOOK, LOADER_HOOK, SAMPLES_HOOK)
+
 REPLAY = "replay_batches"  # Never proposed: it measures the job with data loading taken out.
 NON_BLOCKING = "non_blocking"
 

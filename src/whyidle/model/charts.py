@@ -48,6 +48,8 @@ class Readings:
     unix_s: list[float]
     lines: dict[str, list[float | None]]
     is_stacked: bool = False
+    is_pct: bool = False
+    before_count: int = 0  # In a comparison, so many of the first lines are of the runs before.
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ _OF_A_GPU = {
     "sm_clock_mhz": ("GPU clock, MHz", 1),
     "memory_used_bytes": ("GPU memory, GiB", 2**-30),
 }
+_PERCENTAGES = ("util_pct", "cpu_pct", "io_wait_pct", "kv_cache")
 
 
 def charts_of(facts: Facts) -> Charts:
@@ -104,13 +105,16 @@ def _chart(
         drawn[label] = [None if np.isnan(point) else point for point in points.round(2).tolist()]
     if is_thinned:
         grid = np.column_stack([grid, grid + np.diff(grid, append=longest[-1]) / 2]).ravel()
-    yield Readings(title, grid.tolist(), drawn)
+    is_pct = all(column in _PERCENTAGES for _, column in lines.values())
+    yield Readings(title, grid.tolist(), drawn, is_pct=is_pct)
 
 
 def chart_sides(before: list[Report], after: list[Report]) -> list[Readings]:
     """Return the step times of a comparison's runs, each laid over the same hundred points."""
     lines: dict[str, list[float | None]] = {}
+    before_count = 0
     for side, reports in (("before", before), ("after", after)):
+        before_count = len(lines)  # As the second side begins.
         for number, report in enumerate(reports[: MOST_GPUS // 2], 1):
             if not report["progress"] or not report["progress"]["stretches_ms"]:
                 continue
@@ -125,7 +129,7 @@ def chart_sides(before: list[Report], after: list[Report]) -> list[Readings]:
     title = "Step time, ms"
     if before[0]["serving"]:
         title = "Time for a token, ms"
-    return [Readings(title, list(map(float, range(101))), lines)]
+    return [Readings(title, list(map(float, range(101))), lines, before_count=before_count)]
 
 
 def chart_ranks(group: RankGroup | None) -> RankHeatmap | None:

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, cast
 
 from whyidle.analysis.rank_facts import RankFacts
-from whyidle.changes import Changes
+from whyidle.changes import TRIAL_HOOKS, Changes
 from whyidle.model.claims import Finding
 from whyidle.model.run import Run
 from whyidle.model.summary import Report
@@ -151,7 +151,7 @@ def _trial_hook_failure(run: Run) -> str | None:
     reasons: dict[str, str] = {}
     for process in run.processes:
         reasons.update(process.failed_hooks)
-    return next((why for hook, why in reasons.items() if hook.startswith("the trial")), None)
+    return next((why for hook, why in reasons.items() if hook in TRIAL_HOOKS), None)
 
 
 def _mean_step_ms(rank: RankFacts, changes: Changes, first: Measured | None) -> float:

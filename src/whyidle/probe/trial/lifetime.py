@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from whyidle.changes import GLOBAL_STATEMENTS, MODEL_STATEMENTS, statements
+from whyidle.changes import GLOBAL_STATEMENTS, LIFETIME_HOOK, MODEL_STATEMENTS, statements
 from whyidle.probe import exit_handlers
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.wrap import follow
@@ -25,7 +25,7 @@ UNTIMED_STEPS = 2
 # A trial that has seen a pass over the data end may take this much longer to finish another.
 WHOLE_PASS_RATIO = 2
 
-_guard = Guard("the trial")
+_guard = Guard(LIFETIME_HOOK)
 # Bound now, before the job can replace them.
 _sleep = time.sleep
 _monotonic = time.monotonic

@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils import data
 from torch.utils.data import _utils, dataloader
 
-from whyidle.changes import LOADER_OPTIONS, REPLAY, WORKER_OPTIONS
+from whyidle.changes import LOADER_HOOK, LOADER_OPTIONS, REPLAY, WORKER_OPTIONS
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.loader import built_at
 from whyidle.probe.hooks.wrap import follow
@@ -23,7 +23,7 @@ from whyidle.probe.trial.plan import changes, log_event, overlay, plan
 REPLAYED_BATCHES = 8
 _CALLER_DEPTH = 3  # From _log_sharding: Guard.run, get_worker_info, its caller.
 
-_guard = Guard("the trial's loader")
+_guard = Guard(LOADER_HOOK)
 
 
 def loader_line(loader: object) -> str:

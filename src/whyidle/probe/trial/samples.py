@@ -20,6 +20,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import _utils, dataloader
 
+from whyidle.changes import SAMPLES_HOOK
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.wrap import is_tracing, never_compile
 from whyidle.probe.objects import Tags
@@ -33,7 +34,7 @@ CHECKED_PASSES = 2  # Of each loader.
 CHECKED_BATCHES = 32  # Of each pass.
 MAX_INDICES = 1 << 16  # Of each pass. Its first batch is checked however large it is.
 
-_guard = Guard("the trial's check of the samples")
+_guard = Guard(SAMPLES_HOOK)
 
 
 @dataclass

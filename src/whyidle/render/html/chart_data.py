@@ -34,7 +34,13 @@ def _step_chart_data(chart: StepChart) -> dict[str, object]:
 
 def _readings_data(chart: Readings) -> dict[str, object]:
     if not chart.is_stacked:
-        return {"title": chart.title, "unix_s": chart.unix_s, "lines": chart.lines}
+        return {
+            "title": chart.title,
+            "unix_s": chart.unix_s,
+            "lines": chart.lines,
+            "is_pct": chart.is_pct,
+            "before_count": chart.before_count,
+        }
     colours = idle_cause_colours(chart.lines)
     layers = [
         (idle_cause_label(cause), values, colours.get(cause, "other"))

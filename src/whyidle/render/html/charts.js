@@ -152,19 +152,19 @@ function addStepChart() {
   addPlot(`Step time, ms${key}`, 250, stepChart.unix_s, series, values, options);
 }
 
-function lineColour(label, index) {
+function lineColour(index, beforeCount) {
   if (!data.is_comparison) return LINE_COLOURS[index];
-  return label.startsWith("before") ? "input" : "backward";
+  return index < beforeCount ? "input" : "backward";
 }
 
-function addReadings({title, unix_s, lines, layers}) {
+function addReadings({title, unix_s, lines, layers, is_pct, before_count}) {
   if (layers) {
     addPlot(title, 200, unix_s, ...stack(layers), {top: () => 100});
     return;
   }
-  const series = Object.keys(lines).map((label, index) => lineSeries(label, lineColour(label, index), {width: 1.5, spanGaps: true}));
+  const series = Object.keys(lines).map((label, index) => lineSeries(label, lineColour(index, before_count), {width: 1.5, spanGaps: true}));
   const height = data.is_comparison ? 200 : 120;
-  const options = title.endsWith("%") ? {top: () => 102} : {};
+  const options = is_pct ? {top: () => 102} : {};
   addPlot(title, height, unix_s, series, Object.values(lines), options);
 }
 
