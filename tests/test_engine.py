@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.cluster import Cluster
 from support.corpus import CORPUS, entries, needs_the_corpus
 from support.jobs import ROOT
-from support.traces import Job
+from support.traces import Job, input_bound
 
 import whyidle
 from whyidle.analysis.facts import Facts
@@ -124,9 +124,21 @@ def test_a_sync_leads_the_work_that_it_exposes(work, sync_ms, sync_leads):
 
 def test_the_runs_finding_stands_over_a_traces():
     (finding,) = judged(
-        claim(kinds.INPUT_BOUND, 60, source=Source.TRACE), claim(kinds.INPUT_BOUND, 20)
+        claim(kinds.INPUT_BOUND, 20), claim(kinds.INPUT_BOUND, 60, source=Source.TRACE)
     )
     assert finding.claim.source is Source.RUN
+    by_source = order(
+        claim(kinds.SYNC_BOUND, 90, source=Source.TRACE), claim(kinds.INPUT_BOUND, 20)
+    )
+    assert by_source == [kinds.INPUT_BOUND, kinds.SYNC_BOUND]
+
+
+def test_a_runs_tip_does_not_hide_a_logs_other_cause():
+    findings = judged(
+        claim(kinds.THROTTLED, cause="power", role=Role.TIP),
+        claim(kinds.THROTTLED, cause="thermal", source=Source.LOG),
+    )
+    assert [finding.claim.cause for finding in findings] == ["thermal", "power"]
 
 
 def test_a_later_rule_does_not_see_explained_time(tmp_path):
@@ -278,3 +290,69 @@ def test_a_merged_forecast_lies_within_its_range(tmp_path, share):
         most = (verdict["speedup_range"] or [verdict["speedup"]])[-1]
         assert verdict["kind"] == "SYNC_BOUND"
         assert most <= step_ms / 1.5  # The kernels alone take 1.5 ms.
+
+
+def run_of(tmp_path, cluster):
+    cluster.write(lambda node: tmp_path / f"node{node}")
+    return tmp_path / "node0"
+
+
+def kinds_in(*paths):
+    report = report_on(*paths)
+    assert_sound_report(report)
+    return [found["kind"] for found in report["findings"]]
+
+
+def waiting_rank(tmp_path):
+    job = Job(rank=0, world_size=2)
+    for _ in job.steps(4):
+        job.model(95)
+        job.kernels(1, 50_000, name="ncclKernel_AllReduce")
+        job.sync()
+    return job.save(tmp_path / "rank0.json")
+
+
+def log_of(tmp_path, name, heading, row):
+    (tmp_path / name).write_text(heading + "\n" + f"{row}\n" * 60)
+    return tmp_path / name
+
+
+def swapping(tmp_path):
+    heading = "r b swpd free buff cache si so bi bo in cs us sy id wa st"
+    return log_of(tmp_path, "vmstat.log", heading, "1 0 9 9 9 9 50000 0 0 0 9 9 5 5 90 0 0")
+
+
+@pytest.mark.parametrize("per_node", [2, 1])
+def test_a_waiting_ranks_trace_is_not_taken_for_communication(tmp_path, per_node):
+    cluster = Cluster(2, per_node=per_node)
+    cluster.ms["input"][1] += 50
+    run, trace = run_of(tmp_path, cluster), waiting_rank(tmp_path)
+    assert kinds_in(trace) == ["COMMUNICATION_BOUND"]
+    alone = kinds_in(run)
+    assert alone[0] == {2: "INPUT_STRAGGLER", 1: "INCOMPLETE_DATA"}[per_node]
+    assert kinds_in(run, trace) == alone
+    assert set(kinds_in(run, swapping(tmp_path))) == {*alone, "HOST_PRESSURE"}
+
+
+def test_a_logs_symptom_does_not_overrule_measured_steps(tmp_path):
+    log = log_of(tmp_path, "gpu.csv", "index, utilization.gpu", "0, 20")
+    assert kinds_in(log) == ["LOW_GPU_UTILIZATION"]
+    for measured in (run_of(tmp_path, Cluster(1)), trace_of(tmp_path, Job.model)):
+        assert kinds_in(measured, log) == ["COMPUTE_BOUND", "LOW_GPU_UTILIZATION"]
+        assert kinds_in(measured, swapping(tmp_path)) == ["HOST_PRESSURE"]
+
+
+def test_a_trace_does_not_contradict_the_runs_own_input_time(tmp_path):
+    trace = input_bound().save(tmp_path / "trace.json")
+    assert kinds_in(run_of(tmp_path, Cluster(1)), trace) == ["COMPUTE_BOUND"]
+
+
+def test_a_trace_with_no_steps_gives_only_a_bound_beside_a_run(tmp_path):
+    job = Job()
+    for _ in range(4):
+        syncs(job)
+    cluster = Cluster(1)
+    cluster.ms["input"] += 30
+    first, second, *_ = report_on(run_of(tmp_path, cluster), job.save(tmp_path / "t"))["findings"]
+    assert (first["kind"], second["kind"]) == ("INPUT_BOUND", "SYNC_BOUND")
+    assert (second["basis"], second["speedup"]) == ("bounded", None)

@@ -25,7 +25,7 @@ class Loss:
     measured_on: RankFacts | DeviceTotals | HostTotals
     basis: Basis = Basis.MEASURED
     ms_per_traced_us: float = 0.0  # Turns any of a trace's totals into the unit of `ms`.
-    is_scaled: bool = False  # From a trace's profiled steps to the run's own.
+    is_beside_a_run: bool = False  # It is a trace's, in a report whose steps are a run's.
 
     @property
     def source(self) -> Source:
@@ -52,7 +52,8 @@ def break_down(
         losses += _run_losses(rank, group)
     if trace and trace.device and trace.defect is None:
         traced = _device_losses(trace.device, trace.baseline)
-        if rank and trace.baseline.is_a_step:
+        if rank:
+            traced = [loss for loss in traced if _adds_to_the_run(loss, rank, group, trace)]
             traced = _scaled_to_the_run(traced, trace.device, rank)
         losses += traced
     # Of the host alone, a run knows more than its trace.
@@ -111,6 +112,17 @@ def _device_losses(device: DeviceTotals, baseline: Baseline) -> list[Loss]:
     return losses
 
 
+def _adds_to_the_run(
+    loss: Loss, rank: RankFacts, group: RankGroup | None, trace: TraceFacts
+) -> bool:
+    """Return whether a trace can show more of this bucket than the run does."""
+    if loss.bucket is Bucket.INPUT:
+        return "input" not in rank.steady.phases_ms
+    if loss.bucket is Bucket.COLLECTIVE and group:
+        return trace.has_all_ranks  # With fewer, a wait for a late rank passes for communication.
+    return True
+
+
 def _scaled_to_the_run(losses: list[Loss], device: DeviceTotals, rank: RankFacts) -> list[Loss]:
     """Shrink a trace's losses to the idle time that the run's unprofiled steps have room for.
 
@@ -118,6 +130,8 @@ def _scaled_to_the_run(losses: list[Loss], device: DeviceTotals, rank: RankFacts
     the idle time that there is.
     """
     step_count = len(device.steps.step_us)
+    if not step_count:  # There is nothing to scale by.
+        return [replace(loss, basis=Basis.BOUNDED, is_beside_a_run=True) for loss in losses]
     busy_ms = device.busy_us / 1000 / step_count
     traced_idle_ms = device.window_us / 1000 / step_count - busy_ms
     idle_ms = max(rank.step.ms - busy_ms, 0)
@@ -137,7 +151,7 @@ def _scaled_to_the_run(losses: list[Loss], device: DeviceTotals, rank: RankFacts
                 baseline=rank.step,
                 basis=basis,
                 ms_per_traced_us=loss.ms_per_traced_us * scale,
-                is_scaled=True,
+                is_beside_a_run=True,
             )
         )
     return scaled

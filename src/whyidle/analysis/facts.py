@@ -182,7 +182,9 @@ class Facts:
         logs = list(self.sources.logs)
         machine = self.sources.watched_machine
         if machine:
-            log = Log("a machine's readings", machine.gpus, host=machine.host, gaps=machine.gaps)
+            log = Log("a machine's readings", machine.gpus, gaps=machine.gaps)
+            if not any(other.host for other in logs):  # vmstat also counts blocked processes.
+                log.host = machine.host
             logs.insert(0, log)
         if not logs:
             return None

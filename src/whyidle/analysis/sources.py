@@ -28,12 +28,12 @@ class Sources:
     @property
     def job_run(self) -> Run | None:
         """Return the run, unless it is of a machine that was watched with no job."""
-        if self.run and not self.run.is_a_machine:
+        if self.run and not self.watched_machine:
             return self.run
         return None
 
     @property
     def watched_machine(self) -> Run | None:
-        if self.run and self.run.is_a_machine:
+        if self.run and self.run.is_a_machine and not self.run.processes:
             return self.run
         return None

@@ -32,6 +32,11 @@ class Earlier:
         causes = (finding for finding in self.findings if finding.role is Role.CAUSE)
         return any(finding.severity != "info" for finding in causes)
 
+    @property
+    def has_a_cause_in_the_run(self) -> bool:
+        in_the_run = tuple(each for each in self.findings if each.claim.source is Source.RUN)
+        return replace(self, findings=in_the_run).has_a_cause
+
     def explained_ms(self, bucket: Bucket) -> float:
         return sum(finding.claim.explains.get(bucket, 0.0) for finding in self.findings)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from whyidle.analysis.facts import Facts
 from whyidle.model import kinds
@@ -47,10 +47,10 @@ def judge(facts: Facts, rules: Iterable[Rule]) -> Judgement:
         for result in _run(rule, facts, Earlier(facts, tuple(findings))):
             if isinstance(result, Gap):
                 gaps.append(result)
-            else:
+            elif not any(_supersedes(finding, result) for finding in findings):
                 findings.append(result)
     findings = [finding for finding in findings if workload in finding.kind.workloads]
-    findings = _with_one_verdict(_best_founded(findings), facts)
+    findings = _with_one_verdict(findings, facts)
     return Judgement(tuple(rank(findings or [_no_verdict()])), tuple(gaps))
 
 
@@ -115,16 +115,14 @@ def _severity(claim: Claim, role: Role, forecast: Forecast | None) -> Severity:
     return max(by_gain, claim.urgency or "info", key=_SEVERITIES.index)
 
 
-def _best_founded(findings: list[Finding]) -> list[Finding]:
-    """Where several sources have a finding of one kind, keep only the best source's."""
-    best: dict[kinds.Kind, Source] = {}
-    for finding in findings:
-        best[finding.kind] = min(finding.claim.source, best.get(finding.kind, Source.LOG))
-    return [
-        finding
-        for finding in findings
-        if _is_a_verdict(finding) or finding.claim.source == best[finding.kind]
-    ]
+def _supersedes(earlier: Finding, later: Finding) -> bool:
+    """Return whether a better source has already spoken of the same thing."""
+    if earlier.kind is not later.kind or earlier.claim.source >= later.claim.source:
+        return False
+    if _is_a_verdict(later):
+        return False
+    is_a_loss = later.claim.lost_ms is not None  # Two sources may blame it on different causes.
+    return is_a_loss or later.claim.cause in (None, earlier.claim.cause)
 
 
 def _is_a_verdict(finding: Finding) -> bool:
@@ -139,17 +137,28 @@ def _with_one_verdict(findings: list[Finding], facts: Facts) -> list[Finding]:
     judging = sources - abstaining - {Source.RUN}
     if facts.stats and facts.workload is not Workload.SERVER:  # No trace or log overrules it.
         judging.add(Source.RUN)
-    speaker = min(judging or sources, default=None)
-    kept = [each for each in findings if not _is_a_verdict(each) or each.claim.source == speaker]
+    if facts.trace and facts.trace.device and facts.trace.defect is None:
+        judging.add(Source.TRACE)
+    speaker = min(judging or sources, default=Source.RUN)
+    kept = []
+    for finding in findings:
+        is_overruled = finding.claim.source != speaker
+        if is_overruled and finding.role is Role.SYMPTOM and speaker not in abstaining:
+            # A log's symptom may be of another GPU, or of another time, than the measured steps.
+            kept.append(replace(finding, role=Role.TIP, severity="info"))
+        elif not (is_overruled and _is_a_verdict(finding)):
+            kept.append(finding)
     return kept or findings
 
 
 def rank(findings: list[Finding]) -> list[Finding]:
-    """Return the findings in the report's order. Ties keep the order of the rules."""
+    """Sort by role, then source, then gain. Ties keep the order of the rules."""
     if any(finding.role is Role.STOP and finding.severity == "critical" for finding in findings):
         findings = [finding for finding in findings if finding.severity != "info"]
     has_a_cause = any(each.role is Role.CAUSE and each.severity != "info" for each in findings)
-    ranked = sorted(findings, key=lambda each: (_tier(each, has_a_cause), -_weight(each)))
+    ranked = sorted(
+        findings, key=lambda each: (_tier(each, has_a_cause), each.claim.source, -_weight(each))
+    )
     for leader in list(ranked):
         for other in list(ranked):
             if leader not in ranked or other is leader:
@@ -189,6 +198,8 @@ def _weight(finding: Finding) -> float:
 
 
 def _should_lead(leader: Finding, other: Finding) -> bool:
+    if leader.claim.source != other.claim.source:
+        return False
     if leader.severity == "info" and other.severity != "info":
         return False
     return any(leads(leader, other) for leads in _EXCEPTIONS)
@@ -196,7 +207,7 @@ def _should_lead(leader: Finding, other: Finding) -> bool:
 
 def _has_the_same_fix(sync: Finding, work: Finding) -> bool:
     is_one_line = sync.claim.where is not None and sync.claim.where == work.claim.where
-    return is_one_line and _sync_exposes(sync, work)
+    return is_one_line and sync.claim.source == work.claim.source and _sync_exposes(sync, work)
 
 
 def _sync_exposes(sync: Finding, work: Finding) -> bool:

@@ -45,7 +45,7 @@ def claim_of(
     urgency: Severity | None = None,
 ) -> Claim:
     evidence = explanation.evidence
-    if loss.is_scaled:
+    if loss.is_beside_a_run:
         evidence = f"In the profiled steps: {evidence}"
     return Claim(
         kind,

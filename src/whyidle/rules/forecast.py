@@ -33,7 +33,7 @@ def forecast_of(gain: Gain, basis: Basis, baseline: Baseline) -> Forecast:
         return baseline.ms / max(left_ms, floor_ms, min_left_share * baseline.ms)
 
     if basis is Basis.BOUNDED:
-        most = speedup(gain.ms, MIN_LEFT_SHARE_OF_A_BOUND)
+        most = speedup(max(gain.ms, gain.most_ms or 0), MIN_LEFT_SHARE_OF_A_BOUND)
         return Forecast(None, (1.0, most), math.sqrt(most), None, is_capped_by_the_loader=False)
 
     likely = speedup(gain.ms)

@@ -44,7 +44,7 @@ def in_the_run(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
             "Only the busiest one is timed, so the others' work looks like its residual.",
             "Run the steps on one thread, or one process each, to get a verdict.",
         )
-    elif earlier.has_a_cause or earlier.has(WAITING_FOR_REQUESTS):
+    elif earlier.has_a_cause_in_the_run or earlier.has(WAITING_FOR_REQUESTS):
         return
     elif not facts.rank.steady.model_ms:
         yield _incomplete(

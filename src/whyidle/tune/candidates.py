@@ -94,6 +94,9 @@ def _for_the_loader(trial: Measured) -> Iterator[Candidate]:
             continue
         if name == "making":
             yield from _more_workers(trial, waits)
+            deeper = loader_causes.deeper_prefetch(rank, waits)
+            if deeper:  # The report leaves it out where it advises more workers.
+                yield Candidate(deeper, _speedup_without(rank, wait_ms))
         elif name == "handoff" and waits.loader.workers and waits.cost.ms < wait_ms:
             saved_ms = wait_ms - waits.cost.ms * waits.batches_per_step
             yield Candidate({"num_workers": 0}, _speedup_without(rank, saved_ms))

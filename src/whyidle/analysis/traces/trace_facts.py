@@ -56,6 +56,10 @@ class TraceFacts:
         return self.judged.host_alone
 
     @property
+    def has_all_ranks(self) -> bool:
+        return self.compared is not None and not self.missing_ranks
+
+    @property
     def baseline(self) -> Baseline:
         """Return the device's mean step or, if the trace marks no steps, all its judged time."""
         assert self.device

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from whyidle.analysis.loader.waits import LoaderWaits
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.changes import Changes
 from whyidle.model.claims import Fix, Gain, Limit
 from whyidle.rules.explanation import Explanation
 from whyidle.rules.forecast import cold_start_ms, most_gain_ms
@@ -190,6 +191,13 @@ def _workers_and_cores(rank: RankFacts, waits: LoaderWaits, stage: str) -> str:
     return f"{count(worker_count, 'worker')} share {cores} with the trainer"
 
 
+def deeper_prefetch(rank: RankFacts, waits: LoaderWaits) -> Changes | None:
+    """Return a larger prefetch_factor, if the workers only fall behind now and then."""
+    if workers.keep_up_on_average(rank, waits) and (waits.loader.prefetch or 2) < DEEP_PREFETCH:
+        return {"prefetch_factor": DEEP_PREFETCH}
+    return None
+
+
 def _making_fixes(
     rank: RankFacts, waits: LoaderWaits, stage: str, plan: workers.WorkerPlan
 ) -> tuple[Fix, ...]:
@@ -205,9 +213,7 @@ def _making_fixes(
             "The workers keep up on average, but not at the start of a pass or after a slow "
             f"sample. Raise prefetch_factor, make passes longer, or {less_work}."
         )
-        if (waits.loader.prefetch or 2) < DEEP_PREFETCH:
-            return (Fix(text, {"prefetch_factor": DEEP_PREFETCH}),)
-        return (Fix(text),)
+        return (Fix(text, deeper_prefetch(rank, waits)),)
     if stage == "storage":
         return (Fix(sentence(less_work)),)
     return (Fix(f"The cores are full, so {less_work}."),)

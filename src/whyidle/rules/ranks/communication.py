@@ -196,7 +196,7 @@ def _explain_traced(facts: Facts, device: DeviceTotals) -> Explanation:
         device, device.exposed_communication_us + device.idle_us["collective"]
     )
     evidence = f"Collectives that no compute kernel overlaps take {exposed}."
-    if facts.trace.compared is None or facts.trace.missing_ranks:
+    if not facts.trace.has_all_ranks:
         evidence += " That includes any wait for a slower rank, which all ranks' traces would show."
     fix = Fix(
         "Send less or less often (gradient accumulation with no_sync(), 16-bit gradients), or "
