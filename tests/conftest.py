@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from support import warm
 from support.jobs import Project, environment, python_path
 from support.scripts import Scripts
 from support.trials import BEST_LOCK
@@ -20,6 +21,10 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cold: starts every Python by exec, as a user does")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -29,8 +34,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
+def project(tmp_path, request):
+    """A test marked `cold` starts every Python by exec. So does one on CUDA, which cannot fork."""
+    is_cold = any(map(request.node.get_closest_marker, ("cold", "gpu")))
+    return Project(tmp_path, is_cold)
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +70,8 @@ def measure(project, monkeypatch):
     monkeypatch.chdir(project.path)
     monkeypatch.setenv("PYTHONPATH", python_path())
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if not project.is_cold:
+        monkeypatch.setattr(subprocess, "Popen", warm.popen)
 
     def run(changes, first=None, words=("train.py",)):
         length = Length(steps=24, least_s=0, most_s=60)

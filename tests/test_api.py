@@ -99,6 +99,7 @@ def test_the_api_breaks_no_compiled_graph(project):
     assert summary["steps"]["count"] == 10
 
 
+@pytest.mark.cold
 def test_start_records_a_plain_python(project):
     project.write(PRELUDE, """
         import whyidle

@@ -174,6 +174,7 @@ def test_real_runs_keep_their_conditions_and_losses(project):
     assert project.whyidle("compare", "b", "run", *gate).returncode == 4
 
 
+@pytest.mark.cold
 def test_folders_of_runs_and_markdown(project):
     for side, step_ms in (("a", 10), ("b", 12)):
         for run in range(3):

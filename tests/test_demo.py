@@ -3,7 +3,7 @@ import pytest
 import whyidle
 
 
-@pytest.mark.slow
+@pytest.mark.cold
 def test_the_demo_flips_the_verdict(project):
     result = project.whyidle("demo", "--out", "demo")
     assert result.returncode == 0, result.stderr

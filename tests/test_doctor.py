@@ -51,6 +51,7 @@ def test_a_path_is_on_the_nearest_mount_above_its_target(tmp_path, monkeypatch):
     assert mount_of(tmp_path / "link").file_system == "nfs4"
 
 
+@pytest.mark.cold
 def test_the_driver_and_torch_are_asked(project, nvml):
     hidden = {**nvml, "NVML_FAULT": "shared", "CUDA_VISIBLE_DEVICES": ""}
     result = project.whyidle("doctor", "--json", "--data", ".", env=hidden)

@@ -18,6 +18,7 @@ from whyidle.readers.run.folder import read_run
 RECORDED = ROOT / "tests/recorded/format-1-causes"
 
 
+@pytest.mark.cold
 def test_perfettos_slices_tile_each_ranks_steps(project):
     cluster = Cluster(2, steps=20)
     cluster.ms["input"][1] += 60

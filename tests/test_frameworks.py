@@ -26,6 +26,7 @@ def samples_per_step(steps):
     return steps["samples_per_s"] * steps["time_ms"]["mean"] / 1000
 
 
+@pytest.mark.cold
 def test_hugging_face_trainer(project):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
@@ -48,7 +49,7 @@ def test_lightning(project):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.slow
+@pytest.mark.cold
 def test_resnet_on_jpeg_files(project, workers):
     steps = run_example(project, "resnet_jpeg.py", "--workers", workers, "--batches", 2)
     assert (steps["count"], samples_per_step(steps)) == (6, pytest.approx(16))

@@ -77,7 +77,6 @@ def test_a_pipeline_with_a_slow_tokenizer(project):
     assert summary["serving"]["ttft_ms"]["median"] == 90
 
 
-@pytest.mark.slow
 def test_a_server_that_idles_between_requests_has_no_fault_and_the_same_answers(project):
     summary = project.train(
         LANGUAGE_MODEL,

@@ -8,7 +8,7 @@ from support.jobs import PRELUDE
 
 pytestmark = pytest.mark.parametrize(
     "backend",
-    [pytest.param("nccl", marks=pytest.mark.gpu), pytest.param("gloo", marks=pytest.mark.slow)],
+    [pytest.param("nccl", marks=pytest.mark.gpu), "gloo"],
 )
 CLOCKS = {"nccl": "device", "gloo": "host"}
 

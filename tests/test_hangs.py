@@ -93,7 +93,6 @@ def test_a_stopped_rank_is_named_and_so_is_its_return(project, live):
     assert "HANG" not in [found["kind"] for found in project.summary()["findings"]]
 
 
-@pytest.mark.slow
 def test_a_long_checkpoint_and_a_long_validation_are_no_hang(project, live):
     job, said = live("""
         def store(net):

@@ -19,9 +19,8 @@ DEVICES = {
     "sim": "from support.simulator import DEVICE as device",
     "cuda": "device = torch.device('cuda')",
 }
-on_each_device = pytest.mark.parametrize(
-    "device", ["cpu", "sim", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+ON_CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+on_each_device = pytest.mark.parametrize("device", ["cpu", "sim", ON_CUDA])
 
 
 def assert_same(project, *parts):
@@ -65,7 +64,8 @@ def test_weights_random_state_batches_and_iterators(project, device):
     assert summary["steps"]["clock"] == ("host" if device == "cpu" else "device")
 
 
-@on_each_device
+# Only in a cold start is the probe there before Dynamo is imported.
+@pytest.mark.parametrize("device", ["cpu", pytest.param("sim", marks=pytest.mark.cold), ON_CUDA])
 def test_compile_graphs_breaks_and_recompiles(project, device):
     source = """
         from torch._dynamo.utils import counters

@@ -59,6 +59,7 @@ def test_inherited_descriptors_stay_open(project):
         ("raise KeyboardInterrupt", -signal.SIGINT, "killed", "SIGINT"),
     ],
 )
+@pytest.mark.cold
 def test_whyidle_exits_as_the_job_did(project, ending, returncode, status, words):
     project.write(PRELUDE, LOOP, ending)
     result = project.whyidle("run", "--out", "run", "train.py")
@@ -109,6 +110,7 @@ def test_a_wrong_command_gets_the_likely_one(project, word, meant):
     assert f"try `whyidle {meant}`" in project.whyidle(word).stderr
 
 
+@pytest.mark.cold
 def test_version(project):
     assert project.whyidle("--version").stdout == f"whyidle {whyidle.__version__}\n"
 
@@ -287,6 +289,7 @@ def test_a_folder_that_vanishes_costs_only_the_report(project):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.cold
 def test_the_launcher_opens_no_socket(project):
     project.write("import sys; print(flush=True); sys.stdin.read()")
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

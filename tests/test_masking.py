@@ -7,6 +7,7 @@ import string
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.jobs import PRELUDE
 
 from whyidle.launch.command import job_name
 from whyidle.masking import are_one_command, masked_command, masked_source, shareable
@@ -100,14 +101,13 @@ def test_source_keeps_its_code_and_its_lines():
 
 
 def test_no_output_holds_a_secret_and_compare_sees_that_commands_differ(project):
-    project.write("""
-        import time, torch
+    project.write(PRELUDE, """
         model = torch.nn.Linear(8, 8)
         for _ in range(20):
             model(torch.ones(4, 8)).sum().backward()
             key = "sk-hunter2"  # or hunter2b
             time.sleep(0.02)
-    """)
+    """)  # fmt: skip
     for side in "ab":
         hook = f"https://hooks.example.com/hunter2{side}"
         project.whyidle("run", "--out", side, "train.py", "--notify", hook)

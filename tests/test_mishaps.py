@@ -36,10 +36,7 @@ def on_both_sides(project, source, drive=None, env=None, **options):
         side = Project(project.path / name)
         side.write(PRELUDE, LEARN, source)
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        command, variables = [*launcher, "train.py"], environment(**env or {})
-        job = subprocess.Popen(
-            command, cwd=side.path, env=variables, text=True, start_new_session=True, **streams
-        )
+        job = side.popen(*launcher, "train.py", env=env, start_new_session=True, **streams)
         if drive:
             drive(job, side.path)
         output, errors = job.communicate(timeout=300, **options)

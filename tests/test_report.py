@@ -149,6 +149,7 @@ def test_marks_survive_the_journal(tmp_path_factory, batches):
     assert list(zip(read.host_us, read.code, read.key, read.size, strict=True)) == rows
 
 
+@pytest.mark.cold
 def test_markdown_keeps_the_users_text_as_text(project):
     from markdown_it import MarkdownIt
 

@@ -14,6 +14,8 @@ from support.jobs import PRELUDE, has_ended, wait_until
 
 import whyidle
 
+pytestmark = pytest.mark.cold
+
 # Lingers after the first signal, so that a second one would show.
 COUNT_SIGNALS = """
     import os, signal, sys, time

@@ -213,6 +213,7 @@ def test_a_daemon_does_not_outlive_its_trial(project, tried):
 
 
 @pytest.mark.parametrize("signal_number", [2, 9, 15])
+@pytest.mark.cold
 def test_nothing_outlives_tune_however_it_ends(project, signal_number):
     tune = project.start("tune", "--writable", "out", "--", sys.executable, "-c", DAEMON, "600")
     file = project.path / "out/pid"

@@ -150,6 +150,7 @@ def test_a_trial_reaches_no_server_unless_it_is_allowed_to(project, shm, family,
 
 
 @needs_the_lock
+@pytest.mark.cold
 def test_a_trial_s_own_ranks_and_workers_reach_each_other(project, measure):
     project.write(
         PRELUDE,
@@ -179,6 +180,7 @@ def test_a_trial_cannot_signal_other_processes(project):
 
 
 @pytest.mark.skipif(not landlock.is_available(), reason="needs Landlock")
+@pytest.mark.cold
 def test_without_namespaces_it_stops_unless_the_user_opts_out(project, compiled):
     env = {"LD_PRELOAD": str(compiled("container.c", "container.so"))}
     data = lay_out(project.path / "data")

@@ -51,7 +51,6 @@ for x in DataLoader(Stream(), 4):
 """
 
 
-@pytest.mark.slow
 def test_it_proves_more_workers_and_its_diff_applies(project):
     script = project.write(PRELUDE, SLOW_STORAGE)
     before = script.read_text()

@@ -5,6 +5,7 @@ import os
 import sys
 
 import pytest
+from support import warm
 from support.jobs import PRELUDE, Project, environment
 from support.trials import BEST_LOCK
 
@@ -166,6 +167,7 @@ def trials(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch, bounds_of(BEST_LOCK, [], print) as bounds:
         patch.chdir(project.path)
+        patch.setattr("subprocess.Popen", warm.popen)
         patch.setattr(os, "environ", environment(DATA_SETS=" ".join(FAULTS)))
         first = run({}, {})
         return first, run({}, first), run(CHANGES, first)

@@ -1,4 +1,4 @@
-"""Imports torch once, then runs each request in a fresh child."""
+"""Runs each request in a fresh child of a process that has imported torch and the probe."""
 
 import json
 import multiprocessing
@@ -8,10 +8,13 @@ import sys
 import traceback
 from pathlib import Path
 
+from support import interpreter, warm
+
 
 class Server:
-    def __init__(self, environment, module, *arguments):
-        self._process = subprocess.Popen(
+    def __init__(self, environment, module, *arguments, is_cold=False):
+        start = subprocess.Popen if is_cold else warm.popen
+        self._process = start(
             [sys.executable, "-m", module, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -37,6 +40,7 @@ def start_the_probe(folder):
 
 
 def serve(answer):
+    interpreter.hide_own_frames()
     for line in sys.stdin:
         reader, writer = os.pipe()
         if child := os.fork():

@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support import warm
+
 ROOT = Path(__file__).parents[2]
 WHYIDLE = [sys.executable, "-m", "whyidle"]
 PATIENCE_S = 300
@@ -140,9 +142,10 @@ def has_ended(pid):
 
 @dataclass
 class Project:
-    """A user's working directory."""
+    """A user's working directory. Its Pythons are forked where they can be, unless it is cold."""
 
     path: Path
+    is_cold: bool = False
 
     def write(self, *parts, name="train.py"):
         if re.search(r"\bsimulator\b|[\"']sim[\"']", "".join(parts)):
@@ -152,24 +155,29 @@ class Project:
         file.write_text("\n".join(map(textwrap.dedent, parts)))
         return file
 
-    def call(self, *command, env=None, **options):
-        return subprocess.run(
-            list(map(str, command)),
-            cwd=self.path,
-            env=environment(**env or {}),
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE_S,
-            **options,
-        )
+    def popen(self, *command, env=None, **options):
+        env = env or {}
+        start = warm.popen
+        if self.is_cold or any(name.startswith("PYTHON") for name in env):  # Read at start-up.
+            start = subprocess.Popen
+        command = list(map(str, command))
+        return start(command, cwd=self.path, env=environment(**env), text=True, **options)
+
+    def call(self, *command, input=None, **options):
+        if input is not None:
+            options["stdin"] = subprocess.PIPE
+        with self.popen(*command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as job:
+            try:
+                output, errors = job.communicate(input, timeout=PATIENCE_S)
+            finally:
+                job.kill()
+        return subprocess.CompletedProcess(job.args, job.returncode, output, errors)
 
     def whyidle(self, *words, **options):
         return self.call(*WHYIDLE, *words, **options)
 
     def start(self, *words, **options):
-        return subprocess.Popen(
-            [*WHYIDLE, *words], cwd=self.path, env=environment(), text=True, **options
-        )
+        return self.popen(*WHYIDLE, *words, **options)
 
     @contextlib.contextmanager
     def serving(self, *words):

@@ -90,8 +90,6 @@ def _answer(request):
 
 
 if __name__ == "__main__":
-    import torch._dynamo  # noqa: F401  (Slow, so done once and not in each child.)
-
     from whyidle.probe.stacks import frames
 
     for module in (forking.__file__, __file__):

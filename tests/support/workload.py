@@ -29,7 +29,7 @@ class Workload:
 
 class Workloads(forking.Server):
     def __init__(self, device, environment):
-        super().__init__(environment, "support.workload", device)
+        super().__init__(environment, "support.workload", device, is_cold=device == "cuda")
 
     def run(self, workload, folder):
         """Records into `folder`, and returns what truly happened."""
@@ -224,6 +224,4 @@ def _answer(request):
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "sim":  # It may start the CUDA driver, which no forked child could then use.
-        import torch._dynamo  # noqa: F401  (Slow, so done once and not in each child.)
     forking.serve(_answer)

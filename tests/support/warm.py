@@ -1,0 +1,132 @@
+"""Starts Python by forking a server that has imported torch and whyidle, which saves 1 to 4 s.
+
+The result is a real process, with the arguments, directory, environment and streams that it was
+given. `subprocess` prepares it as usual, and `support.interpreter` takes the place of exec.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from subprocess import Popen
+
+import whyidle
+from support import interpreter
+from whyidle.launch.command import BOOT
+
+MESSAGE_BYTES = 1 << 20
+POLL_S = 0.01
+
+_lock = threading.Lock()
+_connections = {}  # To a server for each value of LD_PRELOAD, which only exec reads.
+
+
+def popen(command, **options):
+    """Return a `Popen` for the command, which is forked if it can be."""
+    needs_exec = options.keys() & {"preexec_fn", "pass_fds"}
+    if needs_exec or not interpreter.can_run(command, options.get("cwd") or os.getcwd()):
+        return Popen(command, **options)
+    return Forked(command, **options)
+
+
+class Forked(Popen):
+    """A child of the server, which is asked for its exit status."""
+
+    def _execute_child(self, command, _executable, _preexec, _close, _pass, cwd, env, *rest):
+        pipes = rest[3:9]
+        child_ends = pipes[0], pipes[3], pipes[5]
+        streams = [number if end == -1 else end for number, end in enumerate(child_ends)]
+        env = dict(env or os.environ)
+        self._connection = _connect(env.get("LD_PRELOAD"))
+        request = {
+            "args": list(map(str, command)),
+            "cwd": str(cwd or os.getcwd()),
+            "env": env,
+            "start_new_session": rest[14],
+        }
+        self.pid = self._ask({"start": request}, streams)
+        self._close_pipe_fds(*pipes)
+
+    def _ask(self, request, descriptors=()):
+        with _lock:
+            socket.send_fds(self._connection, [json.dumps(request).encode()], descriptors)
+            return json.loads(self._connection.recv(MESSAGE_BYTES))
+
+    def poll(self):
+        if self.returncode is None:
+            self.returncode = self._ask({"poll": self.pid})
+        return self.returncode
+
+    def wait(self, timeout=None):
+        started_s = time.monotonic()
+        while self.poll() is None:
+            if timeout is not None and time.monotonic() - started_s > timeout:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            time.sleep(POLL_S)
+        return self.returncode
+
+
+def _connect(preload):
+    """Return the socket of a server, which ends when this process does."""
+    from support.jobs import environment
+
+    with _lock:
+        if preload not in _connections:
+            env = environment(LD_PRELOAD=preload or "")
+            # `tune` looks for this in a trial's /proc/PID/environ, which a fork does not change.
+            env["PYTHONPATH"] = BOOT + os.pathsep + env["PYTHONPATH"]
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with theirs:
+                server = Popen([sys.executable, "-m", __name__], stdin=theirs, env=env, cwd="/")
+            _connections[preload] = ours, server
+        return _connections[preload][0]
+
+
+def _import_everything():
+    gc.disable()
+    importlib.import_module("torch._dynamo")
+    for name in ("torch.distributed.run", "torch.distributed.fsdp", "support.jobs"):
+        importlib.import_module(name)
+    for module in pkgutil.walk_packages(whyidle.__path__, "whyidle."):
+        if not module.name.startswith(("whyidle.probe", "whyidle.demo_job", "whyidle.__main__")):
+            with contextlib.suppress(ImportError):  # The GPU's machine lacks some packages.
+                importlib.import_module(module.name)
+    gc.freeze()
+    gc.enable()
+
+
+def serve():
+    _import_everything()
+    interpreter.take_the_place_of_exec()
+    connection = socket.socket(fileno=os.dup(0))
+    receive = functools.partial(socket.recv_fds, connection, MESSAGE_BYTES, 3)
+    children = {}
+    while True:
+        message, descriptors, *_ = receive()
+        if not message:
+            os._exit(0)
+        request = json.loads(message)
+        if "poll" in request:
+            answer = children[request["poll"]].poll()
+        else:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            streams = dict(zip(("stdin", "stdout", "stderr"), descriptors, strict=True))
+            child = Popen(**request["start"], **streams)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            children[child.pid] = child
+            answer = child.pid
+        connection.send(json.dumps(answer).encode())
+
+
+if __name__ == "__main__":
+    serve()
