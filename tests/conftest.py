@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from support import warm
-from support.jobs import Project, environment, python_path
+from support.jobs import HAS_A_GPU_DRIVER, Project, environment, python_path
 from support.scripts import Scripts
 from support.trials import BEST_LOCK
 
@@ -26,11 +26,16 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+    if item.get_closest_marker("gpu") and not has_a_gpu():
+        pytest.skip("needs a CUDA GPU")
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA GPU")
+
+def has_a_gpu():
+    if not HAS_A_GPU_DRIVER:
+        return False  # Without the seconds that importing torch takes.
+    import torch
+
+    return torch.cuda.is_available()
 
 
 @pytest.fixture

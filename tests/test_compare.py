@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from statistics import fmean
 
 import numpy as np
@@ -18,10 +19,11 @@ from whyidle.report.cost import priced
 from whyidle.report.steps import times_of
 
 TRACEML = ROOT / "tests/data/traceml-0.5.0-summary.json"
+BLANK_REPORT = pickle.dumps(diagnose_run(Run(status="complete")).report)
 
 
 def blank_report():
-    return diagnose_run(Run(status="complete")).report
+    return pickle.loads(BLANK_REPORT)
 
 
 def made_up(step_ms, batch=32, length=None, ranks=1, losses=(), **fields):

@@ -2,13 +2,14 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.jobs import environment, kinds, need_the_simulator, phases
 from support.workload import Workload, Workloads
 
-import whyidle
+from whyidle.pipeline import report_on
 
 MODEL_PHASES = ("forward", "backward", "optimizer")
 TINY_KERNELS = (100, 0.1, 0.002)
@@ -20,7 +21,7 @@ def serve(device, tmp_path_factory):
     def run(workload):
         folder = tmp_path_factory.mktemp("workload")
         truth = server.run(workload, folder)
-        return whyidle.load(folder), truth
+        return report_on(folder), truth
 
     yield run
     server.close()
@@ -170,14 +171,12 @@ def test_a_full_launch_queue_is_compute_bound(simulate):
 
 def true_phases_ms(truth, steps):
     """A phase owns the kernels that it launched, and the idle time that the host spent in it."""
-    kernels = truth["kernels"]
+    starts, stops = np.array(truth["kernels"]).T
     busy, idle = {}, {}
     for step, phase, began, ended, first, last in truth["diary"]:
         if step in steps:
-            overlap = sum(max(min(ended, stop) - max(began, start), 0) for start, stop in kernels)
-            busy[phase] = busy.get(phase, 0) + sum(
-                stop - start for start, stop in kernels[first:last]
-            )
+            overlap = (np.minimum(ended, stops) - np.maximum(began, starts)).clip(0).sum()
+            busy[phase] = busy.get(phase, 0) + (stops - starts)[first:last].sum()
             idle[phase] = idle.get(phase, 0) + ended - began - overlap
     return ({phase: s * 1000 / len(steps) for phase, s in part.items()} for part in (busy, idle))
 

@@ -3,12 +3,23 @@
 import json
 import sys
 
+import numpy as np
 import pytest
-from support.jobs import PRELUDE, ROOT, phases
+from support.jobs import HAS_A_GPU_DRIVER, PRELUDE, ROOT, phases
+
+if HAS_A_GPU_DRIVER:  # These jobs take a GPU if there is one, and CUDA does not survive a fork.
+    pytestmark = pytest.mark.cold
 
 
 def run_example(project, name, *arguments):
-    summary = project.record(ROOT / "examples" / name, *arguments, "--stopwatch", "ends.json")
+    script = ROOT / "examples" / name
+    if not project.is_cold:  # Only a script that begins with the prelude is forked.
+        script = project.write(
+            PRELUDE,
+            f"import runpy; sys.path[0] = {str(script.parent)!r}",
+            f"runpy.run_path({str(script)!r}, run_name='__main__')",
+        )
+    summary = project.record(script, *arguments, "--stopwatch", "ends.json")
     steps, ends_s = summary["steps"], json.loads((project.path / "ends.json").read_text())
     assert steps["count"] == len(ends_s)
     assert {"input", "forward", "backward", "optimizer"} < set(phases(summary))
@@ -26,22 +37,31 @@ def samples_per_step(steps):
     return steps["samples_per_s"] * steps["time_ms"]["mean"] / 1000
 
 
-@pytest.mark.cold
-def test_hugging_face_trainer(project):
+def save_a_tiny_gpt2(project):
+    """Write its files by hand, since transformers takes seconds to import."""
+    from safetensors.numpy import save_file
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
+    sizes = {"vocab_size": 3, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    config = {"model_type": "gpt2", "bos_token_id": 0, "eos_token_id": 0, **sizes}
+    project.write(json.dumps(config), name="tiny/config.json")
+    weights = {"transformer.wte.weight": np.eye(3, 16, dtype="f4")}  # The rest start at random.
+    save_file(weights, project.path / "tiny/model.safetensors", {"format": "pt"})
     words = Tokenizer(models.WordLevel({"?": 0, "the": 1, "a": 2}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(project.path / "tiny")
-    config = GPT2Config(
-        vocab_size=3, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
-    )
-    GPT2LMHeadModel(config).save_pretrained(project.path / "tiny")
+    words.save(str(project.path / "tiny/tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    project.write(json.dumps(settings), name="tiny/tokenizer_config.json")
+
+
+@pytest.mark.cold
+def test_hugging_face_trainer(project):
+    save_a_tiny_gpt2(project)
     steps = run_example(project, "hf_trainer.py", "--model", "tiny", "--steps", 12)
     assert (steps["count"], samples_per_step(steps)) == (12, pytest.approx(4))
 
 
+@pytest.mark.cold
 def test_lightning(project):
     steps = run_example(project, "lightning_classifier.py", "--epochs", 2, "--batches", 8)
     assert (steps["count"], samples_per_step(steps)) == (16, pytest.approx(32))
@@ -49,7 +69,6 @@ def test_lightning(project):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.cold
 def test_resnet_on_jpeg_files(project, workers):
     steps = run_example(project, "resnet_jpeg.py", "--workers", workers, "--batches", 2)
     assert (steps["count"], samples_per_step(steps)) == (6, pytest.approx(16))

@@ -61,9 +61,7 @@ JOB = """
 
 def need_a_device_each(backend):
     """Ranks that share a card take turns on it, so one rank's kernels delay the other's."""
-    import torch
-
-    if backend == "nccl" and torch.cuda.device_count() < 2:
+    if backend == "nccl" and pytest.importorskip("torch").cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
 
 

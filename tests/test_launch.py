@@ -15,6 +15,7 @@ from support.jobs import PRELUDE, has_ended, kinds, wait_until
 
 import whyidle
 
+COLD = pytest.mark.cold
 LOOP = """
     optimizer = sgd()
     for x in batches(12):
@@ -54,12 +55,11 @@ def test_inherited_descriptors_stay_open(project):
     ("ending", "returncode", "status", "words"),
     [
         ("sys.exit(3)", 3, "failed", "exit status 3"),
-        ("1 / 0", 1, "failed", "ZeroDivisionError at train.py:"),
+        pytest.param("1 / 0", 1, "failed", "ZeroDivisionError at train.py:", marks=COLD),
         ("os._exit(4)", 4, "failed", "exit status 4"),
-        ("raise KeyboardInterrupt", -signal.SIGINT, "killed", "SIGINT"),
+        pytest.param("raise KeyboardInterrupt", -signal.SIGINT, "killed", "SIGINT", marks=COLD),
     ],
 )
-@pytest.mark.cold
 def test_whyidle_exits_as_the_job_did(project, ending, returncode, status, words):
     project.write(PRELUDE, LOOP, ending)
     result = project.whyidle("run", "--out", "run", "train.py")

@@ -38,7 +38,6 @@ def samplers(run):
     return sorted(b'"note":"host"' in file.read_bytes() for file in journals)
 
 
-@pytest.mark.cold
 def test_torchrun_with_workers_and_an_elastic_restart(project):
     project.write(PRELUDE, DATA, """
         attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]

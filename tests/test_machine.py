@@ -1,7 +1,6 @@
 """GPU and host readings, through the real nvidia-ml-py on a stand-in driver."""
 
 import pytest
-import torch
 from support.jobs import kinds
 
 from whyidle.readers.run.folder import read_run
@@ -99,11 +98,12 @@ def test_activity_comes_through_gpm_and_a_narrow_link_is_noted(quick, nvml):
     assert {"BUSY_BUT_LIGHT", "PCIE_DEGRADED"} <= {each["kind"] for each in summary["findings"]}
 
 
-def test_a_cpu_job_lists_the_visible_cards_as_unused(quick, nvml):
-    summary = quick(ON_THE_CPU, env={**nvml, "CUDA_VISIBLE_DEVICES": "1"})
+def test_a_cpu_job_lists_the_visible_cards_as_unused(project, quick, nvml):
+    tell_the_build = 'open("cuda", "w").write(torch.version.cuda or "")'
+    summary = quick(tell_the_build, ON_THE_CPU, env={**nvml, "CUDA_VISIBLE_DEVICES": "1"})
     assert [(gpu["index"], gpu["used_by_job"]) for gpu in summary["gpus"]] == [(1, False)]
     assert kinds(summary) == ["GPU_UNUSED", "LOW_GPU_UTILIZATION"]
-    build = "model_on_cpu" if torch.version.cuda else "cpu_build"
+    build = "model_on_cpu" if (project.path / "cuda").read_text() else "cpu_build"
     assert summary["verdict"]["cause"] == build
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import string
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -67,7 +68,8 @@ def test_a_command_with_nothing_to_hide_is_stored_as_it_is():
 @given(random=st.randoms(use_true_random=True), length=st.integers(20, 80))
 def test_a_generated_key_is_masked_under_any_name(alphabet, random, length):
     key = "".join(random.choices(alphabet, k=length))
-    assert key not in masked_command(["python", key, f"--x={key}", f"x.y={key}"])
+    with mock.patch("whyidle.masking.CHECKSUM_ROUNDS", 1):  # It is slow on purpose.
+        assert key not in masked_command(["python", key, f"--x={key}", f"x.y={key}"])
 
 
 def test_a_folder_that_the_first_run_made_does_not_change_the_command(tmp_path):

@@ -1,6 +1,7 @@
 """`whyidle report`, the text on the screen, and journals that are not whole."""
 
 import json
+import pickle
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from support.jobs import ROOT, VIRTUAL_TIME, Project
 
 import whyidle
 from whyidle import journal
+from whyidle.pipeline import report_on
 from whyidle.readers.run.blocks import read_journal
 
 STEPS = 30
@@ -107,12 +109,28 @@ def test_a_newer_journal_is_refused(copy):
         whyidle.load(copy)
 
 
+def reporter(run):
+    """Return a function that reports on the run, given the bytes of its job's journal.
+
+    Most edits leave the same blocks as the last one did, and those get the same report.
+    """
+    file, reports = job_journal(run), {}
+
+    def report_given(data):
+        file.write_bytes(data)
+        blocks = pickle.dumps(read_journal(file))
+        if blocks not in reports:
+            reports[blocks] = report_on(run)
+        return reports[blocks]
+
+    return report_given
+
+
 def test_a_journal_cut_anywhere_gives_what_came_before(copy):
-    file = job_journal(copy)
-    data, counts = file.read_bytes(), []
+    report_given = reporter(copy)
+    data, counts = job_journal(copy).read_bytes(), []
     for length in [*range(0, len(data), 13), len(data)]:
-        file.write_bytes(data[:length])
-        summary = whyidle.load(copy)
+        summary = report_given(data[:length])
         counts.append(summary["steps"]["count"])
         assert "damaged" not in str(summary["not_measured"])
     assert counts == sorted(counts)
@@ -120,11 +138,12 @@ def test_a_journal_cut_anywhere_gives_what_came_before(copy):
 
 
 def test_damage_anywhere_costs_only_its_own_block(finished, copy):
-    file = job_journal(copy)
-    data, true_ms = file.read_bytes(), finished.summary()["steps"]["time_ms"]["median"]
+    report_given = reporter(copy)
+    data = job_journal(copy).read_bytes()
+    true_ms = finished.summary()["steps"]["time_ms"]["median"]
     for position in range(0, len(data) - 200, 37):
-        file.write_bytes(data[:position] + bytes([data[position] ^ 0xFF]) + data[position + 1 :])
-        summary = whyidle.load(copy)
+        flipped = bytes([data[position] ^ 0xFF])
+        summary = report_given(data[:position] + flipped + data[position + 1 :])
         assert summary["steps"]["count"] >= STEPS - 1
         assert summary["steps"]["time_ms"]["median"] == pytest.approx(true_ms, rel=1e-3)
         assert "damaged" in str(summary["not_measured"])

@@ -150,7 +150,6 @@ def test_a_trial_reaches_no_server_unless_it_is_allowed_to(project, shm, family,
 
 
 @needs_the_lock
-@pytest.mark.cold
 def test_a_trial_s_own_ranks_and_workers_reach_each_other(project, measure):
     project.write(
         PRELUDE,

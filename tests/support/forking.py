@@ -1,8 +1,10 @@
 """Runs each request in a fresh child of a process that has imported torch and the probe."""
 
+import importlib
 import json
 import multiprocessing
 import os
+import pkgutil
 import subprocess
 import sys
 import traceback
@@ -39,8 +41,18 @@ def start_the_probe(folder):
     probe.activate(folder)
 
 
+def _import_the_hooks():
+    """Import them once for all children. None of them does anything until it is installed."""
+    from whyidle.probe import hooks
+
+    for module in pkgutil.iter_modules(hooks.__path__, f"{hooks.__name__}."):
+        importlib.import_module(module.name)
+
+
 def serve(answer):
     interpreter.hide_own_frames()
+    if "torch._dynamo" in sys.modules:  # A server for CUDA leaves torch to its children.
+        _import_the_hooks()
     for line in sys.stdin:
         reader, writer = os.pipe()
         if child := os.fork():

@@ -23,7 +23,7 @@ from os import _exit  # The probe replaces the one in `os`.
 from pathlib import Path
 from subprocess import Popen
 
-PRELUDE_LINE = "import atexit, gc, inspect, json, multiprocessing, os, sys, time\n"
+PRELUDE_LINE = "import atexit, gc, inspect, json, multiprocessing, os, sys, time"
 TORCHRUN = "torch.distributed.run"
 TEST_SERVERS = ("support.scripts", "support.workload")
 
@@ -43,8 +43,9 @@ def _words_of(command):
     return words[1:] if words[:1] == ["-u"] else words
 
 
-def _is_a_trial_supervisor(words):
-    return words[:3] == ["-I", "-S", "-c"] and ".sandbox.supervisor import" in words[3]
+def _is_a_helper(words):
+    """Return whether this is one of whyidle's own helpers, such as a trial's supervisor."""
+    return words[:3] == ["-I", "-S", "-c"] and "; from whyidle." in words[3]
 
 
 def can_run(command, cwd):
@@ -54,7 +55,7 @@ def can_run(command, cwd):
     if words[0] == "-m":
         return words[1] in ("whyidle", TORCHRUN, *TEST_SERVERS)
     if words[0].startswith("-"):
-        return _is_a_trial_supervisor(words)
+        return _is_a_helper(words)
     with contextlib.suppress(OSError, ValueError):
         return Path(cwd, words[0]).read_text().startswith(PRELUDE_LINE)
     return False
@@ -124,9 +125,10 @@ def _reset_the_process(env, is_unbuffered):
     tempfile.tempdir = None
     sys.modules["numpy"].random.seed()
     gc.enable()
-    atexit._clear()
-    atexit.register(logging.shutdown)
-    atexit.register(multiprocessing.util._exit_function)
+    if not _is_recorded():
+        atexit._clear()
+        atexit.register(logging.shutdown)
+        atexit.register(multiprocessing.util._exit_function)
 
     _replaced.extend((sys.stdin, sys.stdout, sys.stderr))
     buffering = 1 if is_unbuffered else -1
@@ -139,15 +141,16 @@ def _reset_the_process(env, is_unbuffered):
 def _run(words):
     _replaced.append(sys.modules["__main__"])
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    if _is_a_trial_supervisor(words):
+    if _is_a_helper(words):
         sys.argv = ["-c", *words[4:]]
         exec(compile(words[3], __file__, "exec"), vars(main))
     elif words[0] == "-m":
         sys.argv = words[1:]
         if words[1] in TEST_SERVERS:
-            _become_a_job()
+            Popen.__init__ = _start_by_exec
         sys.path.insert(0, os.getcwd())
         if words[1] == TORCHRUN:
+            _start_the_probe()
             sys.modules[TORCHRUN].main()
         else:
             runpy.run_module(words[1], run_name="__main__", alter_sys=True)
@@ -156,21 +159,33 @@ def _run(words):
         main.__file__ = os.path.join(os.getcwd(), words[0])
         code = compile(Path(words[0]).read_bytes(), main.__file__, "exec")
         folder = os.path.dirname(os.path.realpath(words[0]))
-        _become_a_job()
+        Popen.__init__ = _start_by_exec
+        if not _is_recorded():
+            _start_the_probe()
         sys.path.insert(0, folder)
         exec(code, vars(main))
 
 
-def _become_a_job():
-    Popen.__init__ = _start_by_exec
-    for name in list(sys.modules):
-        if name.partition(".")[0] in ("whyidle", "sitecustomize"):
-            _replaced.append(sys.modules.pop(name))
+def _is_recorded():
+    """Return whether the probe runs here already, as in a rank that torchrun has forked."""
+    return getattr(sys.modules.get("whyidle.probe"), "run_folder", None) is not None
+
+
+def _start_the_probe():
+    """Start it as a new Python would: by `sitecustomize`, if the environment leads to one."""
+    forget("whyidle", "sitecustomize")
     importlib.invalidate_caches()
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module("sitecustomize")
     if "whyidle" in sys.modules:
         hide_own_frames()
+
+
+def forget(*packages):
+    """Make the next import of these packages run them anew."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] in packages:
+            _replaced.append(sys.modules.pop(name))
 
 
 def hide_own_frames():

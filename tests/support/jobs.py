@@ -15,16 +15,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import warm
+from support import interpreter, warm
 
 ROOT = Path(__file__).parents[2]
 WHYIDLE = [sys.executable, "-m", "whyidle"]
 PATIENCE_S = 300
 TORCH = tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2]))
 HAS_SIMULATOR, SHARDS_ON_THE_CPU = TORCH >= (2, 10), TORCH >= (2, 6)
+HAS_A_GPU_DRIVER = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))
 
-PRELUDE = """\
-import atexit, gc, inspect, json, multiprocessing, os, sys, time
+PRELUDE = f"""\
+{interpreter.PRELUDE_LINE}
 gc.disable()  # Collecting among torch's objects, now and at exit, is a fifth of a short test.
 import torch
 gc.freeze(), gc.unfreeze(), gc.enable(), atexit.register(gc.freeze)

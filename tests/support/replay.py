@@ -13,7 +13,7 @@ from whyidle.analysis.steps.step_stats import trainer_of
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.traces.idle import charge_idle
 from whyidle.analysis.traces.intervals import Intervals
-from whyidle.analysis.traces.launches import Feed, find_waits
+from whyidle.analysis.traces.launches import Launches, find_waits
 from whyidle.analysis.traces.steps import find_step_ends, host_phases
 from whyidle.journal import marks
 from whyidle.model.run import Process, Run, Stamps, Timeline
@@ -121,7 +121,7 @@ def _timeline(feed, turns, waits):
 
 
 def replay(trace):
-    feed = Feed(trace, int(trace.work.device[0]))
+    feed = Launches(trace, int(trace.work.device[0]))
     turns, waits = find_step_ends(feed), find_waits(feed)
     timeline, device_us = _timeline(feed, turns, waits)
     process = Process(

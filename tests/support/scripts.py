@@ -2,14 +2,14 @@
 
 import atexit
 import ctypes
+import importlib
 import itertools
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import whyidle
-from support import forking
+from support import forking, interpreter
 from support.jobs import HAS_SIMULATOR, PRELUDE
 from whyidle.model.run import Run
 from whyidle.pipeline import diagnose_run
@@ -74,12 +74,14 @@ class Scripts(forking.Server):
 def _answer(request):
     os.chdir(request["folder"])
     sys.argv = [request["script"]]
-    exec(request.get("before", ""), {})
+    if "before" in request:  # It changes torch, and the probe must meet that as it is imported.
+        exec(request["before"], {})
+        interpreter.forget("whyidle")
     if "env" in request:
         os.environ.update(request["env"])
         if "LD_LIBRARY_PATH" in request["env"]:  # It is read only as a process starts.
             ctypes.CDLL(f"{request['env']['LD_LIBRARY_PATH']}/libnvidia-ml.so.1")
-        whyidle.start("run")
+        importlib.import_module("whyidle").start("run")
     else:
         forking.start_the_probe(request["folder"])
     code = compile(Path(request["script"]).read_text(), request["script"], "exec")

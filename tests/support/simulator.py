@@ -14,7 +14,6 @@ import weakref
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_map
 
 UUID = "11111111-aaaa-bbbb-cccc-000000000001"  # The NVML stand-in's second card.
 
@@ -192,6 +191,15 @@ def _point_at(tensor, host):
     return tensor
 
 
+def _map(function, value):
+    """As torch's tree_map, for what operators take and return, in a fraction of the time."""
+    if type(value) is dict:
+        return {name: _map(function, item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_map(function, item) for item in value])
+    return function(value)
+
+
 def _run(operator, *args, **kwargs):
     if operator.is_view:
         return operator._op_dk(_CPU_KERNEL, *args, **kwargs)
@@ -210,7 +218,7 @@ def _run(operator, *args, **kwargs):
             return _point_at(torch._C._acc.create_empty_tensor((0,), value.dtype), value)
         return value
 
-    result = operator(*tree_map(lower, args), **tree_map(lower, kwargs))
+    result = operator(*_map(lower, args), **_map(lower, kwargs))
     for tensor, host in originals.values():
         if (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
             _point_at(tensor, host)
@@ -219,7 +227,7 @@ def _run(operator, *args, **kwargs):
         stream.launch(stream.costs_s.get(name, stream.operator_s))
     if name in _WAIT_FOR_THE_QUEUE:
         stream.drain()
-    return tree_map(lift, result)
+    return _map(lift, result)
 
 
 def _copy(source, target, non_blocking=False):

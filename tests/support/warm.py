@@ -24,6 +24,13 @@ from whyidle.launch.command import BOOT
 
 MESSAGE_BYTES = 1 << 20
 POLL_S = 0.01
+SLOW_IMPORTS = [
+    "torch._dynamo",
+    "torch._dynamo.precompile_context",
+    "torch._functorch.aot_autograd",
+    "torch.distributed.fsdp",
+    "torch.distributed.run",
+]
 
 _lock = threading.Lock()
 _connections = {}  # To a server for each value of LD_PRELOAD, which only exec reads.
@@ -92,13 +99,16 @@ def _connect(preload):
 
 def _import_everything():
     gc.disable()
-    importlib.import_module("torch._dynamo")
-    for name in ("torch.distributed.run", "torch.distributed.fsdp", "support.jobs"):
-        importlib.import_module(name)
+    names = ["torch", "support.jobs"]
+    if not os.environ.get("LD_PRELOAD"):  # Few tests need such a server, and none compiles.
+        names += SLOW_IMPORTS
     for module in pkgutil.walk_packages(whyidle.__path__, "whyidle."):
         if not module.name.startswith(("whyidle.probe", "whyidle.demo_job", "whyidle.__main__")):
-            with contextlib.suppress(ImportError):  # The GPU's machine lacks some packages.
-                importlib.import_module(module.name)
+            names.append(module.name)
+    for name in names:
+        with contextlib.suppress(ImportError):  # An old torch, or the GPU's machine, lacks some.
+            importlib.import_module(name)
+    gc.collect()  # The collector then knows how much is alive, and full collections are rare.
     gc.freeze()
     gc.enable()
 

@@ -224,4 +224,6 @@ def _answer(request):
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "sim":
+        import support.simulator  # noqa: F401  (Once, and not in each child.)
     forking.serve(_answer)
