@@ -3,18 +3,15 @@ BIN := .venv/bin
 # Tests start Python hundreds of times, and it must keep what it has compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow launchers versions golden schema lint benchmarks overhead traces faults tuning servers gpu \
+.PHONY: demo test launchers versions golden schema lint benchmarks overhead traces faults tuning servers gpu \
 	gpu-rehearsal
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
 
-# Three workers, since many tests wait for a clock.
+# Four workers, since many tests wait for a clock.
 test: .venv/dev
-	$(BIN)/pytest -n 3 --dist worksteal
-
-slow: .venv/dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 4 --dist worksteal
 
 launchers: .venv/dev
 	$(BIN)/python -m pip install 'ray[train]'

@@ -318,6 +318,7 @@ def test_two_steps_are_too_few(train):
     assert kinds(summary) == ["INCOMPLETE_DATA"]
 
 
+@pytest.mark.cold
 def test_compiling_is_warm_up(project):
     summary = project.train("""
         optimizer, fast = sgd(), torch.compile(model, backend="aot_eager", dynamic=False)

@@ -67,7 +67,7 @@ CHORES = {
 @pytest.mark.parametrize("period", [1, 10])
 @pytest.mark.parametrize("name", CHORES)
 def test_each_cause_has_its_line_period_and_cost(virtual, name, period):
-    setup = "nn.Linear(1, 1).to('sim'); from whyidle.probe import frames"
+    setup = "nn.Linear(1, 1).to('sim'); from whyidle.probe.stacks import frames"
     setup += "; frames.declare_library(simulator.__file__, 'torch.device')"
     job = virtual(setup, CHORES[name].format(ms=30 * period), LOOP.format(period=period))
     assert job.said == [f"RESIDUAL_HEAVY {name.partition(',')[0]}"]

@@ -14,8 +14,6 @@ from support.jobs import PRELUDE, has_ended, wait_until
 
 import whyidle
 
-pytestmark = pytest.mark.cold
-
 # Lingers after the first signal, so that a second one would show.
 COUNT_SIGNALS = """
     import os, signal, sys, time
@@ -59,7 +57,9 @@ def to_every_process(pid, number):
         process.send_signal(number)
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg, to_every_process])
+@pytest.mark.parametrize(
+    "send", [os.kill, pytest.param(os.killpg, marks=pytest.mark.cold), to_every_process]
+)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_arrives_once(project, send, number):
     run = start(project, [COUNT_SIGNALS])
@@ -92,6 +92,7 @@ def logged_steps(project):
     return [float(line) for line in (project.path / "log").read_text().splitlines()]
 
 
+@pytest.mark.cold
 def test_sigkill_loses_at_most_the_last_second(project):
     run = start(project, [PRELUDE, ENDLESS], ready="log")
     wait_until(lambda: len(logged_steps(project)) > 200)

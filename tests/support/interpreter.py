@@ -24,6 +24,7 @@ from pathlib import Path
 from subprocess import Popen
 
 PRELUDE_LINE = "import atexit, gc, inspect, json, multiprocessing, os, sys, time"
+DEMO_JOB = "whyidle.demo_job"
 TORCHRUN = "torch.distributed.run"
 TEST_SERVERS = ("support.scripts", "support.workload")
 
@@ -53,7 +54,7 @@ def can_run(command, cwd):
     if not words:
         return False
     if words[0] == "-m":
-        return words[1] in ("whyidle", TORCHRUN, *TEST_SERVERS)
+        return words[1] in ("whyidle", DEMO_JOB, TORCHRUN, *TEST_SERVERS)
     if words[0].startswith("-"):
         return _is_a_helper(words)
     with contextlib.suppress(OSError, ValueError):
@@ -149,8 +150,9 @@ def _run(words):
         if words[1] in TEST_SERVERS:
             Popen.__init__ = _start_by_exec
         sys.path.insert(0, os.getcwd())
-        if words[1] == TORCHRUN:
+        if words[1] in (DEMO_JOB, TORCHRUN):
             _start_the_probe()
+        if words[1] == TORCHRUN:
             sys.modules[TORCHRUN].main()
         else:
             runpy.run_module(words[1], run_name="__main__", alter_sys=True)
