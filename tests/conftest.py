@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from whyidle.tune.sandbox.scratch import bounds_of
 from whyidle.tune.trial import Job, Length
 
 os.environ["WHYIDLE_DEBUG"] = "1"  # A rule that raises fails the test, and is not just a gap.
+gc.set_threshold(100_000)  # As in support/site/sitecustomize.py.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell has its background jobs ignore Ctrl+C, and the jobs under test would inherit that.
@@ -23,6 +25,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cold: starts every Python by exec, as a user does")
+    has_workers = config.getoption("numprocesses", None) and not hasattr(config, "workerinput")
+    if has_workers and not HAS_A_GPU_DRIVER:  # The GPU's tests need none.
+        warm.share_a_server()
 
 
 def pytest_runtest_setup(item):

@@ -68,9 +68,17 @@ def test_lightning(project):
     assert 0 < steps["validation_ms"] < steps["phases_ms"]["residual"]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_resnet_on_jpeg_files(project, workers):
-    steps = run_example(project, "resnet_jpeg.py", "--workers", workers, "--batches", 2)
+@pytest.mark.parametrize(
+    ("workers", "photos"), [(0, ["--data", "small"]), (2, ["--batches", 2])], ids=["0", "2"]
+)
+def test_resnet_on_jpeg_files(project, workers, photos):
+    from PIL import Image
+
+    for index in range(32):  # The example's own photos take seconds to write and to decode.
+        folder = project.path / f"small/{index % 4}"
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((96, 96), 50).save(folder / f"{index}.jpg")
+    steps = run_example(project, "resnet_jpeg.py", "--workers", workers, *photos)
     assert (steps["count"], samples_per_step(steps)) == (6, pytest.approx(16))
 
 

@@ -108,7 +108,8 @@ def need_the_simulator():
 
 def python_path():
     """A machine with no network gets the packages that it lacks by PYTHONPATH."""
-    entries = [str(ROOT / "src"), str(ROOT / "tests"), *os.environ.get("PYTHONPATH", "").split(":")]
+    entries = [str(ROOT / folder) for folder in ("src", "tests", "tests/support/site")]
+    entries += os.environ.get("PYTHONPATH", "").split(":")
     return os.pathsep.join(dict.fromkeys(filter(None, entries)))
 
 

@@ -4,6 +4,7 @@ The result is a real process, with the arguments, directory, environment and str
 given. `subprocess` prepares it as usual, and `support.interpreter` takes the place of exec.
 """
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -11,9 +12,12 @@ import importlib
 import json
 import os
 import pkgutil
+import select
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from subprocess import Popen
@@ -24,13 +28,9 @@ from whyidle.launch.command import BOOT
 
 MESSAGE_BYTES = 1 << 20
 POLL_S = 0.01
-SLOW_IMPORTS = [
-    "torch._dynamo",
-    "torch._dynamo.precompile_context",
-    "torch._functorch.aot_autograd",
-    "torch.distributed.fsdp",
-    "torch.distributed.run",
-]
+SHARED_ADDRESS = "PYTEST_WARM_SERVER"
+SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.run"]
+COMPILER_IMPORTS = ["torch._dynamo.precompile_context", "torch._inductor.compile_fx"]
 
 _lock = threading.Lock()
 _connections = {}  # To a server for each value of LD_PRELOAD, which only exec reads.
@@ -81,27 +81,49 @@ class Forked(Popen):
         return self.returncode
 
 
-def _connect(preload):
-    """Return the socket of a server, which ends when this process does."""
-    from support.jobs import environment
+def share_a_server():
+    """Start one server for all of pytest-xdist's workers, before they start."""
+    os.environ[SHARED_ADDRESS] = _start_a_server(preload=None)
 
+
+def _connect(preload):
     with _lock:
         if preload not in _connections:
-            env = environment(LD_PRELOAD=preload or "")
-            # `tune` looks for this in a trial's /proc/PID/environ, which a fork does not change.
-            env["PYTHONPATH"] = BOOT + os.pathsep + env["PYTHONPATH"]
-            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            with theirs:
-                server = Popen([sys.executable, "-m", __name__], stdin=theirs, env=env, cwd="/")
-            _connections[preload] = ours, server
-        return _connections[preload][0]
+            address = os.environ.get(SHARED_ADDRESS)
+            if preload or not address:
+                address = _start_a_server(preload)
+            _connections[preload] = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            _connections[preload].connect(address)
+        return _connections[preload]
+
+
+def _start_a_server(preload):
+    """Return the address of a new server, which ends when this process does."""
+    from support.jobs import environment
+
+    env = environment(LD_PRELOAD=preload or "")
+    # `tune` looks for this in a trial's /proc/PID/environ, which a fork does not change.
+    env["PYTHONPATH"] = BOOT + os.pathsep + env["PYTHONPATH"]
+    folder = tempfile.mkdtemp(prefix="warm-")  # Only this user can reach the socket.
+    address = f"{folder}/socket"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen()
+        server = Popen([sys.executable, "-m", __name__], stdin=listener, env=env, cwd="/")
+    atexit.register(shutil.rmtree, folder)
+    atexit.register(server.kill)
+    return address
 
 
 def _import_everything():
     gc.disable()
-    names = ["torch", "support.jobs"]
+    from support.jobs import TORCH
+
+    names = ["torch"]
     if not os.environ.get("LD_PRELOAD"):  # Few tests need such a server, and none compiles.
         names += SLOW_IMPORTS
+        if TORCH >= (2, 10):  # An older Inductor starts threads and processes as it is imported.
+            names += COMPILER_IMPORTS
     for module in pkgutil.walk_packages(whyidle.__path__, "whyidle."):
         if not module.name.startswith(("whyidle.probe", "whyidle.demo_job", "whyidle.__main__")):
             names.append(module.name)
@@ -113,10 +135,21 @@ def _import_everything():
     gc.enable()
 
 
-def serve():
+def main():
+    """Fork once for each client that connects to the socket on standard input."""
+    parent = os.getppid()
     _import_everything()
     interpreter.take_the_place_of_exec()
-    connection = socket.socket(fileno=os.dup(0))
+    listener = socket.socket(fileno=os.dup(0))
+    while os.getppid() == parent:  # A pytest that is killed cannot end its server.
+        if not select.select([listener], [], [], 1)[0]:
+            continue
+        with listener.accept()[0] as connection:
+            if not os.fork():
+                _serve(connection)
+
+
+def _serve(connection):
     receive = functools.partial(socket.recv_fds, connection, MESSAGE_BYTES, 3)
     children = {}
     while True:
@@ -139,4 +172,4 @@ def serve():
 
 
 if __name__ == "__main__":
-    serve()
+    main()
