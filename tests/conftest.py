@@ -12,7 +12,7 @@ from support.jobs import HAS_A_GPU_DRIVER, Project, environment, python_path
 from support.scripts import Scripts
 from support.trials import BEST_LOCK
 
-from whyidle.tune.sandbox.scratch import bounds_of
+from whyidle.tune.sandbox.scratch import open_sandbox
 from whyidle.tune.trial import Job, Length
 
 os.environ["WHYIDLE_DEBUG"] = "1"  # A rule that raises fails the test, and is not just a gap.
@@ -85,9 +85,9 @@ def measure(project, monkeypatch):
 
     def run(changes, first=None, words=("train.py",)):
         length = Length(steps=24, least_s=0, most_s=60)
-        return Job([sys.executable, *words], bounds).measure(changes, length, first, lambda: True)
+        return Job([sys.executable, *words], sandbox).measure(changes, length, first, lambda: True)
 
-    with bounds_of(BEST_LOCK, [], print) as bounds:
+    with open_sandbox(BEST_LOCK, [], print) as sandbox:
         yield run
 
 

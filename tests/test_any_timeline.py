@@ -12,24 +12,24 @@ from whyidle.analysis import arrays
 from whyidle.journal import marks
 from whyidle.model.run import (
     Collective,
+    DeviceMarks,
     Fetches,
     Loader,
     Process,
     Run,
     Samples,
-    Stamps,
     Timeline,
     Worker,
 )
 from whyidle.model.stack import Frame
 from whyidle.pipeline import diagnose_run, report_on
 from whyidle.readers.run import blocks
-from whyidle.render.data import render_json
+from whyidle.render.machine_readable import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 
 ACTIVITIES = range(marks.INPUT, marks.CLIP + 1)
-SUBJECTS = [*ACTIVITIES, marks.WAIT, marks.SYNC, marks.STEP, marks.SPAN, marks.BREAK, marks.TICK]
+SUBJECTS = [*ACTIVITIES, marks.WAIT, marks.SYNC, marks.STEP, marks.SPAN, marks.BREAK, marks.INSTANT]
 SUBJECTS += [marks.COLLECTIVE] * 2
 
 LOOP = Frame("<module>", file="a.py", line=3, uses=frozenset({"[]"}), feeds=frozenset({3}))
@@ -67,7 +67,9 @@ def test_time_is_conserved(before, turn, turns, lost, on_device, has_ranks):
     columns = np.array(rows[: max(len(rows) - lost, 0)], dtype=np.int64).reshape(-1, 4).T
     host_us, stamped = np.cumsum(columns[0]), np.arange(len(columns[0]))[1:-1]
     stamps = (
-        Stamps(stamped, host_us[stamped] * 2, stamped * 0) if on_device and len(stamped) else None
+        DeviceMarks(stamped, host_us[stamped] * 2, stamped * 0)
+        if on_device and len(stamped)
+        else None
     )
     at = np.arange(len(host_us))
     samples = Samples(host_us + 1, at, at % 5, at % 4, columns[0] + 1, at % 3 * 500, STACKS)

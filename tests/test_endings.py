@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Failure, Process, Run, Samples, Stamps, Timeline
+from whyidle.model.run import Collective, DeviceMarks, Failure, Process, Run, Samples, Timeline
 from whyidle.model.stack import Frame
 from whyidle.pipeline import diagnose_run
 
@@ -52,7 +52,7 @@ def rank(number, then, at, for_s, steps=20, host="a", start_s=0, **fields):
         code.astype(np.uint16),
         key,
         key * 0,
-        Stamps(stamped, host_us[stamped], stamped * 0),
+        DeviceMarks(stamped, host_us[stamped], stamped * 0),
         Samples(sampled_us, *same, {0: STACKS[at]}),
     )
     return Process(
@@ -119,7 +119,7 @@ def test_a_final_upload_after_the_others_have_finished_is_no_hang():
 @pytest.mark.parametrize("skew_s", [0, 100])
 def test_a_slow_start_on_a_node_whose_clock_is_behind_is_no_hang(skew_s):
     waiting = rank(0, EXTRA[:1], "item", 60, steps=0, start_s=skew_s)
-    assert said(waiting, rank(1, [mark(marks.TICK)], "read", 60, steps=0, host="b")) == []
+    assert said(waiting, rank(1, [mark(marks.INSTANT)], "read", 60, steps=0, host="b")) == []
 
 
 def test_a_node_that_is_replaced_makes_a_new_attempt():

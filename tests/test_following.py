@@ -10,8 +10,8 @@ from support.cluster import Cluster, Playback
 from whyidle import journal
 from whyidle.pipeline import report_on
 from whyidle.readers.run import tail
-from whyidle.watch import trimming, when_idle, window
-from whyidle.watch.window import Follower
+from whyidle.watch import run_follower, trimming, when_idle
+from whyidle.watch.run_follower import Follower
 
 
 def held_bytes(follower):
@@ -74,8 +74,8 @@ def test_a_silent_node_s_cards_are_unknown_and_old_files_are_no_death(tmp_path, 
 
 @pytest.fixture
 def forgetful(monkeypatch):
-    monkeypatch.setattr(window, "MOST_MARKS", 0)
-    monkeypatch.setattr(window, "FEWEST_MARKS", 400)
+    monkeypatch.setattr(run_follower, "MOST_MARKS", 0)
+    monkeypatch.setattr(run_follower, "FEWEST_MARKS", 400)
     monkeypatch.setattr(trimming, "SHORTEST_SPAN_S", 0)
     monkeypatch.setattr(tail, "CHUNK_BYTES", 1000)
     return lambda job: Follower(job.script.parent).look()
@@ -129,7 +129,7 @@ def test_a_long_pause_is_remembered_so_that_the_next_is_no_hang(tmp_path):
     Playback(cluster, tmp_path / "run").advance(0.9)
     follower = Follower(tmp_path / "run")
     follower.look()
-    lanes = [lane for its in follower._tails.values() for lane in its.lanes()]
+    lanes = [lane for its in follower._tails.values() for lane in its.threads()]
     pauses_s = [lane.timeline.trimmed.longest_pause_us / 1e6 for lane in lanes]
     assert pauses_s == pytest.approx([90, 90], abs=0.1)
 
@@ -154,12 +154,12 @@ def test_a_server_s_values_that_stand_still_outlive_their_scrape():
     ids=["idle", "one works", "one is unknown", "a false zero", "a gap"],
 )
 def test_any_doubt_starts_the_idle_time_again(monkeypatch, upset, idle_s):
-    timer = when_idle.Idleness()
+    timer = when_idle.IdleTimer()
     for now_s in range(21):
         monkeypatch.setattr(when_idle, "_now_s", lambda now_s=now_s: float(now_s))
         cards = upset if now_s == 10 else [{"util_pct": 0}] * 2
         if upset or now_s not in range(10, 15):
-            timer.see([("gpu", {"index": i, **card}) for i, card in enumerate(cards)])
+            timer.add_notes([("gpu", {"index": i, **card}) for i, card in enumerate(cards)])
     assert timer.state() == idle_s
     monkeypatch.setattr(when_idle, "_now_s", lambda: 100.0)
     assert timer.state() == "the driver does not answer"

@@ -164,7 +164,7 @@ def test_marks_survive_the_journal(tmp_path_factory, batches):
         cells = [cell for row in batch for cell in row]
         writer.append(journal.table(journal.MARKS, 1, len(rows), cells))
         rows += batch
-    (read,) = (lane.timeline for lane in read_journal(path).lanes())
+    (read,) = (lane.timeline for lane in read_journal(path).threads())
     assert list(zip(read.host_us, read.code, read.key, read.size, strict=True)) == rows
 
 

@@ -10,7 +10,7 @@ from support.jobs import ROOT
 from support.schema import schema
 
 from whyidle.pipeline import report_on
-from whyidle.render.data import render_json
+from whyidle.render.machine_readable import render_json
 from whyidle.report.cost import priced
 
 PUBLISHED = json.loads((ROOT / "docs/summary.schema.json").read_text())

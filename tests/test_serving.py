@@ -235,7 +235,7 @@ def test_a_server_that_drips_its_answer_times_out(monkeypatch):
             time.sleep(0.01)
 
     is_over = threading.Event()
-    monkeypatch.setattr(server, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(server, "TIMEOUT_S", 0.2)
     with serving(drip) as url, pytest.raises(server.ScrapeError, match="no answer"):
         try:
             server.Endpoint(url).scrape()

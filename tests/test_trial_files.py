@@ -13,7 +13,7 @@ from support.trials import FULL_LOCK, needs_the_lock, state
 
 from whyidle.probe.trial import overlay
 from whyidle.tune.sandbox.guards import Guards
-from whyidle.tune.sandbox.scratch import bounds_of, trial
+from whyidle.tune.sandbox.scratch import open_sandbox, trial
 
 PLAN = {"steps": 8, "least_s": 0, "most_s": 60, "changes": {}, "loader_line": None, "sharded": []}
 PLAN["indices"] = {}
@@ -105,8 +105,8 @@ def tried(project, monkeypatch):
         before, deadline = state(project.path), time.monotonic() + 300
         guards = FULL_LOCK if is_locked else Guards()
         with (
-            bounds_of(guards, list(map(str, direct)), print) as bounds,
-            trial(list(command), PLAN, bounds, lambda: time.monotonic() < deadline) as ended,
+            open_sandbox(guards, list(map(str, direct)), print) as sandbox,
+            trial(list(command), PLAN, sandbox, lambda: time.monotonic() < deadline) as ended,
         ):
             assert direct or state(project.path) == before
             return ended
@@ -159,7 +159,7 @@ def test_checkpoints_survive_every_way_of_saving_and_the_trial_is_stopped(projec
         """,
     )
     ended = tried(sys.executable, "train.py")
-    assert (ended.returncode, ended.facts[-1]["fact"]) == (None, "stopped"), ended.output
+    assert (ended.returncode, ended.events[-1]["event"]) == (None, "stopped"), ended.output
 
 
 @needs_the_lock

@@ -164,7 +164,7 @@ def test_a_trial_s_own_ranks_and_workers_reach_each_other(project, measure):
     )
     ranks = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "train.py"]
     trial = measure({}, words=ranks)
-    assert trial.report["distributed"]["world_size"] == 2 and not trial.told("server")
+    assert trial.report["distributed"]["world_size"] == 2 and not trial.events_named("server")
 
 
 @needs_the_lock

@@ -112,7 +112,9 @@ def test_switches_calls_and_copies_reach_the_job(project, measure):
     changes = {"bf16": True, "threads": 3, "gc_freeze": True, "non_blocking": True}
     trial = measure({**changes, "anomaly_detection": False, "gc_collect": False})
     assert not trial.rank.copies.blocking
-    assert trial.told("model")[0]["lines"] == [[f"{project.path}/{project.line_of('y = ')}", "net"]]
+    assert trial.events_named("model")[0]["lines"] == [
+        [f"{project.path}/{project.line_of('y = ')}", "net"]
+    ]
 
 
 def test_trackers_stay_off_even_where_the_job_turns_them_on(project, measure):
@@ -215,7 +217,7 @@ def test_the_search(project, measure, monkeypatch):
 
     ideas[:] = [Candidate({"num_workers": 4}, 2)]
     with monkeypatch.context() as patch:
-        patch.setattr(search.samples, "fault", lambda *_: "its samples differ")
+        patch.setattr(search.same_batches, "fault", lambda *_: "its samples differ")
         unsound = tuned(lambda changes, _: 50 if changes else 100)
     assert unsound["best"] is None and unsound["findings"][0]["fix"].startswith("Add no workers")
 

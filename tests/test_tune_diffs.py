@@ -16,7 +16,7 @@ def patched(project, monkeypatch):
         file.write_bytes(text.encode())
         where = f"{file}:{line}"
         told = {"line": where, "lines": [[where, "net"]], "device": "cuda", **facts}
-        trial = SimpleNamespace(changes=changes, told=lambda _: [told])
+        trial = SimpleNamespace(changes=changes, events_named=lambda _: [told])
         diff, by_hand, patch.warnings = edits_for(trial, where)
         if diff:
             (project.path / "the.diff").write_bytes(diff.encode())

@@ -9,9 +9,9 @@ from support import warm
 from support.jobs import PRELUDE, Project, environment
 from support.trials import BEST_LOCK
 
-from whyidle.tune import samples, soundness
-from whyidle.tune.sandbox.scratch import bounds_of, trial
-from whyidle.tune.trial import Measured
+from whyidle.tune import same_batches, soundness
+from whyidle.tune.sandbox.scratch import open_sandbox, trial
+from whyidle.tune.trial import TrialResult
 
 # One job has a loader for each case, so that torch is imported once for all of them.
 DATA_SETS = """
@@ -138,7 +138,7 @@ CHANGES = {"num_workers": 2, "persistent_workers": True}
 
 @pytest.fixture(scope="module")
 def trials(tmp_path_factory):
-    """Two baselines and a changed trial, each as a `Measured` for every data set."""
+    """Two baselines and a changed trial, each as a `TrialResult` for every data set."""
     project = Project(tmp_path_factory.mktemp("samples"))
     project.write(PRELUDE, "from whyidle.probe.trial.plan import plan", DATA_SETS)
     plan = {"loader_line": None, "sharded": ["Sharded", "ShardsRepeat", "ShardsDrop"]}
@@ -148,24 +148,24 @@ def trials(tmp_path_factory):
         indices = {name: measured.indices for name, measured in first.items()}
         project.write(json.dumps(indices), name="indices.json")
         command = [sys.executable, "train.py"]
-        with trial(command, {**plan, "changes": changes}, bounds, lambda: True) as ended:
+        with trial(command, {**plan, "changes": changes}, sandbox, lambda: True) as ended:
             assert ended.returncode == 0, ended.output
         lines = {name: f"{project.path}/{name}.py:1" for name in FAULTS}
         return {
-            name: Measured(
+            name: TrialResult(
                 changes,
                 1,
                 None,
                 (),
                 None,
-                ended.facts,
+                ended.events,
                 [batch for batch in ended.batches if batch["line"] == line],
                 line,
             )
             for name, line in lines.items()
         }
 
-    with pytest.MonkeyPatch.context() as patch, bounds_of(BEST_LOCK, [], print) as bounds:
+    with pytest.MonkeyPatch.context() as patch, open_sandbox(BEST_LOCK, [], print) as sandbox:
         patch.chdir(project.path)
         patch.setattr("subprocess.Popen", warm.popen)
         patch.setattr(os, "environ", environment(DATA_SETS=" ".join(FAULTS)))
@@ -176,12 +176,14 @@ def trials(tmp_path_factory):
 def test_workers_are_sound_only_if_they_deliver_the_baseline_s_samples(trials):
     first, second, changed = trials
     for name, expected in FAULTS.items():
-        fault = samples.fault([first[name], second[name]], [changed[name]])
+        fault = same_batches.fault([first[name], second[name]], [changed[name]])
         assert fault is None if expected is None else str(fault).startswith(expected), name
 
     # Only what was not compared exactly gets a caveat.
     sound = [name for name, fault in FAULTS.items() if fault is None]
-    with_caveats = [name for name in sound if any(samples.caveats([first[name]], [changed[name]]))]
+    with_caveats = [
+        name for name in sound if any(same_batches.caveats([first[name]], [changed[name]]))
+    ]
     assert with_caveats == ["Unseedable", "Sharded"]
 
 

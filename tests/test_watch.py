@@ -21,7 +21,7 @@ from support.servers import Engine, reply, serving
 
 from whyidle.render.live_screen import make_console, render_screen
 from whyidle.render.style import Style
-from whyidle.watch.window import Follower
+from whyidle.watch.run_follower import Follower
 
 
 def needs(program):

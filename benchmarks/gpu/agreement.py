@@ -18,7 +18,7 @@ from results import ROW
 from whyidle import journal
 from whyidle.analysis.ranks.selection import select_ranks
 from whyidle.analysis.steps.device_idle import DeviceIdle
-from whyidle.analysis.steps.overlap import idle_between_kernels
+from whyidle.analysis.steps.host_device_overlap import idle_between_kernels
 from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.model.run import Run
 from whyidle.model.summary import Report

@@ -46,6 +46,6 @@ def statements(templates: dict[str, str], changes: Changes, **fields: str) -> li
     return [templates[name].format(value=changes[name], **fields) for name in names]
 
 
-def described(changes: Changes) -> str:
+def describe_changes(changes: Changes) -> str:
     """Return the changes as text, such as "num_workers=4, pin_memory=True"."""
     return ", ".join(f"{name}={value}" for name, value in changes.items()) or "as it is"

@@ -21,7 +21,7 @@ from whyidle.model.summary import Report
 from whyidle.probe import guard, membership
 from whyidle.probe.recorder import recorder
 from whyidle.probe.writer import warn
-from whyidle.render.data import flat_metrics
+from whyidle.render.machine_readable import flat_metrics
 from whyidle.render.style import Style
 
 if TYPE_CHECKING:
@@ -82,7 +82,9 @@ def current_metrics(folder: str) -> dict[str, float]:
 
 def start_recording(out: Path | None) -> None:
     """Record this process until it exits, and then report on it."""
-    if recorder.lanes:  # A follow-up job, whose steps so far belong to a run that has since ended.
+    if (
+        recorder.threads
+    ):  # A follow-up job, whose steps so far belong to a run that has since ended.
         warn("whyidle.start() comes too late here; call it before the first step")
         return
     try:

@@ -11,8 +11,8 @@ from pathlib import Path
 from whyidle import journal
 from whyidle.model.charts import Charts
 from whyidle.model.summary import SUMMARY_JSON, Report
-from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_html
+from whyidle.render.machine_readable import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 

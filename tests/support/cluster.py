@@ -96,7 +96,7 @@ class Cluster:
         same = np.broadcast_to([_STACK, marks.IN_NATIVE_CODE, SAMPLE_US, 0], (len(sampled), 4))
         tables = {
             journal.MARKS: (host_us, [host_us, np.tile(_STEP, (self.steps, 1)), sizes.ravel()]),
-            journal.STAMPS: (host_us, [index, host_us, index * 0]),
+            journal.DEVICE_TIMES: (host_us, [index, host_us, index * 0]),
             journal.SAMPLES: (sampled_us, [sampled_us, sampled, same]),
         }
         flushes_us = np.arange(host_us[0], host_us[-1] + FLUSH_US + 1, FLUSH_US)

@@ -6,17 +6,17 @@ from unittest import mock
 import numpy as np
 
 from whyidle.analysis.steps import phases
-from whyidle.analysis.steps.boundaries import find_steps
+from whyidle.analysis.steps.cut_steps import find_steps
 from whyidle.analysis.steps.device_idle import DeviceIdle
-from whyidle.analysis.steps.overlap import idle_between_kernels
+from whyidle.analysis.steps.host_device_overlap import idle_between_kernels
 from whyidle.analysis.steps.step_stats import trainer_of
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.traces.idle import charge_idle
 from whyidle.analysis.traces.intervals import Intervals
 from whyidle.analysis.traces.launches import Launches, find_waits
-from whyidle.analysis.traces.steps import find_step_ends, host_phases
+from whyidle.analysis.traces.steps import find_step_edges, host_phases
 from whyidle.journal import marks
-from whyidle.model.run import Process, Run, Stamps, Timeline
+from whyidle.model.run import DeviceMarks, Process, Run, Timeline
 from whyidle.pipeline import diagnose_run
 
 EVENT_LATENCY_US = 5
@@ -80,7 +80,7 @@ def _marks(feed, turns, waits):
                 (end_us, 0, subject, flags | marks.END, key),
             ]
             if phase == "forward":
-                rows += [(at, 3, marks.TICK, 0, 0) for at in _ticks_us(feed, start_us, end_us)]
+                rows += [(at, 3, marks.INSTANT, 0, 0) for at in _ticks_us(feed, start_us, end_us)]
     syncs = Intervals.between(
         waits.start_us[~waits.is_an_upload], waits.end_us[~waits.is_an_upload]
     )
@@ -110,7 +110,7 @@ def _timeline(feed, turns, waits):
     def led(column, first):
         return np.rint(np.append([first] * 2, column)).astype(np.int64)
 
-    stamps = Stamps(
+    stamps = DeviceMarks(
         np.arange(len(host_us) + 2),
         led(device_us, device_us[0]) + CLOCK_OFFSET_US,
         led(pending_us, 0),
@@ -122,7 +122,7 @@ def _timeline(feed, turns, waits):
 
 def replay(trace):
     feed = Launches(trace, int(trace.work.device[0]))
-    turns, waits = find_step_ends(feed), find_waits(feed)
+    turns, waits = find_step_edges(feed), find_waits(feed)
     timeline, device_us = _timeline(feed, turns, waits)
     process = Process(
         1, "host", 0, 0, device="cuda:0", timelines=[timeline], lines={1: None, 2: None}

@@ -18,7 +18,7 @@ def schema():
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "whyidle's final_summary.json",
-        "description": "Later releases may add fields. null means not measured. See formats.md.",
+        "description": "Later releases may add fields. null means not measured. See summary.md.",
         **made,
     }
 

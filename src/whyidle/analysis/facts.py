@@ -11,7 +11,7 @@ from whyidle.analysis.arrays import Window, during
 from whyidle.analysis.breakdown import Breakdown, break_down
 from whyidle.analysis.machine import readings
 from whyidle.analysis.machine.gpu_health import GpuHealth, measure_health
-from whyidle.analysis.machine.links import Link, slowest_link
+from whyidle.analysis.machine.links_and_clocks import Link, slowest_link
 from whyidle.analysis.machine.log_facts import LogFacts, measure_logs
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.ranks.group import RankGroup

@@ -12,11 +12,11 @@ from whyidle.analysis.machine.cores import Cores, measure_cores
 from whyidle.analysis.stacks import classify
 from whyidle.analysis.stacks.host_work import HostWork
 from whyidle.analysis.stacks.hotspots import Hotspot, hottest
-from whyidle.analysis.steps.overlap import Overlap, measure_overlap
+from whyidle.analysis.steps.host_device_overlap import Overlap, measure_overlap
 from whyidle.analysis.steps.recompiles import Recompiles, Shapes, find_recompiles, find_shapes
-from whyidle.analysis.steps.sampled_steps import SampledSteps, find_hand_made_batches
 from whyidle.analysis.steps.steady_state import SteadyState
 from whyidle.analysis.steps.step_stats import StepStats
+from whyidle.analysis.steps.steps_with_stacks import SampledSteps, find_hand_made_batches
 from whyidle.analysis.steps.transfers import CopyCost, SyncCost, find_sync_costs, slowest_copies
 from whyidle.model.claims import Baseline
 from whyidle.model.run import Gpu, Process, Run

@@ -14,8 +14,8 @@ from whyidle.pipeline import report_on
 from whyidle.read_sources import runs_in
 from whyidle.readers.stream import Progress
 from whyidle.render.comparison import render_comparison, render_comparison_as_markdown
-from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_comparison_as_html
+from whyidle.render.machine_readable import render_json
 from whyidle.render.style import Style
 from whyidle.report.charts import chart_sides
 from whyidle.report.cost import priced

@@ -10,7 +10,7 @@ from whyidle.cli.output import Parser, write
 from whyidle.doctor.checks import checks_of
 from whyidle.doctor.inventory import take_inventory
 from whyidle.errors import WhyidleError
-from whyidle.render.checks import render_checks
+from whyidle.render.doctor import render_checks
 from whyidle.render.style import Style
 
 

@@ -64,7 +64,7 @@ def _watch(folder: Path, ended: threading.Event) -> None:
 def _take_pause_signal(folder: Path) -> bool:
     """Remove the file by which the probe signals a pause. Only one launcher succeeds."""
     try:
-        (folder / journal.FOLDER / journal.STILL).unlink()
+        (folder / journal.FOLDER / journal.PAUSE_SIGNAL).unlink()
     except OSError:
         return False
     return True

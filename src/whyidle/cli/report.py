@@ -10,8 +10,8 @@ from whyidle.cli.output import Parser, reading_progress, say, write, write_page
 from whyidle.model.gaps import GapId
 from whyidle.model.log import Layout
 from whyidle.pipeline import diagnose_paths
-from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_html
+from whyidle.render.machine_readable import render_json
 from whyidle.render.markdown import render_markdown
 from whyidle.render.style import Style
 from whyidle.render.text import render_text

@@ -18,12 +18,12 @@ from whyidle.cli.output import Parser, progress_line, say, show, stderr_is_termi
 from whyidle.errors import WhyidleError
 from whyidle.escaping import printable
 from whyidle.launch.command import job_command
-from whyidle.render.data import render_json
+from whyidle.render.machine_readable import render_json
 from whyidle.render.style import Style, paragraph
 from whyidle.render.tuning import render_tuning
 from whyidle.tune.sandbox import landlock
-from whyidle.tune.sandbox.guards import Guards, why_not
-from whyidle.tune.sandbox.scratch import CrashedError, FailedError, TooSlowError, bounds_of
+from whyidle.tune.sandbox.guards import Guards, why_unavailable
+from whyidle.tune.sandbox.scratch import CrashedError, TooSlowError, TrialFailedError, open_sandbox
 from whyidle.tune.search import tune
 from whyidle.tune.trial import Job
 from whyidle.tune.trial_log import Progress, TrialLog
@@ -96,10 +96,10 @@ def main(argv: list[str]) -> int:
     try:
         guards = _choose_guards(options)
         show("\n".join(paragraph("whyidle: ", _sandbox_notice(guards, writable))) + "\n")
-        with bounds_of(guards, writable, blocked.add) as bounds, _trial_progress() as progress:
-            trial_log = TrialLog(Job(command, bounds), options.budget, progress)
+        with open_sandbox(guards, writable, blocked.add) as sandbox, _trial_progress() as progress:
+            trial_log = TrialLog(Job(command, sandbox), options.budget, progress)
             tuning = tune(trial_log, options.numerics)
-    except FailedError as error:
+    except TrialFailedError as error:
         for line in error.output.strip().splitlines()[-SHOWN_LINES:]:
             show(f"  | {printable(line)}\n")
         raise WhyidleError(_failure_message(error, guards, blocked.first)) from None
@@ -153,10 +153,10 @@ def _choose_guards(options: argparse.Namespace) -> Guards:
     """Return the guards that trials get. Raise WhyidleError if the kernel offers too few."""
     with tempfile.TemporaryDirectory(prefix="whyidle-") as name:
         scratch = os.path.realpath(name)
-        mounts_error = why_not(Guards(has_read_only_mounts=True), scratch)
+        mounts_error = why_unavailable(Guards(has_read_only_mounts=True), scratch)
         network_error = None
         if not options.network:
-            network_error = why_not(Guards(has_own_network=True), scratch)
+            network_error = why_unavailable(Guards(has_own_network=True), scratch)
     has_landlock = landlock.is_available()
     can_guard_files = has_landlock or not mounts_error
     has_opted_out = options.no_lock or (options.partial_lock and can_guard_files)
@@ -197,7 +197,7 @@ def _sandbox_notice(guards: Guards, writable: list[str]) -> str:
     return f"{text}."
 
 
-def _failure_message(error: FailedError, guards: Guards, blocked_server: str | None) -> str:
+def _failure_message(error: TrialFailedError, guards: Guards, blocked_server: str | None) -> str:
     """Return why the job failed as a trial, with the options that may help."""
     sentences = [f"cannot tune the job, since as a trial {error}"]
     output = error.output.lower()

@@ -15,7 +15,7 @@ from whyidle.cli.arguments import add_price, port, time_span
 from whyidle.cli.output import Parser, say, write
 from whyidle.errors import UnreadableError, WhyidleError
 from whyidle.model.live import View
-from whyidle.render.data import render_json
+from whyidle.render.machine_readable import render_json
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 from whyidle.units import duration
@@ -23,7 +23,7 @@ from whyidle.watch.machine import ThisMachine
 from whyidle.watch.screen import Display, open_display
 from whyidle.watch.targets import Target, WatchedMachine, WatchedRun, WatchedServer
 from whyidle.watch.web import DEFAULT_PORT, Website, open_website
-from whyidle.watch.when_idle import Idleness
+from whyidle.watch.when_idle import IdleTimer
 
 UPDATE_INTERVAL_S = 1
 LINE_INTERVAL_S = 5  # Where the output is a log, and not a terminal.
@@ -71,7 +71,7 @@ class _IdleCommand:
 
     command: str
     after_s: float
-    timer: Idleness
+    timer: IdleTimer
 
     def time_left_s(self) -> float:
         state = self.timer.state()
@@ -147,7 +147,7 @@ def _open_website(options: argparse.Namespace) -> Website | None:
 def _prepare_idle_command(options: argparse.Namespace) -> _IdleCommand | None:
     if not options.when_idle:
         return None
-    timer = ThisMachine(recording=None).idleness
+    timer = ThisMachine(recording=None).idle_timer
     if timer.why_no_gpu:
         raise WhyidleError(f"--when-idle goes by this machine's GPUs. {timer.why_no_gpu}")
     return _IdleCommand(options.exec, options.when_idle, timer)

@@ -1,6 +1,6 @@
 """Encodes and decodes a journal, the append-only file that each process records into.
 
-docs/formats.md has the layout.
+docs/journal.md has the layout.
 """
 
 from __future__ import annotations
@@ -25,17 +25,17 @@ LAUNCHER = "launcher" + SUFFIX
 LAUNCHERS = "launcher*"  # A job has several if each node or task has its own.
 
 # Files beside the journals, through which a job's processes coordinate while it runs.
-STILL = "still"  # A process has made no mark for a long time.
+PAUSE_SIGNAL = "still"  # A process has made no mark for a long time.
 TASKS = "tasks"  # The process ids of a node's ranks.
 SAMPLER = "sampler"  # The launcher that creates it samples the node.
 
 # The kinds of block. A note is JSON, and the others are tables of integers.
 NOTE = 1
 MARKS = 2
-STAMPS = 3
+DEVICE_TIMES = 3
 SAMPLES = 4
 FETCHES = 5
-COLUMNS = {MARKS: 4, STAMPS: 3, SAMPLES: 6, FETCHES: 9}  # whyidle.model names them.
+COLUMNS = {MARKS: 4, DEVICE_TIMES: 3, SAMPLES: 6, FETCHES: 9}  # whyidle.model names them.
 # While a thread makes marks, its other tables are written only once in this many flushes.
 FLUSHES_PER_TABLE = 4
 
@@ -48,7 +48,7 @@ _monotonic = time.monotonic  # The job may mock it.
 _MAGIC = b"\xf7WHY"
 _FRAME = struct.Struct("<4sII")  # magic, length of the body, its CRC-32
 _TABLE = struct.Struct("<IQ")  # thread, index of the first row
-KIND_AND_LANE_BYTES = 5
+KIND_AND_THREAD_BYTES = 5
 
 Notes = list[tuple[str, dict[str, Any]]]  # The name and the fields of each note.
 

@@ -21,7 +21,7 @@ SYNC = 11  # The job is about to wait for the device. key: its line; size: in SY
 STEP = 12  # whyidle.step(); key: tokens; size: samples
 SPAN = 13  # whyidle.span(); key: its name
 BREAK = 14  # The time that follows is not the job's: a notebook waits, or data was lost.
-TICK = 15  # A point in time, with no duration. key: 0, or a moment of inference
+INSTANT = 15  # A point in time, with no duration. key: 0, or a moment of inference
 
 # Moments of inference.
 GENERATING = 1  # size: the line

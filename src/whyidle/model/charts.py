@@ -20,7 +20,7 @@ class Block(NamedTuple):
 class Slice(NamedTuple):
     """An interval on one track of an exported timeline."""
 
-    lane: str
+    track: str
     name: str
     start_unix_us: int
     length_us: int
@@ -36,8 +36,8 @@ class StepChart:
     phases_ms: dict[str, list[float]]  # Means.
     slowest_ms: list[float]
     events: dict[str, list[int]]  # The points that hold warm-up, a checkpoint or validation.
-    lanes: dict[str, list[Block]]  # A typical step, on the host and the device.
-    starved_lane: list[Block]  # The device's, less its estimated idling within the model.
+    tracks: dict[str, list[Block]]  # A typical step, on the host and the device.
+    starved_track: list[Block]  # The device's, less its estimated idling within the model.
 
 
 @dataclass(frozen=True)

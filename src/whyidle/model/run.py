@@ -22,7 +22,7 @@ Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Stamps:
+class DeviceMarks:
     """When the device reached some of a timeline's marks, on a clock with its own origin."""
 
     mark: Ints
@@ -64,7 +64,7 @@ class Trimmed:
 
     steps: int = 0
     warmup_steps: int = 0
-    rounds: int = 0  # The steps that held a collective.
+    collective_steps: int = 0  # The steps that held a collective.
     collectives: int = 0
     longest_pause_us: int = 0
     fetches: dict[int, int] = field(default_factory=dict)  # By the key of a pass.
@@ -78,10 +78,10 @@ class Timeline:
     code: NDArray[np.uint16]
     key: Ints
     size: Ints
-    stamps: Stamps | None = None
+    device_marks: DeviceMarks | None = None
     samples: Samples | None = None
     fetches: Fetches | None = None
-    lane: int = 0
+    thread: int = 0
     trimmed: Trimmed = Trimmed()
 
     def __len__(self) -> int:

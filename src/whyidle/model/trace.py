@@ -21,7 +21,7 @@ class Events:
     start_us: Floats  # Since the trace's origin.
     end_us: Floats
     name: Ints  # Into the trace's names.
-    lane: Ints  # A thread, or a device's stream.
+    track: Ints  # A thread, or a device's stream.
     key: Ints
 
     def __len__(self) -> int:

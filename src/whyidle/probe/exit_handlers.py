@@ -21,9 +21,9 @@ _guard = Guard("how the process ends")
 
 def write_ending(others_have_stopped: bool) -> None:
     """Note the exit and flush. `others_have_stopped` refers to the job's other threads."""
-    if not recorder.lanes and parent_process() is not None:
+    if not recorder.threads and parent_process() is not None:
         return  # A worker. Any other process leaves a journal to show that it imported torch.
-    for ident, thread in list(recorder.lanes.items()):
+    for ident, thread in list(recorder.threads.items()):
         # A watchdog that ends a hung job must not touch the training thread's device.
         if thread.device_clock is not None and (others_have_stopped or ident == get_ident()):
             thread.device_clock.resolve_at_exit()
@@ -50,7 +50,7 @@ def install() -> None:
     @functools.wraps(exit_now)
     def write_and_exit(status: int) -> None:
         try:
-            if recorder.lanes:
+            if recorder.threads:
                 _guard.run(write_ending, False)
         finally:
             exit_now(status)

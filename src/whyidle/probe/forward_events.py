@@ -28,7 +28,7 @@ def record_if_starved(thread: ThreadRecord) -> None:
         return
     thread.resolve_events()
     if not device_clock.is_behind():
-        thread.mark(marks.TICK)
+        thread.mark(marks.INSTANT)
         thread.extra_events_left -= 1
     if thread.extra_events_left:
         thread.extra_event_due_ns = recorder.clock_ns() + SPACING_NS

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from whyidle import journal
 from whyidle.journal import marks
-from whyidle.probe.pause_signal import PauseSignal
+from whyidle.probe.stall_alert import PauseSignal
 from whyidle.probe.writer import BackgroundWriter
 
 
@@ -74,7 +74,7 @@ class ThreadRecord:
         holds_back = may_hold_back and self.marks and self._flushes % journal.FLUSHES_PER_TABLE
         other_tables = {}
         if not holds_back:
-            other_tables[journal.STAMPS] = _take(self.device_times)
+            other_tables[journal.DEVICE_TIMES] = _take(self.device_times)
             other_tables[journal.SAMPLES] = _take(self.samples)
             other_tables[journal.FETCHES] = _take(self.fetches)
         # Marks are taken last, so that every mark which the others refer to is written with them.
@@ -104,13 +104,13 @@ class Recorder:
 
     def __init__(self) -> None:
         self.clock_ns = time.perf_counter_ns
-        self.lanes: dict[int, ThreadRecord] = {}  # By threading.get_ident().
+        self.threads: dict[int, ThreadRecord] = {}  # By threading.get_ident().
         self._header_fields: dict[str, Any] = {}
         self.reset()
 
     def reset(self) -> None:
         """Forget everything but the hooks, as a forked child must."""
-        self.lanes.clear()
+        self.threads.clear()
         self.is_worker = False
         self._notes: list[bytes] = []
         self._keys: dict[tuple[str, str], int] = {}
@@ -135,7 +135,7 @@ class Recorder:
 
     def current_thread(self) -> ThreadRecord | None:
         """Return the calling thread's record, or None in a loader worker, which makes no marks."""
-        thread = self.lanes.get(get_ident())
+        thread = self.threads.get(get_ident())
         if thread is None and not in_loader_worker():
             return self._add_thread()
         if self.is_worker:
@@ -147,12 +147,12 @@ class Recorder:
         if not self.is_worker:
             self.is_worker = True
             self.note("is_worker")  # Not in the header, which a spawned one may have written.
-        thread = self.lanes.get(get_ident()) or self._add_thread()
+        thread = self.threads.get(get_ident()) or self._add_thread()
         thread.activity = marks.INPUT  # So that no hook takes a transform for a model.
         return thread
 
     def _add_thread(self) -> ThreadRecord:
-        thread = self.lanes[get_ident()] = ThreadRecord(self.new_key())
+        thread = self.threads[get_ident()] = ThreadRecord(self.new_key())
         self._writer.start()
         return thread
 
@@ -169,10 +169,10 @@ class Recorder:
         }
 
     def _check_for_pause(self) -> None:
-        self.pause_signal.check(sum(thread.mark_count for thread in list(self.lanes.values())))
+        self.pause_signal.check(sum(thread.mark_count for thread in list(self.threads.values())))
 
     def _take_blocks(self, may_hold_back: bool) -> bytes:
-        tables = [thread.take_blocks(may_hold_back) for thread in list(self.lanes.values())]
+        tables = [thread.take_blocks(may_hold_back) for thread in list(self.threads.values())]
         return b"".join(_take(self._notes) + tables)
 
 

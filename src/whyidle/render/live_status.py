@@ -6,7 +6,7 @@ from whyidle.escaping import printable
 from whyidle.model.kinds import HANG
 from whyidle.model.live import LatestReadings, View
 from whyidle.render.findings import titled_headline
-from whyidle.render.resources import known
+from whyidle.render.usage_lines import known
 from whyidle.units import count, duration, milliseconds, number
 
 GPUS_IN_A_NODE = 8

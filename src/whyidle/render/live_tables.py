@@ -16,8 +16,8 @@ from whyidle.escaping import printable
 from whyidle.model.live import LatestReadings, View
 from whyidle.model.summary import PHASES, Rank, Report
 from whyidle.render.live_status import percent_text, server_facts
-from whyidle.render.resources import known, memory_text
 from whyidle.render.serving import latency_rows
+from whyidle.render.usage_lines import known, memory_text
 from whyidle.units import count, milliseconds, number
 
 LONGEST_CHART = 120

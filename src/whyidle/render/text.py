@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from whyidle.model.summary import PHASES, Input, Report, Steps, Times
-from whyidle.render import resources, trace
+from whyidle.render import trace, usage_lines
 from whyidle.render.findings import finding_lines, other_findings_text
 from whyidle.render.serving import serving_lines, setup_text
 from whyidle.render.style import Style, paragraph
@@ -140,15 +140,15 @@ def _judged_process_text(report: Report) -> str:
 def _detail_lines(report: Report, room: int) -> list[str]:
     """Return the last section. A run's least useful lines are dropped until it fits the room."""
     is_a_run = is_of_a_run(report)
-    ranks = paragraph("Ranks: ", resources.ranks_text(report))
-    cost = paragraph("Cost: ", resources.cost_text(report["cost"]))
+    ranks = paragraph("Ranks: ", usage_lines.ranks_text(report))
+    cost = paragraph("Cost: ", usage_lines.cost_text(report["cost"]))
     stages = _stage_lines(report)
     gpus = []
     if is_a_run or report["gpus"]:
-        gpus = paragraph("GPU:  ", resources.gpus_text(report["gpus"]))
+        gpus = paragraph("GPU:  ", usage_lines.gpus_text(report["gpus"]))
     host = []
     if is_a_run or report["host"]:
-        host = paragraph("Host: ", resources.host_text(report["host"]))
+        host = paragraph("Host: ", usage_lines.host_text(report["host"]))
     idle = []
     work = []
     device = trace.judged_device(report["trace"])
@@ -171,5 +171,5 @@ def _stage_lines(report: Report) -> list[str]:
     if report["serving"]:
         return paragraph("Set-up: ", setup_text(report["serving"]))
     if is_of_a_run(report):
-        return paragraph("Time: ", resources.stages_text(report["stages_s"]))
+        return paragraph("Time: ", usage_lines.stages_text(report["stages_s"]))
     return []

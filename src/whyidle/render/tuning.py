@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from whyidle.changes import described
+from whyidle.changes import describe_changes
 from whyidle.escaping import printable
 from whyidle.model.tuning import Best, Trial, Tuning
 from whyidle.render.findings import render_finding
@@ -52,7 +52,7 @@ def _no_gain_line(tried: list[Trial], style: Style) -> str:
 def _gain_lines(best: Best, style: Style) -> list[str]:
     low, high = best["speedup_interval"]
     gain = f"{best['speedup']:.2f}x (95%: {low:.2f}x to {high:.2f}x)"
-    headline = paragraph("", f"FASTER: {gain} with {described(best['changes'])}.")
+    headline = paragraph("", f"FASTER: {gain} with {describe_changes(best['changes'])}.")
     evidence = (
         f"A step takes {milliseconds(best['after_ms'])}, down from "
         f"{milliseconds(best['before_ms'])}, over {best['pairs']} fresh pairs of runs."
@@ -85,7 +85,7 @@ def _trial_table(tried: list[Trial]) -> list[str]:
 def _trial_name(trial: Trial) -> str:
     if trial["stage"] == "ceiling":
         return "(the ceiling: input taken out)"
-    return described(trial["changes"])
+    return describe_changes(trial["changes"])
 
 
 def _speedup_cell(speedup: float | None) -> str:

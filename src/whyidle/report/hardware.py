@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import RankFacts
-from whyidle.analysis.steps.overlap import idle_between_kernels
+from whyidle.analysis.steps.host_device_overlap import idle_between_kernels
 from whyidle.model.claims import Finding, Limit, Source
 from whyidle.model.kinds import HOST_PRESSURE, INPUT_BOUND, Role
 from whyidle.model.summary import Hardware

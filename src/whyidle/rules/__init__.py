@@ -1,6 +1,6 @@
 """The rules, a topic to each file or folder: its thresholds, its words and its fixes."""
 
-from whyidle.rules import host_work, missing_data, no_loss, not_measured, serving, settings, trends
+from whyidle.rules import gaps, host_work, incomplete_data, no_loss, serving, settings, trends
 from whyidle.rules.device import copies, launches, syncs
 from whyidle.rules.engine import Rule
 from whyidle.rules.input import input_bound
@@ -47,22 +47,22 @@ RULES: tuple[Rule, ...] = (
     # These describe the job where no cause has been found.
     utilization.low_utilization,
     utilization.low_utilization_in_logs,
-    missing_data.in_the_run,
-    missing_data.in_the_requests,
-    missing_data.in_the_trace,
-    missing_data.in_the_logs,
+    incomplete_data.in_the_run,
+    incomplete_data.in_the_requests,
+    incomplete_data.in_the_trace,
+    incomplete_data.in_the_logs,
     no_loss.healthy_run,
     no_loss.healthy_trace,
     no_loss.healthy_log,
     no_loss.traceml_verdict,
     stopped.hang_or_death,
     # These yield only gaps.
-    not_measured.in_the_files,
-    not_measured.in_the_recording,
-    not_measured.in_the_gpu_readings,
-    not_measured.between_ranks,
-    not_measured.in_the_steps,
-    not_measured.in_the_requests,
-    not_measured.in_the_traces,
-    not_measured.in_the_logs,
+    gaps.in_the_files,
+    gaps.in_the_recording,
+    gaps.in_the_gpu_readings,
+    gaps.between_ranks,
+    gaps.in_the_steps,
+    gaps.in_the_requests,
+    gaps.in_the_traces,
+    gaps.in_the_logs,
 )

@@ -14,7 +14,7 @@ from whyidle.model.kinds import CPU_CONTENTION, INPUT_BOUND, Scope
 from whyidle.rules.device import copies
 from whyidle.rules.input import loader_causes, workers
 from whyidle.rules.settings import BF16_SINCE
-from whyidle.tune.trial import Measured
+from whyidle.tune.trial import TrialResult
 
 # A cost under this share of the step cannot be told from noise in a few short trials. It is lower
 # than the report's thresholds, since a trial is cheaper than the reader's attention.
@@ -33,7 +33,7 @@ class Candidate(NamedTuple):
     forecast: float | None
 
 
-def candidates_for(trial: Measured, may_alter_numerics: bool) -> list[Candidate]:
+def candidates_for(trial: TrialResult, may_alter_numerics: bool) -> list[Candidate]:
     """Return what to try on top of this trial, the most promising first."""
     found = [*_for_the_loader(trial), *_from_the_findings(trial), *_for_the_cores(trial)]
     found += [*_for_the_loop(trial), *_for_the_copies(trial), *_for_the_model(trial)]
@@ -45,7 +45,7 @@ def candidates_for(trial: Measured, may_alter_numerics: bool) -> list[Candidate]
     return sorted(distinct, key=lambda candidate: -(candidate.forecast or 1))
 
 
-def _possible(changes: Changes, trial: Measured, may_alter_numerics: bool) -> Changes:
+def _possible(changes: Changes, trial: TrialResult, may_alter_numerics: bool) -> Changes:
     """Return those of the changes that this job can safely be given."""
     if "num_workers" in changes and unsharded(trial):
         return {}
@@ -54,14 +54,16 @@ def _possible(changes: Changes, trial: Measured, may_alter_numerics: bool) -> Ch
         excluded += ALTER_NUMERICS
     if trial.loader_line is None:
         excluded += LOADER_OPTIONS
-    if not trial.told(EMPTY_CACHE):  # The call is a library's, and not the user's to remove.
+    if not trial.events_named(
+        EMPTY_CACHE
+    ):  # The call is a library's, and not the user's to remove.
         excluded.append(EMPTY_CACHE)
     return {name: value for name, value in changes.items() if name not in excluded}
 
 
-def unsharded(trial: Measured) -> list[str]:
+def unsharded(trial: TrialResult) -> list[str]:
     """Return the iterable data sets whose samples each worker would repeat."""
-    iterables = trial.told("iterable")
+    iterables = trial.events_named("iterable")
     kinds = {event["kind"] for event in iterables if event["line"] == trial.loader_line}
     return sorted(kinds.difference(trial.sharded))
 
@@ -74,7 +76,7 @@ def _speedup_without(rank: RankFacts, cost_ms: float) -> float:
     return 1 / max(1 - rank.step.share(cost_ms), 0.01)
 
 
-def _from_the_findings(trial: Measured) -> Iterator[Candidate]:
+def _from_the_findings(trial: TrialResult) -> Iterator[Candidate]:
     for finding in trial.findings:
         # The loader's fixes, a late rank's included, come from _for_the_loader.
         if finding.kind is not INPUT_BOUND and finding.kind.scope is Scope.RANK:
@@ -83,7 +85,7 @@ def _from_the_findings(trial: Measured) -> Iterator[Candidate]:
             )
 
 
-def _for_the_loader(trial: Measured) -> Iterator[Candidate]:
+def _for_the_loader(trial: TrialResult) -> Iterator[Candidate]:
     """Yield the report's fix for each of the loader's waits, and not only for the longest."""
     rank = trial.rank
     waits = rank.loader_waits
@@ -106,7 +108,7 @@ def _for_the_loader(trial: Measured) -> Iterator[Candidate]:
                 yield candidate
 
 
-def _more_workers(trial: Measured, waits: LoaderWaits) -> Iterator[Candidate]:
+def _more_workers(trial: TrialResult, waits: LoaderWaits) -> Iterator[Candidate]:
     rank = trial.rank
     current = waits.loader.workers
     plan = workers.plan_workers(rank, waits)
@@ -126,7 +128,7 @@ def _more_workers(trial: Measured, waits: LoaderWaits) -> Iterator[Candidate]:
     yield Candidate(changes, forecast)
 
 
-def _for_the_cores(trial: Measured) -> Iterator[Candidate]:
+def _for_the_cores(trial: TrialResult) -> Iterator[Candidate]:
     """Yield fewer threads and fewer workers, whichever of them a finding blames."""
     cores = trial.rank.cores
     contention = next(
@@ -148,7 +150,7 @@ def _for_the_cores(trial: Measured) -> Iterator[Candidate]:
         yield Candidate({"num_workers": fewer_workers}, forecast)
 
 
-def _for_the_loop(trial: Measured) -> Iterator[Candidate]:
+def _for_the_loop(trial: TrialResult) -> Iterator[Candidate]:
     rank = trial.rank
     for work in rank.host_work:
         if not rank.step.matters(work.ms, LEAST_SHARE):
@@ -156,26 +158,30 @@ def _for_the_loop(trial: Measured) -> Iterator[Candidate]:
         forecast = _speedup_without(rank, work.ms)
         if work.cause == "empty_cache":
             yield Candidate({EMPTY_CACHE: False}, forecast)
-        elif work.cause == "gc" and trial.told(GC_COLLECT) and GC_COLLECT not in trial.changes:
+        elif (
+            work.cause == "gc"
+            and trial.events_named(GC_COLLECT)
+            and GC_COLLECT not in trial.changes
+        ):
             yield Candidate({GC_COLLECT: False}, forecast)
         elif work.cause == "gc":
             yield Candidate({"gc_freeze": True}, None)
             yield Candidate({"gc_threshold": HIGH_GC_THRESHOLD}, forecast)
 
 
-def _for_the_copies(trial: Measured) -> Iterator[Candidate]:
+def _for_the_copies(trial: TrialResult) -> Iterator[Candidate]:
     rank = trial.rank
     if rank.copies and rank.step.matters(rank.copies.time_ms, LEAST_SHARE):
         yield from _of_fixes(copies.explain(rank, rank.copies.time_ms).fixes, None)
 
 
-def _for_the_model(trial: Measured) -> Iterator[Candidate]:
+def _for_the_model(trial: TrialResult) -> Iterator[Candidate]:
     rank = trial.rank
     process = rank.process
     settings = process.settings
     if not rank.step.matters(rank.steady.model_ms, MIN_MODEL_SHARE):
         return
-    has_a_model = bool(trial.told("model"))
+    has_a_model = bool(trial.events_named("model"))
     has_bf16 = (process.compute_capability or 0) >= BF16_SINCE
     if not rank.uses_autocast and (settings.float32_share or 0) >= 0.5:
         if has_a_model and (has_bf16 or process.device is None):

@@ -16,11 +16,11 @@ from whyidle.changes import (
     REMOVABLE_CALLS,
     WORKER_OPTIONS,
     Changes,
-    described,
+    describe_changes,
     statements,
 )
 from whyidle.tune.source_edits import Source
-from whyidle.tune.trial import Measured
+from whyidle.tune.trial import TrialResult
 
 _POSITIONS = {"num_workers": 5, "pin_memory": 7}  # Among a DataLoader's arguments.
 _TRAINING_METHODS = ("fit", "train")
@@ -52,7 +52,7 @@ class _Loop(NamedTuple):
     model_name: str | None
 
 
-def edits_for(trial: Measured, loader_line: str | None) -> tuple[str, list[str], list[str]]:
+def edits_for(trial: TrialResult, loader_line: str | None) -> tuple[str, list[str], list[str]]:
     """Return the diff, instructions for the changes that must be made by hand, and warnings."""
     files = _Files()
     by_hand = [
@@ -79,12 +79,12 @@ def _callee(call: ast.Call) -> str:
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
-def _edit_loader(files: _Files, trial: Measured, loader_line: str | None) -> list[str]:
+def _edit_loader(files: _Files, trial: TrialResult, loader_line: str | None) -> list[str]:
     """Set the loader's options, or return an instruction to do so by hand."""
     options = {name: trial.changes[name] for name in LOADER_OPTIONS if name in trial.changes}
     if not options or not loader_line or _set_loader_options(*files.at(loader_line), options):
         return []
-    return [f"Set {described(options)} on the loader made at {_relative(loader_line)}."]
+    return [f"Set {describe_changes(options)} on the loader made at {_relative(loader_line)}."]
 
 
 def _set_loader_options(source: Source, line: int, options: Changes) -> bool:
@@ -121,7 +121,7 @@ def _worker_options_to_reset(call: ast.Call, prefix: str) -> dict[str, object]:
     return defaults
 
 
-def _edit_calls(files: _Files, trial: Measured) -> list[str]:
+def _edit_calls(files: _Files, trial: TrialResult) -> list[str]:
     """Edit the calls that the trial changed, and return instructions for any that cannot be."""
     by_hand = []
     for where in _changed_lines(trial, NON_BLOCKING):
@@ -134,10 +134,10 @@ def _edit_calls(files: _Files, trial: Measured) -> list[str]:
     return by_hand
 
 
-def _changed_lines(trial: Measured, change: str) -> list[str]:
+def _changed_lines(trial: TrialResult, change: str) -> list[str]:
     if change not in trial.changes:
         return []
-    return list(dict.fromkeys(event["line"] for event in trial.told(change)))
+    return list(dict.fromkeys(event["line"] for event in trial.events_named(change)))
 
 
 def _pass_non_blocking(source: Source, line: int) -> bool:
@@ -167,7 +167,7 @@ def _remove_call(source: Source, line: int, change: str) -> bool:
     return True
 
 
-def _insert_global_statements(files: _Files, trial: Measured) -> list[str]:
+def _insert_global_statements(files: _Files, trial: TrialResult) -> list[str]:
     """Put the global settings before the loop, or return an instruction to do so by hand."""
     lines = statements(GLOBAL_STATEMENTS, trial.changes)
     if not lines:
@@ -180,7 +180,7 @@ def _insert_global_statements(files: _Files, trial: Measured) -> list[str]:
     return []
 
 
-def _insert_model_statements(files: _Files, trial: Measured) -> list[str]:
+def _insert_model_statements(files: _Files, trial: TrialResult) -> list[str]:
     """Put the model's changes before the loop, or return an instruction to do so by hand."""
     event = _first_event(trial, "model")
     device = event.get("device", "")
@@ -196,8 +196,8 @@ def _insert_model_statements(files: _Files, trial: Measured) -> list[str]:
     return []
 
 
-def _first_event(trial: Measured, name: str) -> dict[str, Any]:
-    return next(iter(trial.told(name)), {"lines": []})
+def _first_event(trial: TrialResult, name: str) -> dict[str, Any]:
+    return next(iter(trial.events_named(name)), {"lines": []})
 
 
 def _run_before_loop(lines: list[str]) -> str:

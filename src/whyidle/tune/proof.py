@@ -5,12 +5,12 @@ from __future__ import annotations
 from statistics import fmean
 
 from whyidle.analysis.confidence import Timing, speedup_of
-from whyidle.changes import Changes, described
+from whyidle.changes import Changes, describe_changes
 from whyidle.model.tuning import Best
 from whyidle.tune import soundness
 from whyidle.tune.diff import edits_for
-from whyidle.tune.sandbox.scratch import FailedError
-from whyidle.tune.trial import Measured
+from whyidle.tune.sandbox.scratch import TrialFailedError
+from whyidle.tune.trial import TrialResult
 from whyidle.tune.trial_log import TrialLog
 
 # To be kept, a change must gain this much,
@@ -24,19 +24,19 @@ MAX_PAIRS = 6
 
 
 def confirm(
-    log: TrialLog, winner: Measured, forecast: float | None
-) -> tuple[Best | None, Measured]:
+    log: TrialLog, winner: TrialResult, forecast: float | None
+) -> tuple[Best | None, TrialResult]:
     """Return the proven change, if any, and the trial that shows what is still wrong."""
     first = log.baselines[0]
-    name = described(winner.changes)
-    before: list[Measured] = []
-    after: list[Measured] = []
+    name = describe_changes(winner.changes)
+    before: list[TrialResult] = []
+    after: list[TrialResult] = []
     speedup = 1.0
     interval = None
     while len(after) < MAX_PAIRS and log.has_time_for(2):
         try:
             unchanged, changed = _run_pair(log, winner.changes, changed_first=len(after) % 2 == 1)
-        except FailedError as error:
+        except TrialFailedError as error:
             log.warnings.append(f"A trial to confirm {name} is of no use: {error}.")
             if log.has_time_for(1):  # So it was not the budget that ended it.
                 return None, first
@@ -74,7 +74,9 @@ def confirm(
     return best, after[-1]
 
 
-def _run_pair(log: TrialLog, changes: Changes, changed_first: bool) -> tuple[Measured, Measured]:
+def _run_pair(
+    log: TrialLog, changes: Changes, changed_first: bool
+) -> tuple[TrialResult, TrialResult]:
     """Return an unchanged trial and a changed one. Alternating their order cancels a drift."""
     if changed_first:
         changed = log.measure("confirmation", changes)
@@ -85,7 +87,7 @@ def _run_pair(log: TrialLog, changes: Changes, changed_first: bool) -> tuple[Mea
     return unchanged, changed
 
 
-def _timings(trials: list[Measured]) -> list[Timing]:
+def _timings(trials: list[TrialResult]) -> list[Timing]:
     return [Timing(trial.step_ms, ()) for trial in trials]
 
 

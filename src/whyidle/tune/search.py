@@ -9,11 +9,11 @@ from whyidle.changes import REPLAY, WORKER_OPTIONS, Changes
 from whyidle.model.kinds import CPU_CONTENTION, INPUT_BOUND
 from whyidle.model.summary import Finding
 from whyidle.model.tuning import Stage, Tuning
-from whyidle.tune import samples, soundness
+from whyidle.tune import same_batches, soundness
 from whyidle.tune.candidates import LEAST_SHARE, Candidate, candidates_for, unsharded
 from whyidle.tune.proof import MIN_PAIRS, MIN_SPEEDUP, SURE_SPEEDUP, USUAL_PAIRS, confirm
-from whyidle.tune.sandbox.scratch import FailedError
-from whyidle.tune.trial import Measured
+from whyidle.tune.sandbox.scratch import TrialFailedError
+from whyidle.tune.trial import TrialResult
 from whyidle.tune.trial_log import TrialLog
 
 # Two values of one setting get a run-off if their step times are within this ratio.
@@ -24,7 +24,7 @@ NOTABLE_FORECAST = 1.25
 
 
 def tune(log: TrialLog, may_alter_numerics: bool) -> Tuning:
-    """Search for the best changes. Raise FailedError if the first baseline fails."""
+    """Search for the best changes. Raise TrialFailedError if the first baseline fails."""
     first = log.begin()
     search = _Search(log, may_alter_numerics)
     ceiling = search.measure_ceiling(first)
@@ -59,11 +59,11 @@ class _Search:
     def __init__(self, log: TrialLog, may_alter_numerics: bool) -> None:
         self._log = log
         self._may_alter_numerics = may_alter_numerics
-        self._sound_trials: list[Measured] = []  # The candidates that passed every check.
+        self._sound_trials: list[TrialResult] = []  # The candidates that passed every check.
         self._forecasts: dict[object, float | None] = {}  # Of each set of changes that was tried.
         self.why_no_workers: str | None = None  # Set if more workers delivered other samples.
 
-    def measure_ceiling(self, first: Measured) -> float | None:
+    def measure_ceiling(self, first: TrialResult) -> float | None:
         """Return the speedup with data loading taken out, which no change to the loader beats."""
         input_ms = first.rank.steady.phases_ms.get("input", 0.0)
         if not first.loader_line or not first.rank.step.matters(input_ms, LEAST_SHARE):
@@ -75,7 +75,7 @@ class _Search:
         self._run_trial("ceiling", Candidate({REPLAY: True}, forecast))
         return self._log.trials[-1]["speedup"]
 
-    def find_winner(self, first: Measured) -> Measured | None:
+    def find_winner(self, first: TrialResult) -> TrialResult | None:
         """Return the fastest sound trial, if it gains enough to be worth confirming."""
         best = first
         forecast = 1.0
@@ -98,12 +98,12 @@ class _Search:
             return best
         return None
 
-    def forecast_of(self, trial: Measured) -> float | None:
+    def forecast_of(self, trial: TrialResult) -> float | None:
         return self._forecasts[_key(trial.changes)]
 
     def _run_round(
-        self, base: Measured, base_forecast: float, is_first_round: bool
-    ) -> list[tuple[Candidate, Measured]]:
+        self, base: TrialResult, base_forecast: float, is_first_round: bool
+    ) -> list[tuple[Candidate, TrialResult]]:
         """Try each candidate on top of the base, and return those that beat it, the best first."""
         candidates = candidates_for(base, self._may_alter_numerics)
         needed_speedup = MIN_SPEEDUP
@@ -122,8 +122,8 @@ class _Search:
         return winners
 
     def _try_on_top_of(
-        self, base: Measured, base_forecast: float, addition: Candidate
-    ) -> Measured | None:
+        self, base: TrialResult, base_forecast: float, addition: Candidate
+    ) -> TrialResult | None:
         """Return a trial of both sets of changes, unless it was tried before or is rejected."""
         changes = base.changes | addition.changes
         if changes.get("num_workers") == 0:
@@ -149,7 +149,7 @@ class _Search:
             self._sound_trials.append(trial)
         return trial
 
-    def _run_trial(self, stage: Stage, candidate: Candidate) -> Measured | None:
+    def _run_trial(self, stage: Stage, candidate: Candidate) -> TrialResult | None:
         """Run the trial, and return it unless it fails or is unsound.
 
         A candidate is followed by a baseline, and is compared with the baselines on each side.
@@ -160,7 +160,7 @@ class _Search:
             record = self._log.trials[-1]
             if stage == "candidate":
                 self._log.measure("baseline", {})
-        except FailedError:
+        except TrialFailedError:
             return None
         baselines = self._log.baselines[-2:]
         baseline_ms = geometric_mean(baseline.step_ms for baseline in baselines)
@@ -175,7 +175,7 @@ class _Search:
             self.why_no_workers = _sample_fault(flaw, baselines, trial) or self.why_no_workers
         return None
 
-    def _loses_run_off(self, leader: Measured, runner_up: Measured) -> bool:
+    def _loses_run_off(self, leader: TrialResult, runner_up: TrialResult) -> bool:
         """Return whether the leader is the slower of the two, once both are run a few more times.
 
         One trial each cannot rank two close values of one setting.
@@ -189,11 +189,11 @@ class _Search:
         for _ in range(RUN_OFF_ROUNDS):
             if self._has_time_for_a_pair(USUAL_PAIRS):
                 for rival, times_ms in ((leader, leader_ms), (runner_up, runner_up_ms)):
-                    with contextlib.suppress(FailedError):
+                    with contextlib.suppress(TrialFailedError):
                         times_ms.append(self._log.measure("run-off", rival.changes).step_ms)
         return median(runner_up_ms) < median(leader_ms)
 
-    def _speedup(self, trial: Measured) -> float:
+    def _speedup(self, trial: TrialResult) -> float:
         """Return the speedup over all baselines, so that candidates rank by their own times."""
         return median(baseline.step_ms for baseline in self._log.baselines) / trial.step_ms
 
@@ -206,16 +206,18 @@ def _key(changes: Changes) -> frozenset[tuple[str, int]]:
     return frozenset(changes.items())
 
 
-def _sample_fault(flaw: soundness.Flaw, baselines: list[Measured], trial: Measured) -> str | None:
+def _sample_fault(
+    flaw: soundness.Flaw, baselines: list[TrialResult], trial: TrialResult
+) -> str | None:
     """Return what is wrong with the samples of a rejected trial, if anything is."""
     if flaw.kind == "samples":
         return str(flaw)
     if flaw.kind == "training":  # It was rejected before its samples were compared.
-        return samples.fault(baselines, [trial])
+        return same_batches.fault(baselines, [trial])
     return None
 
 
-def _remaining_findings(trial: Measured, why_no_workers: str | None) -> list[Finding]:
+def _remaining_findings(trial: TrialResult, why_no_workers: str | None) -> list[Finding]:
     """Return its warnings, without advice to undo a proven change or to make an unsound one."""
     remaining = []
     for finding, fields in zip(trial.findings, trial.report["findings"], strict=True):

@@ -8,8 +8,8 @@ from typing import Literal
 from whyidle.changes import ALTER_NUMERICS, EMPTY_CACHE, GC_COLLECT, LOADER_OPTIONS, NON_BLOCKING
 from whyidle.compare.loss_curves import faults, losses_agree
 from whyidle.model.summary import Report
-from whyidle.tune import samples
-from whyidle.tune.trial import Measured
+from whyidle.tune import same_batches
+from whyidle.tune.trial import TrialResult
 
 _CAVEATS = {
     "persistent_workers": "Persistent workers keep their copy of the data set, and do not see "
@@ -40,13 +40,13 @@ class Flaw(str):
         return flaw
 
 
-def flaw(before: list[Measured], after: list[Measured]) -> Flaw | None:
+def flaw(before: list[TrialResult], after: list[TrialResult]) -> Flaw | None:
     """Return the first check that the changed trials fail, or None if they are sound."""
     new_faults = set(faults(_reports(after))) - set(faults(_reports(before)))
     if new_faults:
         return Flaw("training", f"it {min(new_faults)}")
     if _changes_loader(after[0]):
-        sample_fault = samples.fault(before, after)
+        sample_fault = same_batches.fault(before, after)
         if sample_fault:
             return Flaw("samples", sample_fault)
     agreement = loss_agreement(before, after)
@@ -57,22 +57,22 @@ def flaw(before: list[Measured], after: list[Measured]) -> Flaw | None:
     return None
 
 
-def loss_agreement(before: list[Measured], after: list[Measured]) -> bool | None:
+def loss_agreement(before: list[TrialResult], after: list[TrialResult]) -> bool | None:
     """Return whether the loss curves agree, or None if there are too few losses to tell."""
     # All trials start from the same loss scale.
     return losses_agree(_reports(before), _reports(after), are_scaled_alike=True)[0]
 
 
-def caveats(before: list[Measured], after: list[Measured]) -> Iterator[str]:
+def caveats(before: list[TrialResult], after: list[TrialResult]) -> Iterator[str]:
     """Yield what the user should know before keeping these changes."""
     yield from dict.fromkeys(_CAVEATS[name] for name in after[0].changes if name in _CAVEATS)
     if _changes_loader(after[0]):
-        yield from samples.caveats(before, after)
+        yield from same_batches.caveats(before, after)
 
 
-def _reports(trials: list[Measured]) -> list[Report]:
+def _reports(trials: list[TrialResult]) -> list[Report]:
     return [trial.report for trial in trials]
 
 
-def _changes_loader(trial: Measured) -> bool:
+def _changes_loader(trial: TrialResult) -> bool:
     return any(name in LOADER_OPTIONS for name in trial.changes)

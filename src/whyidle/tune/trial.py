@@ -17,12 +17,12 @@ from whyidle.model.summary import Report
 from whyidle.pipeline import diagnose_run
 from whyidle.readers.run.folder import read_run
 from whyidle.tune.sandbox.scratch import (
-    Bounds,
     CrashedError,
-    Ended,
-    FailedError,
     Records,
+    Sandbox,
     TooSlowError,
+    TrialFailedError,
+    TrialOutput,
     trial,
 )
 
@@ -37,7 +37,7 @@ class Length:
 
 
 @dataclass(frozen=True)
-class Measured:
+class TrialResult:
     """The step time, diagnosis and events of one trial."""
 
     changes: Changes
@@ -49,9 +49,9 @@ class Measured:
     batches: Records  # Fingerprints of the first batches that rank 0 got from the tuned loader.
     loader_line: str | None  # With an absolute path, as in the events.
 
-    def told(self, name: str) -> Records:
+    def events_named(self, name: str) -> Records:
         """Return the events of this name that the trial logged."""
-        return [event for event in self.events if event["fact"] == name]
+        return [event for event in self.events if event["event"] == name]
 
     @property
     def has_passes(self) -> bool:
@@ -62,7 +62,7 @@ class Measured:
     @property
     def sharded(self) -> list[str]:
         """The classes of the iterable data sets that split their data among the workers."""
-        return sorted({event["kind"] for event in self.told("shards")})
+        return sorted({event["kind"] for event in self.events_named("shards")})
 
     @property
     def indices(self) -> dict[str, object]:
@@ -75,16 +75,16 @@ class Job:
     """The user's command, and the limits within which its trials run."""
 
     command: list[str]
-    bounds: Bounds
+    sandbox: Sandbox
 
     def measure(
         self,
         changes: Changes,
         length: Length,
-        first: Measured | None,
+        first: TrialResult | None,
         may_go_on: Callable[[], bool],
-    ) -> Measured:
-        """Run one trial, or raise FailedError. `first` is the first baseline, if any."""
+    ) -> TrialResult:
+        """Run one trial, or raise TrialFailedError. `first` is the first baseline, if any."""
         plan: dict[str, Any] = {
             **asdict(length),
             "changes": changes,
@@ -97,11 +97,11 @@ class Job:
             plan["indices"] = first.indices
             plan["sharded"] = first.sharded
             plan["steps"] += _prefetched_steps(first, changes)
-        with trial(self.command, plan, self.bounds, may_go_on) as ended:
+        with trial(self.command, plan, self.sandbox, may_go_on) as ended:
             return _analyse(ended, changes, first)
 
 
-def _prefetched_steps(first: Measured, changes: Changes) -> int:
+def _prefetched_steps(first: TrialResult, changes: Changes) -> int:
     """Return for how many steps the workers can load batches during warm-up.
 
     Those steps never wait, so timing them would flatter a trial with more workers.
@@ -114,7 +114,7 @@ def _prefetched_steps(first: Measured, changes: Changes) -> int:
     return math.ceil(batches / waits.batches_per_step)
 
 
-def _analyse(ended: Ended, changes: Changes, first: Measured | None) -> Measured:
+def _analyse(ended: TrialOutput, changes: Changes, first: TrialResult | None) -> TrialResult:
     if ended.returncode:
         raise CrashedError(ended.returncode, ended.output)
     run = read_run(ended.run_folder)
@@ -122,25 +122,27 @@ def _analyse(ended: Ended, changes: Changes, first: Measured | None) -> Measured
     rank = diagnosis.facts.rank
     hook_failure = _trial_hook_failure(run)
     if hook_failure:
-        raise FailedError(f"the change could not be made ({hook_failure})")
-    if ended.returncode is None and not any(event["fact"] == "stopped" for event in ended.facts):
+        raise TrialFailedError(f"the change could not be made ({hook_failure})")
+    if ended.returncode is None and not any(event["event"] == "stopped" for event in ended.events):
         raise TooSlowError(ended.output)
     if rank is None:
         verdict = diagnosis.report["verdict"]
-        raise FailedError(f"{verdict['headline']} {verdict['evidence']}".rstrip("."), ended.output)
+        raise TrialFailedError(
+            f"{verdict['headline']} {verdict['evidence']}".rstrip("."), ended.output
+        )
     loader = rank.steady.loader
     loader_line = None
     if loader and loader.built_at:
         loader_line = ended.overlay.canonical_path(loader.built_at)
     # Once the tuned loader's wait is hidden, a trial's own diagnosis names none, or another one.
     tuned_line = first.loader_line if first else loader_line
-    return Measured(
+    return TrialResult(
         changes=changes,
         step_ms=_mean_step_ms(rank, changes, first),
         report=_without_overlay_paths(diagnosis.report, ended.overlay.root),
         findings=diagnosis.findings,
         rank=rank,
-        events=ended.facts,
+        events=ended.events,
         batches=[batch for batch in ended.batches if batch["line"] == tuned_line],
         loader_line=loader_line,
     )
@@ -154,7 +156,7 @@ def _trial_hook_failure(run: Run) -> str | None:
     return next((why for hook, why in reasons.items() if hook in TRIAL_HOOKS), None)
 
 
-def _mean_step_ms(rank: RankFacts, changes: Changes, first: Measured | None) -> float:
+def _mean_step_ms(rank: RankFacts, changes: Changes, first: TrialResult | None) -> float:
     """Return the mean of the steady steps, without prefetched ones. At least half are kept."""
     steps_ms = rank.steady.step_ms
     skipped = 0

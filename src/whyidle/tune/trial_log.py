@@ -7,10 +7,10 @@ from collections.abc import Callable
 from statistics import median
 from time import monotonic
 
-from whyidle.changes import Changes, described
+from whyidle.changes import Changes, describe_changes
 from whyidle.model.tuning import Stage, Trial
-from whyidle.tune.sandbox.scratch import CrashedError, FailedError
-from whyidle.tune.trial import Job, Length, Measured
+from whyidle.tune.sandbox.scratch import CrashedError, TrialFailedError
+from whyidle.tune.trial import Job, Length, TrialResult
 
 FIRST_LENGTH = Length(steps=24, least_s=3, most_s=30)
 # A trial's steps may take this many times as long as the first trial's,
@@ -37,10 +37,10 @@ class TrialLog:
         self._length = FIRST_LENGTH
         self._durations_s: list[float] = []  # Of the trials that gave a measurement.
         self.trials: list[Trial] = []
-        self.baselines: list[Measured] = []
+        self.baselines: list[TrialResult] = []
         self.warnings: list[str] = []
 
-    def begin(self) -> Measured:
+    def begin(self) -> TrialResult:
         """Run the first baseline, which sets the length of later trials and the default budget."""
         first = self.measure("baseline", {})
         stats = first.rank.stats
@@ -58,8 +58,8 @@ class TrialLog:
     def has_time_for(self, trials: int) -> bool:
         return self.spent_s() + trials * median(self._durations_s) <= self._budget_s
 
-    def measure(self, stage: Stage, changes: Changes, forecast: float | None = None) -> Measured:
-        """Run one trial. If it fails, record why, and raise FailedError."""
+    def measure(self, stage: Stage, changes: Changes, forecast: float | None = None) -> TrialResult:
+        """Run one trial. If it fails, record why, and raise TrialFailedError."""
         record = Trial(
             stage=stage,
             changes=changes,
@@ -71,7 +71,7 @@ class TrialLog:
         self.trials.append(record)
         began_s = self.spent_s()
         deadline_s = min(self._budget_s, began_s + self._time_out_s(changes))
-        title = f"trial {len(self.trials)}, {stage}: {described(changes)}"
+        title = f"trial {len(self.trials)}, {stage}: {describe_changes(changes)}"
 
         def may_go_on() -> bool:
             self._progress(title, self.spent_s(), self._budget_s)
@@ -80,7 +80,7 @@ class TrialLog:
         first = next(iter(self.baselines), None)
         try:
             measured = self._job.measure(changes, self._length, first, may_go_on)
-        except FailedError as error:
+        except TrialFailedError as error:
             record["rejected"] = _describe_failure(error)
             raise
         self._durations_s.append(self.spent_s() - began_s)
@@ -99,7 +99,7 @@ class TrialLog:
         return time_out_s
 
 
-def _describe_failure(error: FailedError) -> str:
+def _describe_failure(error: TrialFailedError) -> str:
     if not isinstance(error, CrashedError):
         return str(error)
     last_line = error.output.strip().rpartition("\n")[2][:200]

@@ -14,7 +14,7 @@ from whyidle.model.run import Run
 from whyidle.readers.run.launchers import launcher_of
 from whyidle.readers.run.tail import Tail
 from whyidle.watch.view import build_view
-from whyidle.watch.when_idle import Idleness
+from whyidle.watch.when_idle import IdleTimer
 
 FIRST_READING_WAIT_S = 5
 
@@ -23,7 +23,7 @@ class ThisMachine:
     """Samples in the background, and keeps the last minutes of readings in memory."""
 
     def __init__(self, recording: Recording | None) -> None:
-        self.idleness = Idleness()
+        self.idle_timer = IdleTimer()
         self._recording = recording
         self._started_unix_s = time.time()
         self._tail = Tail(SPAN_S)
@@ -35,7 +35,7 @@ class ThisMachine:
         self._driver_has_answered.wait(FIRST_READING_WAIT_S)
 
     def _add_notes(self, notes: journal.Notes) -> None:
-        self.idleness.see(notes)
+        self.idle_timer.add_notes(notes)
         with self._tail_lock:
             self._tail.add(journal.notes(notes))
         if self._recording:

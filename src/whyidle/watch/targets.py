@@ -16,8 +16,8 @@ from whyidle.readers.run.folder import journals_in
 from whyidle.report.cost import priced
 from whyidle.save_report import save
 from whyidle.watch.machine import ThisMachine
+from whyidle.watch.run_follower import Follower
 from whyidle.watch.scraper import Scraper
-from whyidle.watch.window import Follower
 
 SCRAPE_INTERVAL_S = 0.5
 

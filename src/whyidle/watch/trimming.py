@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from whyidle.analysis.ranks.last_position import UNSETTLED_STEPS
-from whyidle.analysis.steps.boundaries import BY_HAND
+from whyidle.analysis.ranks.last_position import SLOW_FIRST_STEPS
+from whyidle.analysis.steps.cut_steps import BY_HAND
 from whyidle.analysis.steps.phases import COLLECTIVE
 from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.analysis.steps.step_table import StepTable
@@ -70,7 +70,7 @@ def _trim_whole_steps(table: StepTable, mark_count: int) -> tuple[int, Trimmed]:
     # Pauses in a run's very first steps are start-up, and say nothing about what is usual.
     first_settled_mark = 0
     if not timeline.trimmed.steps:
-        first_settled_mark = edges[: UNSETTLED_STEPS + 2][-1]
+        first_settled_mark = edges[: SLOW_FIRST_STEPS + 2][-1]
     pauses_us = np.diff(timeline.host_us[first_settled_mark : mark_count + 1])
 
     totals = _totals_after_trimming(timeline, mark_count)
@@ -81,7 +81,7 @@ def _trim_whole_steps(table: StepTable, mark_count: int) -> tuple[int, Trimmed]:
         totals,
         steps=totals.steps + step_count,
         warmup_steps=warmup_steps,
-        rounds=totals.rounds + len(np.unique(table.step_of(collectives))),
+        collective_steps=totals.collective_steps + len(np.unique(table.step_of(collectives))),
         longest_pause_us=max(totals.longest_pause_us, int(pauses_us.max(initial=0))),
     )
 

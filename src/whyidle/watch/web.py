@@ -16,8 +16,8 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, quote, urlsplit
 
 from whyidle.model.live import View
-from whyidle.render.data import render_json
 from whyidle.render.html.pages import render_live_html
+from whyidle.render.machine_readable import render_json
 from whyidle.render.prometheus import render_prometheus
 
 DEFAULT_PORT = 9417

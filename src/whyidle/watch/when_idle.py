@@ -21,7 +21,7 @@ def _now_s() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
-class Idleness:
+class IdleTimer:
     """Follows the samplers' notes on one thread, and tells another how long all has been idle."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Idleness:
         self._job_is_at_work = False
         self._job_last_worked_s = 0.0
 
-    def see(self, notes: Notes) -> None:
+    def add_notes(self, notes: Notes) -> None:
         """Take one round of the samplers' notes, which holds a reading of every GPU or of none."""
         for name, fields in notes:
             if name == "gap":

@@ -34,7 +34,7 @@ PASSING_SHARE = 0.03
 # provided that the others have this share.
 STAYING_SHARE = 0.8
 # Pauses up to the end of the step with this index are start-up, and say nothing of the usual ones.
-UNSETTLED_STEPS = 2
+SLOW_FIRST_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class LastPosition:
     in_the_loop: bool
     spot: Hotspot | None
     is_at_work: bool
-    chore: str | None  # What it does that is known to take long.
+    slow_task: str | None  # What it does that is known to take long.
 
     @property
     def rank(self) -> int:
@@ -114,7 +114,7 @@ def find_last_position(packed: Process, offset_s: float) -> LastPosition | None:
         in_the_loop=bool(timeline.activity[at] != marks.OTHER or _is_in_a_pass(timeline, at)),
         spot=spot,
         is_at_work=len(totals(recent, _place_of)) > STUCK_PLACES,
-        chore=_slow_task(timeline, at, weights),
+        slow_task=_slow_task(timeline, at, weights),
     )
 
 
@@ -128,8 +128,8 @@ def _ended_unix_s(process: Process, offset_s: float) -> float | None:
 def _longest_pause_s(timeline: Timeline, step_ends: StepEnds, at: int) -> float:
     """Return the longest time between two marks, from after the first steps up to mark `at`."""
     pauses_us = np.zeros(0)
-    if len(step_ends.at) > UNSETTLED_STEPS:
-        pauses_us = np.diff(timeline.host_us[step_ends.at[UNSETTLED_STEPS] : at + 1])
+    if len(step_ends.at) > SLOW_FIRST_STEPS:
+        pauses_us = np.diff(timeline.host_us[step_ends.at[SLOW_FIRST_STEPS] : at + 1])
     return float(pauses_us.max(initial=timeline.trimmed.longest_pause_us) / 1e6)
 
 
@@ -150,10 +150,10 @@ def _collective_that_holds(
     if waits[at]:
         return at
     is_blocked = timeline.begins(marks.H2D)[at] or _is_at_a_sync(timeline, at, process, spot)
-    if timeline.stamps is None or not is_blocked or not waits.any():
+    if timeline.device_marks is None or not is_blocked or not waits.any():
         return None
     last = int(np.flatnonzero(waits)[-1])
-    if timeline.stamps.mark[-1] > last:  # The device got past it.
+    if timeline.device_marks.mark[-1] > last:  # The device got past it.
         return None
     return last
 

@@ -54,10 +54,10 @@ class Generation:
 
 
 def _requests(timeline: Timeline, by_line_us: Counter[int]) -> Iterator[Request]:
-    at = np.flatnonzero(timeline.about(marks.TICK) & (timeline.key > 0))
+    at = np.flatnonzero(timeline.about(marks.INSTANT) & (timeline.key > 0))
     clock_us = timeline.host_us.astype(float)
-    if len(at) and timeline.stamps is not None:
-        clock_us = device_times(timeline, timeline.stamps).reached_us
+    if len(at) and timeline.device_marks is not None:
+        clock_us = device_times(timeline, timeline.device_marks).reached_us
     moments = zip(
         *(column[at].tolist() for column in (timeline.key, timeline.size, clock_us)), strict=True
     )

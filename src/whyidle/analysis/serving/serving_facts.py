@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from whyidle.analysis.serving.generate import measure_generation
 from whyidle.analysis.serving.metrics import Load, knee_of, level, measure_scrapes
 from whyidle.analysis.sources import Sources
-from whyidle.analysis.steps.boundaries import BY_HAND
+from whyidle.analysis.steps.cut_steps import BY_HAND
 from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.errors import UnreadableError
 from whyidle.journal import marks

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyidle.analysis.arrays import in_pieces
-from whyidle.model.run import Floats, Ints, Mask, Stamps, Timeline
+from whyidle.model.run import DeviceMarks, Floats, Ints, Mask, Timeline
 
 # The most that NTP may slew the host's clock; crystals differ by less.
 MAX_DRIFT = 500e-6
@@ -31,7 +31,7 @@ class DeviceTimes(NamedTuple):
     drift_us: NDArray[np.float32]  # How much of its lag at each mark was put down to drift.
 
 
-def device_times(timeline: Timeline, events: Stamps) -> DeviceTimes:
+def device_times(timeline: Timeline, events: DeviceMarks) -> DeviceTimes:
     """Return when the device reached each mark, from the times of its events."""
     # The device reaches no mark before the host does, nor while its event still reads as
     # pending. So each event gives a lower bound on the offset, which drift loosens with distance.

@@ -63,7 +63,7 @@ def phase_totals_us(phase: NDArray[np.uint8], duration_us: Floats, edges: Ints) 
 
 def _changes_activity(timeline: Timeline) -> Mask:
     return ~timeline.about(
-        marks.SPAN, marks.STEP, marks.SYNC, marks.WAIT, marks.TICK, marks.COLLECTIVE
+        marks.SPAN, marks.STEP, marks.SYNC, marks.WAIT, marks.INSTANT, marks.COLLECTIVE
     )
 
 

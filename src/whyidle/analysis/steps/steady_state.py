@@ -8,7 +8,7 @@ import numpy as np
 
 from whyidle.analysis.arrays import latest, sum_between
 from whyidle.analysis.steps import phases
-from whyidle.analysis.steps.boundaries import StepBoundaries
+from whyidle.analysis.steps.cut_steps import StepBoundaries
 from whyidle.analysis.steps.step_ends import MODEL, main_model_calls
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks

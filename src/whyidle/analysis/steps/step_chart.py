@@ -39,7 +39,7 @@ def chart_steps(
         "validation": table.step_of(np.flatnonzero(table.validation)),
     }
     inside = {name: at[(at >= 0) & (at < len(phases_us))] for name, at in steps.items()}
-    lanes, starved_lane = _typical_step(table, idle)
+    tracks, starved_track = _typical_step(table, idle)
     return StepChart(
         host=process.host,
         first_steps=(bounds + trimmed_steps + 1).tolist(),
@@ -55,8 +55,8 @@ def chart_steps(
             for name, at in inside.items()
             if len(at)
         },
-        lanes=lanes,
-        starved_lane=starved_lane,
+        tracks=tracks,
+        starved_track=starved_track,
     )
 
 

@@ -111,7 +111,7 @@ def _by_backward(timeline: Timeline) -> Ints:
 
 def _by_requests(timeline: Timeline) -> Ints:
     """Return the ends of generate() calls. Each is one step, however many tokens it makes."""
-    return np.flatnonzero(timeline.about(marks.TICK) & (timeline.key == marks.GENERATED))
+    return np.flatnonzero(timeline.about(marks.INSTANT) & (timeline.key == marks.GENERATED))
 
 
 def _by_batches(timeline: Timeline) -> Ints:

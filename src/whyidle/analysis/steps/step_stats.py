@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps, align_steps
-from whyidle.analysis.steps.boundaries import BY_HAND, find_steps
-from whyidle.analysis.steps.sampled_steps import (
+from whyidle.analysis.steps.cut_steps import BY_HAND, find_steps
+from whyidle.analysis.steps.steady_state import SteadyState, measure_steady
+from whyidle.analysis.steps.step_ends import MODEL, StepEnds, find_step_ends
+from whyidle.analysis.steps.step_table import StepTable
+from whyidle.analysis.steps.steps_with_stacks import (
     SampledSteps,
     count_as_input,
     find_hand_made_batches,
     sample_steps,
 )
-from whyidle.analysis.steps.steady_state import SteadyState, measure_steady
-from whyidle.analysis.steps.step_ends import MODEL, StepEnds, find_step_ends
-from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.steps.validation import find_validation
 from whyidle.journal import marks
 from whyidle.model.run import Process, Timeline

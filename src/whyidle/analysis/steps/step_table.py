@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from whyidle.analysis.arrays import any_between, durations, sum_between
-from whyidle.analysis.steps.boundaries import StepBoundaries
+from whyidle.analysis.steps.cut_steps import StepBoundaries
 from whyidle.analysis.steps.device_clock import DeviceTimes, device_times
 from whyidle.analysis.steps.phases import INPUT, RESIDUAL, assign_phases, phase_totals_us
 from whyidle.analysis.steps.step_ends import StepEnds
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Process, Stamps, Timeline
+from whyidle.model.run import DeviceMarks, Floats, Ints, Mask, Process, Timeline
 
 # Among this many first steps, autotuning and the allocator can slow one even after a normal one.
 EARLY_STEPS = 5
@@ -174,12 +174,12 @@ def _ends_in_a_one_off(phases_us: Floats) -> bool:
 
 def _usable_device_events(
     process: Process, timeline: Timeline, steps: StepBoundaries
-) -> Stamps | None:
+) -> DeviceMarks | None:
     """Return the device's event times, unless they failed in the first half of the steps.
 
     Events that fail only as the job crashes still leave a good record.
     """
-    events = timeline.stamps
+    events = timeline.device_marks
     if events is None or marks.DEVICE_CLOCK_HOOK not in process.failed_hooks:
         return events
     if events.mark[-1] < steps.edges[len(steps) // 2]:

@@ -67,16 +67,16 @@ class Launches:
         ranges = self.trace.ranges
         in_the_loop = self.names.match(ranges, f"{names.STEP}|{names.OPTIMIZER}|{names.BACKWARD}")
         if self.computes.any():
-            lanes = self.trace.calls.lane[self.calls_of(self.computes)]
+            tracks = self.trace.calls.track[self.calls_of(self.computes)]
         elif len(self.work):
-            lanes = self.trace.calls.lane[self.calls_of(np.ones(len(self.work), dtype=bool))]
+            tracks = self.trace.calls.track[self.calls_of(np.ones(len(self.work), dtype=bool))]
         else:
-            lanes = ranges.lane
-        threads, counts = np.unique(lanes, return_counts=True)
-        return np.union1d(threads[counts >= TRAINER_SHARE * len(lanes)], ranges.lane[in_the_loop])
+            tracks = ranges.track
+        threads, counts = np.unique(tracks, return_counts=True)
+        return np.union1d(threads[counts >= TRAINER_SHARE * len(tracks)], ranges.track[in_the_loop])
 
     def is_the_trainers(self, events: Events) -> Mask:
-        return np.isin(events.lane, self.trainer_threads)
+        return np.isin(events.track, self.trainer_threads)
 
     def named(self, events: Events, pattern: str) -> Mask:
         return self.names.match(events, pattern) & self.is_the_trainers(events)
@@ -103,9 +103,9 @@ class Launches:
     def main_stream(self) -> Mask:
         if not self.computes.any():
             return np.ones(len(self.work), dtype=bool)
-        streams, stream = np.unique(self.work.lane[self.computes], return_inverse=True)
+        streams, stream = np.unique(self.work.track[self.computes], return_inverse=True)
         busiest = streams[np.bincount(stream, self.work.duration_us[self.computes]).argmax()]
-        return self.work.lane == busiest  # type: ignore[no-any-return]
+        return self.work.track == busiest  # type: ignore[no-any-return]
 
     @cached_property
     def _progress_us(self) -> tuple[Floats, Floats]:

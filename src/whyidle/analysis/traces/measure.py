@@ -15,7 +15,7 @@ from whyidle.analysis.traces.idle import (
 from whyidle.analysis.traces.intervals import EMPTY, Intervals
 from whyidle.analysis.traces.kernels import measure_work
 from whyidle.analysis.traces.launches import Launches, Waits, find_waits
-from whyidle.analysis.traces.steps import TracedStepEdges, find_step_ends, host_phases
+from whyidle.analysis.traces.steps import TracedStepEdges, find_step_edges, host_phases
 from whyidle.analysis.traces.totals import (
     DeviceTotals,
     HostTotals,
@@ -62,7 +62,7 @@ def measure_trace(trace: Trace) -> TraceTotals:
 def _device(launches: Launches, index: int) -> DeviceTotals:
     trace = launches.trace
     work = launches.work
-    step_edges = find_step_ends(launches)
+    step_edges = find_step_edges(launches)
     waits = find_waits(launches)
     edges_us, startup_us, one_offs = _steady_edges_us(launches, step_edges)
     window = Intervals.between(edges_us[0], edges_us[-1])
@@ -211,7 +211,7 @@ def _loader(launches: Launches, waiting: Intervals) -> TracedLoader:
 
 
 def _host_alone(launches: Launches) -> HostTotals:
-    step_edges = find_step_ends(launches)
+    step_edges = find_step_edges(launches)
     calls = launches.trace.calls
     return HostTotals(
         steps=_steps(launches, step_edges, find_waits(launches), step_edges.edges_us, EMPTY),

@@ -33,7 +33,7 @@ class TracedStepEdges:
 NO_STEPS = TracedStepEdges(np.zeros(0), np.zeros(0, dtype=int), None)
 
 
-def find_step_ends(launches: Launches) -> TracedStepEdges:
+def find_step_edges(launches: Launches) -> TracedStepEdges:
     ranges = launches.trace.ranges
     steps = ranges[launches.names.match(ranges, names.STEP)]
     if len(steps):
@@ -132,12 +132,12 @@ def _backward(launches: Launches) -> Intervals:
     calls = launches.trace.calls
     ranges = launches.trace.ranges
     is_backward = launches.names.match(ranges, names.BACKWARD)
-    loop = ranges.lane[launches.names.match(ranges, f"{names.STEP}|{names.OPTIMIZER}")]
+    loop = ranges.track[launches.names.match(ranges, f"{names.STEP}|{names.OPTIMIZER}")]
     engine = loop
     if len(loop):
-        engine = np.setdiff1d(ranges.lane[is_backward], loop)
+        engine = np.setdiff1d(ranges.track[is_backward], loop)
     # The engine's threads also run DDP's last copies, after the last operator.
-    backward = Intervals.of(ranges, is_backward) | Intervals.of(calls, np.isin(calls.lane, engine))
+    backward = Intervals.of(ranges, is_backward) | Intervals.of(calls, np.isin(calls.track, engine))
     pauses = Intervals(backward.end_us[:-1], backward.start_us[1:])
     others = Intervals.of(calls, launches.calls_of(launches.computes)) | launches.during(
         ranges, names.OPTIMIZER

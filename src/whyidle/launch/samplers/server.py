@@ -17,7 +17,7 @@ from whyidle.model.serving import Scrape
 from whyidle.readers.serving.metrics import read_scrapes
 
 TOKEN_VARIABLE = "WHYIDLE_METRICS_TOKEN"
-PATIENCE_S = 5
+TIMEOUT_S = 5
 LARGEST_BYTES = 32 << 20
 
 _HINTS = {
@@ -63,7 +63,7 @@ class Endpoint:
         try:
             page = self._fetch()
         except TimeoutError:
-            raise ScrapeError(f"{self.name}: no answer in {PATIENCE_S} s") from None
+            raise ScrapeError(f"{self.name}: no answer in {TIMEOUT_S} s") from None
         except OSError as error:
             raise ScrapeError(f"{self.name}: {error.strerror or error}") from None
         except (http.client.HTTPException, ValueError) as error:
@@ -87,8 +87,8 @@ class Endpoint:
 
     def _connection(self) -> http.client.HTTPConnection:
         if self._url.scheme == "https":
-            return http.client.HTTPSConnection(self._host, self._port, timeout=PATIENCE_S)
-        return http.client.HTTPConnection(self._host, self._port, timeout=PATIENCE_S)
+            return http.client.HTTPSConnection(self._host, self._port, timeout=TIMEOUT_S)
+        return http.client.HTTPConnection(self._host, self._port, timeout=TIMEOUT_S)
 
     def _fetch(self) -> bytes:
         target = self._url.path or "/"
@@ -99,7 +99,7 @@ class Endpoint:
         with contextlib.closing(self._connection()) as connection:
             connection.connect()
             # The socket's own time-out starts again with each byte.
-            timer = threading.Timer(PATIENCE_S, _hang_up, (connection.sock, is_late))
+            timer = threading.Timer(TIMEOUT_S, _hang_up, (connection.sock, is_late))
             timer.start()
             try:
                 connection.request("GET", target, headers=self._headers())

@@ -77,7 +77,7 @@ class Samplers:
 
 # Imported on the samplers' threads, so that the job is not kept waiting.
 def _gpus(with_programs: bool) -> Iterator[Notes]:
-    from whyidle.launch.samplers.gpu_process import sample_gpus_in_subprocess
+    from whyidle.launch.samplers.nvml_subprocess import sample_gpus_in_subprocess
 
     return sample_gpus_in_subprocess(with_programs)
 

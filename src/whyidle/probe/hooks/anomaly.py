@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks.wrap import follow
+from whyidle.probe.hooks.wrap import run_after
 from whyidle.probe.recorder import recorder
 from whyidle.probe.stacks import frames
 
@@ -21,6 +21,6 @@ def _note_the_line(_switch: Any) -> None:
 
 
 def install() -> None:
-    follow(torch.autograd.set_detect_anomaly, "__init__", _guard, _note_the_line)
+    run_after(torch.autograd.set_detect_anomaly, "__init__", _guard, _note_the_line)
     # Not its __init__, whose warning must point at the user's line.
-    follow(torch.autograd.detect_anomaly, "__enter__", _guard, _note_the_line)
+    run_after(torch.autograd.detect_anomaly, "__enter__", _guard, _note_the_line)

@@ -14,7 +14,7 @@ from whyidle.probe.hooks.forward import graph_nodes, opening_flags
 from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, timed
 from whyidle.probe.metadata.loss_values import losses
 from whyidle.probe.recorder import ThreadRecord
-from whyidle.probe.trainer import RAN_BACKWARD, training
+from whyidle.probe.training_thread import RAN_BACKWARD, training
 
 
 class Backward(Hook):

@@ -14,10 +14,10 @@ from whyidle.probe import pickling
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import tensor_methods
 from whyidle.probe.hooks.forward import ModelCall
-from whyidle.probe.hooks.wrap import follow, never_compile
+from whyidle.probe.hooks.wrap import never_compile, run_after
 from whyidle.probe.import_hook import when_imported
-from whyidle.probe.objects import first_tensor
 from whyidle.probe.recorder import ThreadRecord, recorder
+from whyidle.probe.safe_inspect import first_tensor
 
 
 class CompiledCall(ModelCall):
@@ -93,7 +93,7 @@ def _hide_methods_from_dynamo() -> None:
 def _install_into_dynamo() -> None:
     dynamo = sys.modules["torch._dynamo"]
     never_compile(_on_enter)
-    follow(dynamo.eval_frame.OptimizeContext, "__init__", _hook.guard, _watch_calls)
+    run_after(dynamo.eval_frame.OptimizeContext, "__init__", _hook.guard, _watch_calls)
 
 
 def install() -> None:

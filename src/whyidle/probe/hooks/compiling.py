@@ -7,10 +7,10 @@ import sys
 from typing import Any
 
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks.wrap import follow
+from whyidle.probe.hooks.wrap import run_after
 from whyidle.probe.import_hook import when_imported
-from whyidle.probe.objects import Tags
 from whyidle.probe.recorder import recorder
+from whyidle.probe.safe_inspect import Tags
 from whyidle.probe.stacks import frames
 
 MAX_REASON_CHARS = 160
@@ -62,8 +62,8 @@ def _redact(reason: str) -> str:
 def _install_into_dynamo() -> None:
     # On the class, since torch._dynamo.reset() drops registered callbacks.
     handler = type(sys.modules["torch._dynamo"].callback_handler)
-    follow(handler, "run_start_callbacks", _guard, _note_start)
-    follow(handler, "run_end_callbacks", _guard, _note_end)
+    run_after(handler, "run_start_callbacks", _guard, _note_start)
+    run_after(handler, "run_end_callbacks", _guard, _note_end)
 
 
 def install() -> None:

@@ -18,9 +18,9 @@ from whyidle.journal import marks
 from whyidle.probe import pickling
 from whyidle.probe.hooks import collectives
 from whyidle.probe.hooks.collectives import guard
-from whyidle.probe.hooks.wrap import follow, never_compile
-from whyidle.probe.objects import Tags
+from whyidle.probe.hooks.wrap import never_compile, run_after
 from whyidle.probe.recorder import ThreadRecord
+from whyidle.probe.safe_inspect import Tags
 
 _reducers: Tags[tuple[int, list[Any]]] = Tags()  # The gradients' bytes, and the comm hooks.
 expected_bytes: dict[
@@ -86,5 +86,7 @@ def _time_the_jobs_comm_hooks() -> None:
 @functools.cache
 def install() -> None:
     _time_the_jobs_comm_hooks()
-    follow(torch.nn.parallel.DistributedDataParallel, "__init__", guard, _remember_gradient_bytes)
-    follow(torch._C._distributed_c10d.Reducer, "prepare_for_backward", guard, _expect_reducer)
+    run_after(
+        torch.nn.parallel.DistributedDataParallel, "__init__", guard, _remember_gradient_bytes
+    )
+    run_after(torch._C._distributed_c10d.Reducer, "prepare_for_backward", guard, _expect_reducer)

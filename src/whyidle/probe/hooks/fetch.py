@@ -147,7 +147,7 @@ def _measured(original: Callable[..., Any]) -> Callable[..., Any]:
     def whyidle_fetch(fetcher: Any, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return original(fetcher, *args, **kwargs)
-        thread = recorder.lanes.get(get_ident())
+        thread = recorder.threads.get(get_ident())
         if thread is not None and thread.fetches_to_skip:
             thread.fetches_to_skip -= 1
             return original(fetcher, *args, **kwargs)

@@ -16,10 +16,10 @@ from whyidle.probe.device_clock import captures, device_clock
 from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, is_tracing, never_compile, timed
 from whyidle.probe.metadata.settings import guard as settings_guard
 from whyidle.probe.metadata.settings import settings
-from whyidle.probe.objects import Tags, first_tensor
 from whyidle.probe.recorder import ThreadRecord, recorder
+from whyidle.probe.safe_inspect import Tags, first_tensor
 from whyidle.probe.step_count import listeners
-from whyidle.probe.trainer import CALLED_MODULE, RAN_MODEL, training
+from whyidle.probe.training_thread import CALLED_MODULE, RAN_MODEL, training
 
 _CALLER_DEPTH = 3  # From describe: the timed wrapper, whyidle_call, its caller.
 _MAX_COUNT = 2**31 - 1
@@ -159,7 +159,7 @@ def install() -> None:
     module: Any = torch.nn.Module
     original = module.__call__
     hook = Forward()
-    threads = recorder.lanes
+    threads = recorder.threads
     outermost = timed(original, hook)
     can_skip_original = _only_dispatches(original)
 

@@ -39,7 +39,7 @@ _has_generated = False  # Until then, tokenizing is the preparation of a data se
 def _mark(moment: int, size: int = 0) -> None:
     thread = recorder.current_thread()
     if thread is not None:
-        thread.mark(marks.TICK, 0, moment, size)
+        thread.mark(marks.INSTANT, 0, moment, size)
 
 
 def _wrap(owner: Any, name: str, begin: Callable[[Args, Kwargs], Ending | None]) -> None:

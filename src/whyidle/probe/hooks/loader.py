@@ -11,10 +11,10 @@ from whyidle.journal import marks
 from whyidle.probe.device_clock import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import fetch, prefetch_thread
-from whyidle.probe.hooks.wrap import RAISED, Args, Hook, Kwargs, follow, timed
+from whyidle.probe.hooks.wrap import RAISED, Args, Hook, Kwargs, run_after, timed
 from whyidle.probe.metadata import conditions
-from whyidle.probe.objects import Tags, first_tensor
 from whyidle.probe.recorder import ThreadRecord, recorder
+from whyidle.probe.safe_inspect import Tags, first_tensor
 from whyidle.probe.stacks import frames
 
 MAX_DATASETS = 64
@@ -161,7 +161,7 @@ def _remember_file_system(loader: Any) -> None:
 def install() -> None:
     loader: Any = dataloader.DataLoader
     iterator: Any = dataloader._BaseDataLoaderIter
-    follow(loader, "__init__", Guard("the line that builds the loader"), _remember_line)
-    follow(loader, "__init__", Guard("the data's file system"), _remember_file_system)
+    run_after(loader, "__init__", Guard("the line that builds the loader"), _remember_line)
+    run_after(loader, "__init__", Guard("the data's file system"), _remember_file_system)
     loader.__iter__ = timed(loader.__iter__, Opening())
     iterator.__next__ = timed(iterator.__next__, Fetch())

@@ -11,12 +11,12 @@ import torch
 
 from whyidle.journal import marks
 from whyidle.probe.device_clock import captures, device_clock
-from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, follow, is_tracing, never_compile, timed
+from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, is_tracing, never_compile, run_after, timed
 from whyidle.probe.metadata.loss_values import losses
-from whyidle.probe.objects import Tags
 from whyidle.probe.pickling import PicklesAsOriginal
 from whyidle.probe.recorder import ThreadRecord, recorder
-from whyidle.probe.trainer import UPDATED_WEIGHTS, training
+from whyidle.probe.safe_inspect import Tags
+from whyidle.probe.training_thread import UPDATED_WEIGHTS, training
 
 _keys: Tags[int] = Tags()
 
@@ -91,7 +91,7 @@ def install() -> None:
     base.profile_hook_step = staticmethod(functools.wraps(profile)(profile_hook_step))
     for kind in _subclasses(base):
         _time_in_place(vars(kind).get("step"), update)
-    follow(base, "_patch_step_function", update.guard, time_an_unpickled_class)
+    run_after(base, "_patch_step_function", update.guard, time_an_unpickled_class)
 
     scaler: Any = torch.amp.GradScaler
     scaler.step = timed(scaler.step, ScaledUpdate())

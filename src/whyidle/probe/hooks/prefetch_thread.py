@@ -14,8 +14,8 @@ from typing import Any
 from whyidle.journal import marks
 from whyidle.probe.device_clock import device_clock
 from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, timed
-from whyidle.probe.objects import Tags
 from whyidle.probe.recorder import ThreadRecord
+from whyidle.probe.safe_inspect import Tags
 
 _carries_batches: Tags[bool] = Tags()
 _loading_threads: Tags[bool] = Tags()

@@ -15,7 +15,7 @@ from whyidle.journal import marks
 from whyidle.probe.hooks import collectives, ddp_wait
 from whyidle.probe.hooks.collectives import guard
 from whyidle.probe.recorder import recorder
-from whyidle.probe.trainer import JOINED_RANKS, training
+from whyidle.probe.training_thread import JOINED_RANKS, training
 
 
 def _on_group_change() -> None:
@@ -31,7 +31,9 @@ def _on_group_change() -> None:
     collectives.install()
     ddp_wait.install()
     training.observe_role(thread, JOINED_RANKS)
-    thread.mark(marks.TICK)  # Stack samples need a mark to follow, and a job can hang before any.
+    thread.mark(
+        marks.INSTANT
+    )  # Stack samples need a mark to follow, and a job can hang before any.
     _register_with_node_sampler()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from whyidle.probe.hooks.wrap import follow
+from whyidle.probe.hooks.wrap import run_after
 from whyidle.probe.profiler import guard, profiling
 from whyidle.probe.step_count import expect_training, listeners
 
@@ -33,5 +33,5 @@ def install() -> None:
             autograd.emit_itt,
         ):
             _yield_to(owner, "__init__")
-        follow(torch.optim.Optimizer, "__init__", guard, expect_training)
+        run_after(torch.optim.Optimizer, "__init__", guard, expect_training)
         listeners.append(profiling)

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks.wrap import follow
+from whyidle.probe.hooks.wrap import run_after
 from whyidle.probe.import_hook import when_imported
 from whyidle.probe.recorder import recorder
 from whyidle.probe.stacks import frames
@@ -37,11 +37,11 @@ def _note_spawn_failure(error: Any) -> None:
 
 
 def _hook_torchrun() -> None:
-    follow(sys.modules[_ELASTIC].ProcessFailure, "__post_init__", _guard, _note_torchrun_failure)
+    run_after(sys.modules[_ELASTIC].ProcessFailure, "__post_init__", _guard, _note_torchrun_failure)
 
 
 def install() -> None:
     when_imported(_ELASTIC, lambda _: _guard.run(_hook_torchrun))
     spawn = sys.modules["torch.multiprocessing.spawn"]
     for kind in (spawn.ProcessExitedException, spawn.ProcessRaisedException):
-        follow(kind, "__init__", _guard, _note_spawn_failure)
+        run_after(kind, "__init__", _guard, _note_spawn_failure)

@@ -24,6 +24,6 @@ def mark(method: int) -> None:
     thread = device_clock.trainer
     if thread is None or thread.activity in (marks.INPUT, marks.H2D) or captures:
         return
-    if recorder.lanes.get(get_ident()) is thread:
+    if recorder.threads.get(get_ident()) is thread:
         thread.mark(marks.SYNC, 0, line_key(), method)
         forward_events.schedule(thread)

@@ -57,7 +57,7 @@ def timed(original: Callable[..., Any], hook: Hook) -> Any:
     costs about a microsecond. So the wrapper inlines `Guard.run`, and hooks keep their rare work
     behind a comparison.
     """
-    threads = recorder.lanes
+    threads = recorder.threads
     within = hook.within
     hook_guard = hook.guard
 
@@ -109,7 +109,7 @@ def timed(original: Callable[..., Any], hook: Hook) -> Any:
     return whyidle_timed
 
 
-def follow(
+def run_after(
     owner: type, method: str, action_guard: guard.Guard, action: Callable[[Any], None]
 ) -> None:
     """Pass an object to `action` after each call of one of its methods that returns nothing."""

@@ -18,8 +18,8 @@ from whyidle.probe.device_clock import (
     once_drained,
 )
 from whyidle.probe.guard import Guard
-from whyidle.probe.objects import are_operators_watched
 from whyidle.probe.recorder import recorder
+from whyidle.probe.safe_inspect import are_operators_watched
 
 # Every pass is read at first, then ever fewer, down to one in this many. All runs pick the same
 # passes, so that their losses can be compared.

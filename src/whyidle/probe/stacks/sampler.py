@@ -82,7 +82,7 @@ class Sampler:
 
     def sample(self, state: int, now_us: int, elapsed_us: int, gc_us: int) -> None:
         """Record one sample of each watched thread. `state` is what taking the GIL revealed."""
-        for ident, thread in list(recorder.lanes.items()):
+        for ident, thread in list(recorder.threads.items()):
             if thread is not self.trainer and not thread.is_fetching:
                 continue
             mark_index = thread.mark_count - 1

@@ -11,8 +11,8 @@ from types import CodeType
 from typing import Any
 
 from whyidle.journal import marks
-from whyidle.probe.objects import Tags
 from whyidle.probe.recorder import recorder
+from whyidle.probe.safe_inspect import Tags
 from whyidle.probe.stacks import bytecode, frames
 
 Position = tuple[CodeType, int]  # A frame's code, and the offset of its current instruction.

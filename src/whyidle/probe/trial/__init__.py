@@ -15,7 +15,9 @@ def begin() -> None:
     Unlike the rest of the probe, this ends the job if it fails, since nothing may run unguarded.
     """
     _install("file_calls", "trackers", "sockets")
-    when_imported("torch", lambda _: _install("lifetime", "loaders", "samples", "calls"))
+    when_imported(
+        "torch", lambda _: _install("start_and_stop", "loaders", "record_batches", "loop_patches")
+    )
 
 
 def _install(*modules: str) -> None:

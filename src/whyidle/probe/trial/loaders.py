@@ -16,8 +16,8 @@ from torch.utils.data import _utils, dataloader
 from whyidle.changes import LOADER_HOOK, LOADER_OPTIONS, REPLAY, WORKER_OPTIONS
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.loader import built_at
-from whyidle.probe.hooks.wrap import follow
-from whyidle.probe.objects import Tags
+from whyidle.probe.hooks.wrap import run_after
+from whyidle.probe.safe_inspect import Tags
 from whyidle.probe.trial.plan import changes, log_event, overlay, plan
 
 REPLAYED_BATCHES = 8
@@ -129,7 +129,7 @@ def _wrap_get_worker_info(original: Any) -> Any:
 
 def install() -> None:
     loader_class: Any = dataloader.DataLoader
-    follow(loader_class, "__init__", _guard, _apply_loader_changes)
+    run_after(loader_class, "__init__", _guard, _apply_loader_changes)
     if REPLAY in changes:
         loader_class._get_iterator = _wrap_get_iterator(loader_class._get_iterator)
     get_worker_info = _wrap_get_worker_info(_utils.worker.get_worker_info)

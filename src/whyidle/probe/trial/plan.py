@@ -23,7 +23,7 @@ _logged: set[str] = set()
 
 def log_event(event: str, **fields: Any) -> None:
     """Append the event to the trial's event file, unless this process has already done so."""
-    line = json.dumps({"fact": event, **fields})
+    line = json.dumps({"event": event, **fields})
     if line not in _logged:
         _logged.add(line)
         with open(plan["events_path"], "a", encoding="ascii") as file:

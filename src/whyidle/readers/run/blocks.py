@@ -14,11 +14,11 @@ import numpy as np
 from whyidle import journal
 from whyidle.errors import UnreadableError
 from whyidle.journal import marks
-from whyidle.model.run import Ints, Series, Stamps, Timeline, Trimmed
+from whyidle.model.run import DeviceMarks, Ints, Series, Timeline, Trimmed
 
 BYTES_AT_ONCE = 1 << 17  # Decoding has a cost for each call, and needs memory for each row.
 # For each kind of table, the column that holds an index into the thread's marks.
-MARK_COLUMNS = {journal.STAMPS: 0, journal.SAMPLES: 1, journal.FETCHES: 1}
+MARK_COLUMNS = {journal.DEVICE_TIMES: 0, journal.SAMPLES: 1, journal.FETCHES: 1}
 _NAME_AT = len(b'K{"note":"')  # Where a note's name starts. K stands for the block's kind byte.
 
 
@@ -51,7 +51,7 @@ class Contents:
         # Locals, since the loop runs for every block of every rank.
         notes = self._notes
         note_kind = journal.NOTE
-        prefix_bytes = journal.KIND_AND_LANE_BYTES
+        prefix_bytes = journal.KIND_AND_THREAD_BYTES
         for body in bodies:
             if body[0] == note_kind:
                 notes[body[_NAME_AT : body.find(b'"', _NAME_AT)]].append(body)
@@ -90,7 +90,7 @@ class Contents:
             if kind in (journal.MARKS, journal.SAMPLES)
         )
 
-    def lanes(self, with_causes: bool = True) -> Iterator[ThreadTables]:
+    def threads(self, with_causes: bool = True) -> Iterator[ThreadTables]:
         """Yield each thread's tables. Stack samples and fetches are decoded only `with_causes`."""
         for thread in dict.fromkeys(thread for thread, _ in self._tables):
             first_row, trimmed = self._starts.get(thread, (0, Trimmed()))
@@ -100,10 +100,10 @@ class Contents:
             if columns:
                 host_us, code, key, size = columns
                 marks_kept = range(first_row, first_row + len(host_us))
-                device_rows = self._rows(thread, journal.STAMPS, marks_kept)
-                on_device = None if device_rows is None else Stamps(*device_rows)
+                device_rows = self._rows(thread, journal.DEVICE_TIMES, marks_kept)
+                on_device = None if device_rows is None else DeviceMarks(*device_rows)
                 tables.timeline = Timeline(
-                    host_us, code, key, size, on_device, lane=thread, trimmed=trimmed
+                    host_us, code, key, size, on_device, thread=thread, trimmed=trimmed
                 )
             if with_causes:
                 tables.samples = self._rows(thread, journal.SAMPLES, marks_kept)

@@ -43,7 +43,7 @@ class ProcessReader:
 
     def as_worker(self) -> Worker | None:
         """Return the DataLoader worker, or None if it fetched no batch."""
-        for tables in self._contents.lanes():
+        for tables in self._contents.threads():
             if tables.fetches is not None:
                 return Worker(Fetches(*tables.fetches), self._samples(tables), self._usage())
         return None
@@ -54,7 +54,7 @@ class ProcessReader:
         """Return a copy with its timelines. `with_causes` adds stacks, workers and usage."""
         timelines = [
             self._timeline(tables, tables.timeline)
-            for tables in self._contents.lanes(with_causes)
+            for tables in self._contents.threads(with_causes)
             if tables.timeline
         ]
         process = replace(process, unpack=None, digest=None, timelines=timelines)

@@ -14,7 +14,7 @@ from whyidle.model.trace import E
 # No clock that a profiler reads, in microseconds, comes near this.
 LATEST_US = 1e17
 
-_DTYPES = {"name": "i4", "lane": "i4", "key": "i8", "kind": "i1", "device": "i4"}
+_DTYPES = {"name": "i4", "track": "i4", "key": "i8", "kind": "i1", "device": "i4"}
 
 
 class Numbering(dict[Hashable, int]):

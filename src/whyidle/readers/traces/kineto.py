@@ -74,7 +74,7 @@ class _Tables:
                 np.fromiter(_column(events, "ts"), float),
                 np.fromiter(_column(events, "dur"), float),
                 name=_numbered(self.names, events, "name"),
-                lane=_numbered(self._threads, events, "tid"),
+                track=_numbered(self._threads, events, "tid"),
                 **others,
             )
 

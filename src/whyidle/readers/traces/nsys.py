@@ -134,7 +134,7 @@ class _Export:
                 "work",
                 numbers,
                 name=np.array(names),
-                lane=stream,
+                track=stream,
                 key=correlation,
                 kind=np.full(len(rows), kind),
                 device=device,
@@ -150,7 +150,7 @@ class _Export:
             texts = (text or self._strings.get(text_id) or "" for *_, text, text_id in rows)
             names = np.array([self._names[_SUFFIX.sub("", text)] for text in texts])
             thread_id = global_id & ((1 << THREAD_BITS) - 1)
-            self._add(into, numbers, name=names, lane=thread_id, key=correlation)
+            self._add(into, numbers, name=names, track=thread_id, key=correlation)
 
     def _add(self, into: str, numbers: Any, **columns: Any) -> None:
         """Add each event to its process's table called `into`."""

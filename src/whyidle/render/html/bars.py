@@ -73,11 +73,11 @@ def typical_step(report: Report, step_chart: StepChart | None) -> StepDiagram | 
     """Return a typical step on the host and on the device."""
     if step_chart is None:
         return None
-    tracks = dict(step_chart.lanes)
+    tracks = dict(step_chart.tracks)
     # Idling within the model is an estimate, so it is drawn only where a finding confirms it.
     kinds = {finding["kind"] for finding in report["findings"]}
-    if step_chart.starved_lane and kinds & {LAUNCH_BOUND.name, SYNC_BOUND.name}:
-        tracks["device"] = step_chart.starved_lane
+    if step_chart.starved_track and kinds & {LAUNCH_BOUND.name, SYNC_BOUND.name}:
+        tracks["device"] = step_chart.starved_track
     blocks = list(itertools.chain(*tracks.values()))
     total_ms = max((block.start_ms + block.length_ms for block in blocks), default=0)
     if not total_ms:

@@ -7,7 +7,7 @@ from whyidle.model.charts import Charts, Readings, StepChart
 from whyidle.model.comparison import Comparison
 from whyidle.model.live import View
 from whyidle.model.summary import PHASES, Report, Serving, Steps
-from whyidle.render import live_status, resources
+from whyidle.render import live_status, usage_lines
 from whyidle.render.comparison import (
     comparison_headline,
     comparison_notes,
@@ -131,13 +131,13 @@ def _serving_variables(serving: Serving) -> dict[str, object]:
 def _machine_rows(report: Report) -> list[tuple[str, str]]:
     texts = {}
     if is_of_a_run(report):
-        texts["Time"] = resources.stages_text(report["stages_s"])
-    texts["Ranks"] = resources.ranks_text(report)
+        texts["Time"] = usage_lines.stages_text(report["stages_s"])
+    texts["Ranks"] = usage_lines.ranks_text(report)
     if report["gpus"]:
-        texts["GPU"] = resources.gpus_text(report["gpus"])
+        texts["GPU"] = usage_lines.gpus_text(report["gpus"])
     if report["host"]:
-        texts["Host"] = resources.host_text(report["host"])
-    texts["Cost"] = resources.cost_text(report["cost"])
+        texts["Host"] = usage_lines.host_text(report["host"])
+    texts["Cost"] = usage_lines.cost_text(report["cost"])
     if report["hardware"]:
         texts["A faster GPU?"] = report["hardware"]["answer"]
     return [(label, text) for label, text in texts.items() if text]

@@ -10,7 +10,7 @@ from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_idle import UNCLEAR_IDLE_SHARE
-from whyidle.analysis.steps.overlap import LOW_IDLE_SHARE, idle_between_kernels
+from whyidle.analysis.steps.host_device_overlap import LOW_IDLE_SHARE, idle_between_kernels
 from whyidle.analysis.traces.totals import DeviceTotals
 from whyidle.model.claims import Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import LAUNCH_BOUND

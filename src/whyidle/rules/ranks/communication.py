@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from whyidle.analysis.breakdown import Loss
 from whyidle.analysis.facts import Facts
-from whyidle.analysis.machine.links import Link
+from whyidle.analysis.machine.links_and_clocks import Link
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.ranks.waiting import RankComparison, Traffic
 from whyidle.analysis.traces.totals import DeviceTotals

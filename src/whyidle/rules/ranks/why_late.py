@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from whyidle.analysis.machine.links import Clocks, measure_clocks
+from whyidle.analysis.machine.links_and_clocks import Clocks, measure_clocks
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.ranks.waiting import Rotation
 from whyidle.analysis.stacks.classify import BATCHES

@@ -108,14 +108,14 @@ def _time_out_s(run: Run, hang: Hang) -> float:
         if alive_until_unix_s > min(failed_unix_s) + OUTLIVED_S:
             return MIN_TIME_OUT_S  # The job's own time-out has fired.
     at_a_line = [rank for rank in stuck if not rank.waits_in and not hang.is_silent]
-    if any(rank.chore == classify.PAUSED for rank in at_a_line):
+    if any(rank.slow_task == classify.PAUSED for rank in at_a_line):
         return float("inf")
 
     is_unclear = not stuck[0].steps or any(rank.is_at_work for rank in at_a_line)
     if not hang.waiting:
         is_outside_the_loop = not all(rank.in_the_loop or rank.waits_in for rank in stuck)
         is_unclear = is_unclear or bool(hang.missing_ranks) or is_outside_the_loop
-    if at_a_line and all(rank.chore for rank in at_a_line):
+    if at_a_line and all(rank.slow_task for rank in at_a_line):
         factor = SLOW_TASK_FACTOR
     elif is_unclear:
         factor = UNCLEAR_FACTOR
@@ -192,8 +192,8 @@ def _where_the_stuck_are(hang: Hang) -> str:
     elif first.waits_in:
         call = collective_name(first.waits_in)
         text = f"{who} waits in {call}, a call that the others have not made."
-    elif first.chore:
-        text = f"{who} is at {spot}, in {first.chore}."
+    elif first.slow_task:
+        text = f"{who} is at {spot}, in {first.slow_task}."
     else:
         text = f"{who} is at {spot}."
     if others:
@@ -223,6 +223,6 @@ def _fix(first: LastPosition, is_silent: bool) -> Fix:
         )
     if first.waits_in:
         return Fix("Make every rank call the same collectives, in the same order.")
-    if first.chore:
+    if first.slow_task:
         return Fix("If it does take this long, raise the timeout of init_process_group.")
     return Fix("Find what that line waits for: a lock, a mount, a socket or a loader's worker.")

@@ -45,7 +45,7 @@ def enter(guards: Guards, scratch: str, writable: list[str]) -> None:
         landlock.confine([scratch, *writable, *_SYSTEM_FOLDERS], needed_sockets)
 
 
-def why_not(guards: Guards, scratch: str) -> str | None:
+def why_unavailable(guards: Guards, scratch: str) -> str | None:
     """Return why the kernel refuses these guards, if it does. A child process tries them."""
     if sys.platform != "linux":
         return "this is not Linux"

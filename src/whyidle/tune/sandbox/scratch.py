@@ -51,7 +51,7 @@ _UNGUARDED_PYTHON = (
 Records = list[dict[str, Any]]
 
 
-class FailedError(Exception):
+class TrialFailedError(Exception):
     """A trial gave no measurement. `output` is the end of what the job printed."""
 
     def __init__(self, why: str, output: str = "") -> None:
@@ -59,14 +59,14 @@ class FailedError(Exception):
         self.output = output
 
 
-class CrashedError(FailedError):
+class CrashedError(TrialFailedError):
     """The job exited with an error."""
 
     def __init__(self, status: int, output: str) -> None:
         super().__init__(f"it failed with exit status {status}", output)
 
 
-class TooSlowError(FailedError):
+class TooSlowError(TrialFailedError):
     """The trial's time ran out before the job had taken enough steps."""
 
     def __init__(self, output: str) -> None:
@@ -74,7 +74,7 @@ class TooSlowError(FailedError):
 
 
 @dataclass(frozen=True)
-class Bounds:
+class Sandbox:
     """What the trials of one search may reach."""
 
     guards: Guards
@@ -85,11 +85,11 @@ class Bounds:
 
 
 @dataclass(frozen=True)
-class Ended:
+class TrialOutput:
     """What a trial left behind."""
 
     run_folder: Path
-    facts: Records
+    events: Records
     batches: Records
     returncode: int | None  # None if it was stopped.
     output: str
@@ -97,9 +97,9 @@ class Ended:
 
 
 @contextlib.contextmanager
-def bounds_of(
+def open_sandbox(
     guards: Guards, writable: list[str], on_refusal: Callable[[str], None]
-) -> Iterator[Bounds]:
+) -> Iterator[Sandbox]:
     """Set up what the trials of one search share.
 
     A writable folder that is missing is made, and removed again if it stays empty.
@@ -111,7 +111,7 @@ def bounds_of(
     try:
         with _scratch_folder() as cache_folder:
             cache_variables = caches.redirect_caches(cache_folder)
-            yield Bounds(guards, writable, cache_folder, cache_variables, on_refusal)
+            yield Sandbox(guards, writable, cache_folder, cache_variables, on_refusal)
     finally:
         for folder in reversed(missing):
             with contextlib.suppress(OSError):
@@ -134,14 +134,14 @@ def _scratch_folder() -> Iterator[str]:
 def trial(
     command: list[str],
     plan: dict[str, Any],
-    bounds: Bounds,
+    sandbox: Sandbox,
     may_go_on: Callable[[], bool],
-) -> Iterator[Ended]:
+) -> Iterator[TrialOutput]:
     """Run one trial, and yield what it left. Its run folder lasts until the block ends."""
     with _scratch_folder() as scratch:
         real_tmp = os.path.realpath(tempfile.gettempdir())
         trial_tmp = f"{scratch}/t"  # Short, since the length of a socket's path is limited.
-        writable = [bounds.cache_folder, *bounds.writable]
+        writable = [sandbox.cache_folder, *sandbox.writable]
         overlay_options: dict[str, Any] = {
             "root": f"{scratch}/files",
             "direct": [scratch, *writable],
@@ -157,7 +157,7 @@ def trial(
         batches_path = Path(scratch, "batches")
         log_path = Path(scratch, "output")
         plan_path = Path(scratch, "plan")
-        cache_root = caches.overlay_root(bounds.cache_folder)
+        cache_root = caches.overlay_root(sandbox.cache_folder)
         plan = {
             **plan,
             "overlay": overlay_options,
@@ -165,10 +165,10 @@ def trial(
             "events_path": str(events_path),
             "batches_path": str(batches_path),
             "tracker_store": f"{scratch}/tracked",
-            "guards": asdict(bounds.guards),
-            "taken_ports": listening_ports() if bounds.guards.is_offline else [],
+            "guards": asdict(sandbox.guards),
+            "taken_ports": listening_ports() if sandbox.guards.is_offline else [],
         }
-        environment = _environment(recording, bounds)
+        environment = _environment(recording, sandbox)
         plan_path.write_text(json.dumps(plan))
         environment |= {probe.TRIAL_VARIABLE: str(plan_path), "TMPDIR": trial_tmp, "PWD": cwd}
         request = {
@@ -177,24 +177,24 @@ def trial(
             "environment": environment,
             "log": str(log_path),
             "scratch": scratch,
-            "caches": bounds.cache_folder,
+            "caches": sandbox.cache_folder,
             "writable": writable,
-            "guards": asdict(bounds.guards),
+            "guards": asdict(sandbox.guards),
         }
-        returncode = _run_supervised(request, recording, events_path, bounds.on_refusal, may_go_on)
+        returncode = _run_supervised(request, recording, events_path, sandbox.on_refusal, may_go_on)
         output = _tail(log_path).replace(overlay.root, "").replace(cache_root, "")
         events = _read_records(events_path)
         batches = _read_records(batches_path)
-        yield Ended(recording.folder, events, batches, returncode, output, overlay)
+        yield TrialOutput(recording.folder, events, batches, returncode, output, overlay)
 
 
-def _environment(recording: Recording, bounds: Bounds) -> dict[str, str]:
+def _environment(recording: Recording, sandbox: Sandbox) -> dict[str, str]:
     inherited = recording.job_environment().items()
     environment = {name: value for name, value in inherited if name not in _TRACKED_RUNS}
-    environment |= {**_TRACKERS_OFF, **bounds.cache_variables, "PYTHONUNBUFFERED": "1"}
-    if bounds.guards.is_offline:
+    environment |= {**_TRACKERS_OFF, **sandbox.cache_variables, "PYTHONUNBUFFERED": "1"}
+    if sandbox.guards.is_offline:
         environment |= _OFFLINE
-    if bounds.guards.has_own_network:
+    if sandbox.guards.has_own_network:
         environment |= _ON_LOOPBACK
     return environment
 
@@ -226,7 +226,7 @@ def _run_supervised(
                     time.sleep(FLUSH_PERIOD_S + POLL_PERIOD_S)
                     break
                 if "loop" not in event_names and has_unguarded_python(process.pid):
-                    raise FailedError(_UNGUARDED_PYTHON)
+                    raise TrialFailedError(_UNGUARDED_PYTHON)
                 if select.select([process.stdout], [], [], POLL_PERIOD_S)[0]:
                     returncode = int(process.stdout.readline() or 1)
                     break
@@ -244,9 +244,9 @@ def _poll_events(path: Path, on_refusal: Callable[[str], None]) -> set[str]:
     """Pass on each server that was refused, and return the names of the events so far."""
     events = _read_records(path)
     for event in events:
-        if event["fact"] == "server":
+        if event["event"] == "server":
             on_refusal(event["address"])
-    return {event["fact"] for event in events}
+    return {event["event"] for event in events}
 
 
 def _read_records(path: Path) -> Records:

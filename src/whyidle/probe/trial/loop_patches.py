@@ -15,8 +15,8 @@ from whyidle.probe.hooks import tensor_methods
 from whyidle.probe.hooks.copies import Copy, CopyInto
 from whyidle.probe.hooks.wrap import is_tracing, never_compile
 from whyidle.probe.stacks import frames
-from whyidle.probe.trial.lifetime import training_loop
 from whyidle.probe.trial.plan import callers_line, changes, log_event, overlay
+from whyidle.probe.trial.start_and_stop import training_loop
 
 
 def _make_skippable(owner: Any, attribute: str, change: str) -> None:

@@ -54,7 +54,7 @@ class PauseSignal:
 
 
 def _create_signal_file() -> None:
-    path = os.path.join(probe.run_folder or "", journal.FOLDER, journal.STILL)
+    path = os.path.join(probe.run_folder or "", journal.FOLDER, journal.PAUSE_SIGNAL)
     with contextlib.suppress(OSError):
         if not membership.run_has_ended():
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))

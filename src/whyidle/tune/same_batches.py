@@ -1,4 +1,4 @@
-"""Checks that a changed loader delivers the same samples. `probe/trial/samples.py` records them."""
+"""Checks that a changed loader delivers the same samples. The trial records them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from whyidle.model.run import Floats
 from whyidle.tune.sandbox.scratch import Records
-from whyidle.tune.trial import Measured
+from whyidle.tune.trial import TrialResult
 
 # Sums of floats differ by this share with the number of threads, and a worker has only one.
 # Whole numbers must be equal.
@@ -31,7 +31,7 @@ BASELINE_DISTINCT_SHARE = 0.9
 Field = dict[str, Floats]
 
 
-def fault(before: list[Measured], after: list[Measured]) -> str | None:
+def fault(before: list[TrialResult], after: list[TrialResult]) -> str | None:
     """Return why the changed trials cannot be said to get the baselines' samples, if so."""
     for trial in after:
         shared_file = _shared_file(trial)
@@ -48,7 +48,7 @@ def fault(before: list[Measured], after: list[Measured]) -> str | None:
     return None
 
 
-def caveats(before: list[Measured], after: list[Measured]) -> Iterator[str]:
+def caveats(before: list[TrialResult], after: list[TrialResult]) -> Iterator[str]:
     """Yield a warning for what `fault` could not check."""
     if _is_a_stream(after[0]):
         if "num_workers" in after[0].changes:
@@ -63,14 +63,14 @@ def caveats(before: list[Measured], after: list[Measured]) -> Iterator[str]:
         )
 
 
-def _shared_file(trial: Measured) -> str | None:
+def _shared_file(trial: TrialResult) -> str | None:
     """Return the name of a file whose offset the trial's new workers share, if there is one."""
     if int(trial.changes.get("num_workers", 0)) < 2:  # A lone worker has the file to itself.
         return None
     return next((event["name"] for event in _worker_events(trial, "shared_file")), None)
 
 
-def _repeats_a_generator(trial: Measured) -> bool:
+def _repeats_a_generator(trial: TrialResult) -> bool:
     """Return whether two workers of one rank began to draw from the same state."""
     workers_by_state: dict[tuple[int, int], set[int]] = {}
     for event in _worker_events(trial, "generator"):
@@ -78,23 +78,23 @@ def _repeats_a_generator(trial: Measured) -> bool:
     return any(len(workers) > 1 for workers in workers_by_state.values())
 
 
-def _worker_events(trial: Measured, name: str) -> Records:
+def _worker_events(trial: TrialResult, name: str) -> Records:
     """Return the events of the tuned loader's workers, which know only their data set's class."""
     kinds = {event["kind"] for event in _loader_events(trial, "data_set")}
-    return [event for event in trial.told(name) if event["kind"] in kinds]
+    return [event for event in trial.events_named(name) if event["kind"] in kinds]
 
 
-def _loader_events(trial: Measured, name: str) -> Records:
+def _loader_events(trial: TrialResult, name: str) -> Records:
     lines = {batch["line"] for batch in trial.batches}
-    return [event for event in trial.told(name) if event["line"] in lines]
+    return [event for event in trial.events_named(name) if event["line"] in lines]
 
 
-def _is_a_stream(trial: Measured) -> bool:
+def _is_a_stream(trial: TrialResult) -> bool:
     """Return whether the tuned loader reads an IterableDataset."""
     return any(batch["is_a_stream"] for batch in trial.batches)
 
 
-def _fields(trial: Measured) -> list[Field]:
+def _fields(trial: TrialResult) -> list[Field]:
     count = max((len(batch["leaves"]) for batch in trial.batches), default=0)
     fields: list[Field] = [{} for _ in range(count)]
     for batch in trial.batches:
@@ -103,7 +103,7 @@ def _fields(trial: Measured) -> list[Field]:
     return fields
 
 
-def _map_style_fault(before: list[Measured], trial: Measured) -> str | None:
+def _map_style_fault(before: list[TrialResult], trial: TrialResult) -> str | None:
     first_fields = _fields(before[0])
     last_fields = _fields(before[-1])
     changed_fields = _fields(trial)
@@ -153,7 +153,7 @@ def _distance(one: Floats, other: Floats) -> float:
     return float(np.abs(one - other).mean())
 
 
-def _stream_fault(baseline: Measured, trial: Measured) -> str | None:
+def _stream_fault(baseline: TrialResult, trial: TrialResult) -> str | None:
     if any(map(_repeats_in_first_pass, _fields(baseline), _fields(trial))):
         return "its workers repeat one another's batches"
     baseline_pass = _whole_pass(baseline)
@@ -193,5 +193,5 @@ def _distinct_share(arrays: list[Floats]) -> float:
     return len({array.tobytes() for array in arrays}) / max(len(arrays), 1)
 
 
-def _whole_pass(trial: Measured) -> dict[str, int] | None:
+def _whole_pass(trial: TrialResult) -> dict[str, int] | None:
     return next(iter(_loader_events(trial, "whole_pass")), None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.steps.device_idle import UNCLEAR_IDLE_SHARE
-from whyidle.analysis.steps.sampled_steps import SampledSteps
+from whyidle.analysis.steps.steps_with_stacks import SampledSteps
 from whyidle.analysis.steps.transfers import sampled_waits_ms
 from whyidle.model.run import Floats, Mask
 

@@ -81,7 +81,7 @@ class TrainingTracker:
 
 
 def _is_alive(thread: ThreadRecord | None) -> bool:
-    return any(recorder.lanes.get(ident) is thread for ident in sys._current_frames())
+    return any(recorder.threads.get(ident) is thread for ident in sys._current_frames())
 
 
 training = TrainingTracker()

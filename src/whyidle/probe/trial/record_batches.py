@@ -23,12 +23,12 @@ from torch.utils.data import _utils, dataloader
 from whyidle.changes import SAMPLES_HOOK
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks.wrap import is_tracing, never_compile
-from whyidle.probe.objects import Tags
+from whyidle.probe.safe_inspect import Tags
 from whyidle.probe.trial import random_state, shared_files
 from whyidle.probe.trial.batch_fingerprint import fingerprint, row_count
-from whyidle.probe.trial.lifetime import training_loop
 from whyidle.probe.trial.loaders import dataset_kind, loader_line
 from whyidle.probe.trial.plan import log_event, plan
+from whyidle.probe.trial.start_and_stop import training_loop
 
 CHECKED_PASSES = 2  # Of each loader.
 CHECKED_BATCHES = 32  # Of each pass.

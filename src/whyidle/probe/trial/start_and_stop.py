@@ -15,7 +15,7 @@ import torch
 from whyidle.changes import GLOBAL_STATEMENTS, LIFETIME_HOOK, MODEL_STATEMENTS, statements
 from whyidle.probe import exit_handlers
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks.wrap import follow
+from whyidle.probe.hooks.wrap import run_after
 from whyidle.probe.stacks import frames
 from whyidle.probe.step_count import StepCount, expect_training, listeners
 from whyidle.probe.trial.plan import changes, log_event, overlay, plan
@@ -131,5 +131,5 @@ training_loop = TrainingLoop()
 
 def install() -> None:
     listeners.append(training_loop)
-    follow(torch.optim.Optimizer, "__init__", _guard, expect_training)
+    run_after(torch.optim.Optimizer, "__init__", _guard, expect_training)
     _seed_generators()

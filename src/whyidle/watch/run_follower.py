@@ -107,5 +107,5 @@ class Follower:
         reader = ProcessReader(tail, {})
         process = reader.unpack(reader.as_process(), lambda *_: None, with_causes=False)
         for timeline, mark_count, trimmed in plan_trims(process, SPAN_S, most_marks):
-            tail.forget(timeline.lane, mark_count, trimmed)
+            tail.forget(timeline.thread, mark_count, trimmed)
             self._has_trimmed = True
