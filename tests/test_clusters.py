@@ -151,7 +151,10 @@ def test_skew_and_separate_folders_change_nothing(report_of, project):
     cluster.skew_s[:] = 3600, -86400, 7
     cluster.write(lambda node: project.path / f"node{node}")
     result = project.whyidle("report", "--json", "node2", "node0", "node1", "node0")
-    assert json.loads(result.stdout) == together
+    skewed = json.loads(result.stdout)
+    for report in (skewed, together):  # These are read off a launcher's own clock.
+        del report["job"]["id"], report["job"]["started_at"]
+    assert skewed == together
 
 
 def test_a_missing_node_is_stated_and_its_delay_is_not_called_communication(tmp_path):

@@ -42,6 +42,7 @@ def test_the_job_s_card_is_matched_by_uuid(project, nvml):
     assert gpu == pytest.approx(
         {
             "index": 1,
+            "host": None,
             "uuid": "GPU-11111111-aaaa-bbbb-cccc-000000000001",
             "name": "NVIDIA H100 80GB HBM3",
             "used_by_job": True,
