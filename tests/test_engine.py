@@ -175,7 +175,8 @@ def test_a_rule_that_raises_costs_only_its_own_findings(monkeypatch):
     judgement = judge(facts, [broken, *RULES])
     assert judgement.findings == judge(facts, RULES).findings
     assert judgement.gaps[0].id is GapId.RULE_FAILED and "broken" in judgement.gaps[0].what
-    assert [finding.kind for finding in judge(facts, [broken]).findings] == [kinds.INCOMPLETE_DATA]
+    healthy = judge(facts, [broken, lambda *_: [claim(kinds.BALANCED)]]).findings
+    assert [finding.kind for finding in healthy] == [kinds.INCOMPLETE_DATA]
 
 
 TIMES_MS = st.floats(-10, 200)

@@ -82,9 +82,7 @@ def current_metrics(folder: str) -> dict[str, float]:
 
 def start_recording(out: Path | None) -> None:
     """Record this process until it exits, and then report on it."""
-    if (
-        recorder.threads
-    ):  # A follow-up job, whose steps so far belong to a run that has since ended.
+    if recorder.threads:  # A follow-up job's steps so far belong to a run that has since ended.
         warn("whyidle.start() comes too late here; call it before the first step")
         return
     try:

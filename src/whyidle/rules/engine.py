@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from whyidle.analysis.facts import Facts
 from whyidle.model import kinds
-from whyidle.model.claims import Baseline, Basis, Claim, Finding, Forecast, Source
+from whyidle.model.claims import Baseline, Basis, Claim, Finding, Fix, Forecast, Source
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.kinds import Role, Scope, Workload
 from whyidle.model.summary import Severity
@@ -51,7 +51,9 @@ def judge(facts: Facts, rules: Iterable[Rule]) -> Judgement:
                 findings.append(result)
     findings = [finding for finding in findings if workload in finding.kind.workloads]
     findings = _with_one_verdict(findings, facts)
-    return Judgement(tuple(rank(findings or [_no_verdict()])), tuple(gaps))
+    if not findings or any(gap.id is GapId.RULE_FAILED for gap in gaps):
+        findings = _without_a_healthy_verdict(findings)
+    return Judgement(tuple(rank(findings)), tuple(gaps))
 
 
 def _run(rule: Rule, facts: Facts, earlier: Earlier) -> list[Finding | Gap]:
@@ -77,9 +79,15 @@ def _judged_step(facts: Facts, claim: Claim) -> Baseline | None:
     return None
 
 
-def _no_verdict() -> Finding:
-    evidence = "The checks that would have given one failed; see what was not measured."
-    return assess(Claim(kinds.INCOMPLETE_DATA, "there is no verdict.", evidence, ()), None)
+def _without_a_healthy_verdict(findings: list[Finding]) -> list[Finding]:
+    """Do not call a job healthy when the rule that failed might have found its fault."""
+    findings = [finding for finding in findings if finding.role is not Role.HEALTHY]
+    if any(finding.severity != "info" or finding.role is Role.UNKNOWN for finding in findings):
+        return findings
+    evidence = "A check failed, and the others found no fault; see what was not measured."
+    fix = Fix(f"Run `whyidle report` again with {DEBUG_VARIABLE}=1, and report the error as a bug.")
+    claim = Claim(kinds.INCOMPLETE_DATA, "there is no verdict.", evidence, (fix,))
+    return [assess(claim, None), *findings]
 
 
 def assess(claim: Claim, baseline: Baseline | None) -> Finding:
