@@ -130,20 +130,11 @@ def _import_everything():
     for name in names:
         with contextlib.suppress(ImportError):  # An old torch, or the GPU's machine, lacks some.
             importlib.import_module(name)
-    _compile_the_page()
+    with contextlib.suppress(ImportError):  # Every run saves a page.
+        importlib.import_module("whyidle.render.html.templating").compile_templates()
     gc.collect()  # The collector then knows how much is alive, and full collections are rare.
     gc.freeze()
     gc.enable()
-
-
-def _compile_the_page():
-    """Every run saves a page, and would first import Jinja and compile the templates."""
-    from whyidle.render.html import templating
-
-    with contextlib.suppress(ImportError):
-        environment = templating._environment()
-        for name in environment.list_templates():
-            environment.get_template(name)
 
 
 def main():

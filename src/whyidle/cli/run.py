@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from whyidle import journal
@@ -25,6 +27,8 @@ USAGE = """whyidle run [OPTIONS] script.py [ARGS]
        whyidle run [OPTIONS] -- COMMAND [ARGS]"""
 
 PROFILE_AFTER_STEPS = 20
+# By now the job has started. NumPy is not loaded beside it, since native code could crash.
+PREPARE_AFTER_S = 1
 
 TORCHRUN_OPTIONS = {
     "nproc_per_node": ("N", "start N ranks on this node"),
@@ -42,13 +46,33 @@ def main(argv: list[str]) -> int:
     recording = _start_recording(options, command)
     if recording is None:
         return exit_as(run_job(command, None, signal_block))
-    with announcing_hangs(recording.folder):
+    with announcing_hangs(recording.folder), _preparing_the_page():
         returncode = run_job(command, recording, signal_block, _profile_after(options))
     try:
         _report(recording, options.price_per_hour)
     except Exception as error:  # noqa: BLE001  (The exit status must stay the job's.)
         say(f"no report ({type(error).__name__}: {error}); recordings: {recording.folder}")
     return exit_as(returncode)
+
+
+@contextlib.contextmanager
+def _preparing_the_page() -> Iterator[None]:
+    """Compile the page's templates while the job runs, so that the report comes sooner."""
+
+    def prepare() -> None:
+        with contextlib.suppress(Exception):  # Making the page meets the same error, and says so.
+            from whyidle.render.html.templating import compile_templates
+
+            compile_templates()
+
+    timer = threading.Timer(PREPARE_AFTER_S, prepare)
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # No thread could be started.
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _parser() -> argparse.ArgumentParser:

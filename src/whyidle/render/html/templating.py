@@ -33,6 +33,13 @@ def render_page(template: str, **variables: object) -> str:
     return environment.get_template(template).render(variables)
 
 
+def compile_templates() -> None:
+    """Import Jinja and compile every template now, so that a page is quick to make later."""
+    environment = _environment()
+    for name in environment.list_templates():
+        environment.get_template(name)
+
+
 @functools.cache
 def _environment() -> Environment:
     import jinja2
