@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar, cast
 
 from whyidle.analysis.arrays import Window, during
 from whyidle.analysis.breakdown import Breakdown, break_down
@@ -25,8 +23,6 @@ from whyidle.model.log import Log
 from whyidle.model.run import Run
 from whyidle.model.summary import GpuReadings
 
-T = TypeVar("T")
-
 MIN_TIMED_STEPS = 3
 # With this share of the steps on other threads, their work would pass for one thread's residual.
 OTHER_THREADS_SHARE = 0.25
@@ -38,14 +34,7 @@ class Facts:
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.run = sources.job_run
-        self._measured: dict[Callable[[Facts], Any], Any] = {}
         self._ranks: dict[int, RankFacts] = {}
-
-    def of(self, measure: Callable[[Facts], T]) -> T:
-        """Run a topic's own measurement on first use, and keep its result."""
-        if measure not in self._measured:
-            self._measured[measure] = measure(self)
-        return cast(T, self._measured[measure])
 
     @cached_property
     def workload(self) -> Workload:
