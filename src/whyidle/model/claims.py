@@ -83,6 +83,7 @@ class Fix:
 
     text: str
     changes: Changes | None = None
+    gain: Gain | None = None  # Set if it recovers only a part of its claim's gain.
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ class Finding:
     forecast: Forecast | None
     rank: int | None
     lost_ms_per_step: float | None
+    fix_forecast: Forecast | None  # Of the first fix alone.
 
     @property
     def kind(self) -> Kind:

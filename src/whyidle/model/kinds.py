@@ -71,7 +71,7 @@ def kind_named(name: str) -> Kind:
     return Kind(name, name.replace("_", "-"), Role.TIP, (), Scope.RANK, ANY_WORKLOAD)
 
 
-_INPUT = ("storage", "preprocessing", "collate", "worker_startup", "handoff")
+_INPUT = ("storage", "preprocessing", "collate", "worker_startup", "handoff", "idle_workers")
 _COPIES = ("pageable", "blocking", "bandwidth")
 _HOST_WORK = ("checkpoint", "validation", "logging", "gc", "empty_cache", "user_code")
 _SLOW_GPU = ("thermal", "power", "slow_clock")
@@ -86,7 +86,9 @@ H2D_BOUND = _kind("H2D_BOUND", Role.CAUSE, *_COPIES)
 SYNC_BOUND = _kind("SYNC_BOUND", Role.CAUSE, workloads=NOT_DECODING)
 LAUNCH_BOUND = _kind("LAUNCH_BOUND", Role.CAUSE, workloads=NOT_DECODING)
 RECOMPILING = _kind("RECOMPILING", Role.CAUSE)
-SLOWING_DOWN = _kind("SLOWING_DOWN", Role.CAUSE, workloads=NOT_DECODING)
+SLOWING_DOWN = _kind("SLOWING_DOWN", Role.CAUSE, "sudden", workloads=NOT_DECODING)
+ROLLOUT_BOUND = _kind("ROLLOUT_BOUND", Role.CAUSE, "environment", "policy", "reward")
+SLOW_START = _kind("SLOW_START", Role.CAUSE, "imports", "data", "weights", "compile", "user_code")
 
 INPUT_STRAGGLER = _kind(
     "INPUT_STRAGGLER", Role.CAUSE, *_INPUT, *_LATE, title="INPUT STRAGGLER", scope=Scope.JOB
@@ -108,7 +110,9 @@ COMMUNICATION_BOUND = _kind(
     "COMMUNICATION_BOUND", Role.CAUSE, "missing_no_sync", "slow_link", "volume", scope=Scope.JOB
 )
 
-CPU_CONTENTION = _kind("CPU_CONTENTION", Role.CAUSE, "affinity", "quota", "threads", "workers")
+CPU_CONTENTION = _kind(
+    "CPU_CONTENTION", Role.CAUSE, "affinity", "quota", "threads", "workers", "neighbours", "gil"
+)
 HOST_PRESSURE = _kind("HOST_PRESSURE", Role.CAUSE, "swap", "io_wait", "shm")
 MEMORY_CREEP = _kind("MEMORY_CREEP", Role.CAUSE, "device", "host", "workers")
 MEMORY_PRESSURE = _kind("MEMORY_PRESSURE", Role.CAUSE, "device", "host")

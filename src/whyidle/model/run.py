@@ -19,6 +19,13 @@ from whyidle.model.summary import Status
 Ints = NDArray[np.signedinteger[Any]]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+# Returns a journal's notes of one name, oldest first, for the one analysis that reads them. Their
+# `where` is relative to the job's folder, and their `stack` is a Stack.
+Notes = Callable[[str], list[dict[str, Any]]]
+
+
+def no_notes(name: str) -> list[dict[str, Any]]:
+    return []
 
 
 @dataclass(frozen=True)
@@ -145,6 +152,7 @@ class Worker:
     fetches: Fetches
     samples: Samples | None
     usage: Series | None
+    notes: Notes = no_notes
 
 
 @dataclass(frozen=True)
@@ -232,6 +240,7 @@ class Process:
     losses_are_scaled: bool = False
     profiled_from_us: int | None = None
     why_not_profiled: str | None = None
+    notes: Notes = no_notes
     # In a large run, timelines and all that explains them stay packed until they are asked for.
     unpack: Callable[[bool], Process] | None = None
     digest: object = None  # What the analysis made of them while they were being read.

@@ -23,6 +23,8 @@ class Finding(TypedDict):
     lost_ms_per_step: float | None
     speedup: float | None
     speedup_range: list[float] | None
+    fix_speedup: float | None
+    fix_speedup_range: list[float] | None
     basis: str | None
     saved_s: float | None
     saved_cost: float | None
@@ -181,6 +183,8 @@ class LoaderCosts(TypedDict):
     where: str | None
     workers: int
     batches_per_step: float
+    made_batches_per_s: float | None
+    needed_batches_per_s: float | None
     batch_ms: dict[str, float]
     parts_ms: dict[str, float]
     wait_ms: dict[str, float]

@@ -22,7 +22,18 @@ ADDED_FIELDS: dict[str, dict[str, Any]] = {
         "distributed": None,
     },
     "Job": dict.fromkeys(("id", "started_at", "user", "scheduler_id")),
-    "Finding": dict.fromkeys(("ranks", "speedup_range", "basis", "saved_s", "saved_cost")),
+    "Finding": dict.fromkeys(
+        (
+            "ranks",
+            "speedup_range",
+            "fix_speedup",
+            "fix_speedup_range",
+            "basis",
+            "saved_s",
+            "saved_cost",
+        )
+    ),
+    "LoaderCosts": dict.fromkeys(("made_batches_per_s", "needed_batches_per_s")),
     "Rank": dict.fromkeys(("gpu", "own_ms", "waiting_ms", "communication_ms", "input_elements")),
     "GpuReadings": dict.fromkeys(
         (
@@ -60,7 +71,7 @@ def read_gap(note: dict[str, Any]) -> Gap:
 def upgrade_summary(summary: dict[str, Any]) -> dict[str, Any]:
     """Return the summary with every field of today's. Damage is left for validation to name."""
     summary = dict(_with_added_fields(summary, "Report"))
-    for field, type_name in {"job": "Job", "verdict": "Finding"}.items():
+    for field, type_name in {"job": "Job", "verdict": "Finding", "loader": "LoaderCosts"}.items():
         if field in summary:
             summary[field] = _with_added_fields(summary[field], type_name)
     for field, type_name in {"findings": "Finding", "ranks": "Rank", "gpus": "GpuReadings"}.items():

@@ -10,15 +10,10 @@ def finding_fields(finding: claims.Finding, is_partial: bool = False) -> summary
     claim = finding.claim
     forecast = finding.forecast
     evidence = claim.evidence
-    speedup = None
-    speedup_range = None
     basis = None
     saved_s = None
     if forecast:
-        speedup = forecast.speedup
         basis = claim.basis.value
-        if forecast.speedup_range:
-            speedup_range = list(forecast.speedup_range)
         if forecast.is_capped_by_the_loader:
             evidence += " Without it, the loader would set the pace."
         if not is_partial:
@@ -31,8 +26,10 @@ def finding_fields(finding: claims.Finding, is_partial: bool = False) -> summary
         ranks=sorted(claim.ranks) or None,
         where=claim.where,
         lost_ms_per_step=finding.lost_ms_per_step,
-        speedup=speedup,
-        speedup_range=speedup_range,
+        speedup=_speedup(forecast),
+        speedup_range=_speedup_range(forecast),
+        fix_speedup=_speedup(finding.fix_forecast),
+        fix_speedup_range=_speedup_range(finding.fix_forecast),
         basis=basis,
         saved_s=saved_s,
         saved_cost=None,
@@ -40,3 +37,15 @@ def finding_fields(finding: claims.Finding, is_partial: bool = False) -> summary
         evidence=evidence,
         fix=" ".join(fix.text for fix in claim.fixes),
     )
+
+
+def _speedup(forecast: claims.Forecast | None) -> float | None:
+    if forecast is None:
+        return None
+    return forecast.speedup
+
+
+def _speedup_range(forecast: claims.Forecast | None) -> list[float] | None:
+    if forecast is None or forecast.speedup_range is None:
+        return None
+    return list(forecast.speedup_range)

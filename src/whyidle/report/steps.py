@@ -142,6 +142,8 @@ def loader(facts: Facts) -> LoaderCosts | None:
         where=waits.loader.line,
         workers=waits.loader.workers,
         batches_per_step=waits.batches_per_step,
+        made_batches_per_s=None,
+        needed_batches_per_s=None,
         batch_ms={**waits.cost.stages_ms, "waiting_for_core": waits.cost.queue_ms},
         parts_ms=waits.cost.parts_ms,
         wait_ms=waits.waits_ms,

@@ -1,6 +1,16 @@
 """The rules, a topic to each file or folder: its thresholds, its words and its fixes."""
 
-from whyidle.rules import gaps, host_work, incomplete_data, no_loss, serving, settings, trends
+from whyidle.rules import (
+    gaps,
+    host_work,
+    incomplete_data,
+    no_loss,
+    rollouts,
+    serving,
+    settings,
+    slow_start,
+    trends,
+)
 from whyidle.rules.device import copies, launches, syncs
 from whyidle.rules.engine import Rule
 from whyidle.rules.input import input_bound
@@ -27,6 +37,7 @@ RULES: tuple[Rule, ...] = (
     stragglers.traced_straggler,
     communication.communication_bound,
     cpu_contention.cpu_contention,
+    rollouts.rollout_bound,
     input_bound.input_bound,
     host_work.residual_heavy,
     syncs.sync_bound,
@@ -56,6 +67,7 @@ RULES: tuple[Rule, ...] = (
     no_loss.healthy_log,
     no_loss.traceml_verdict,
     stopped.hang_or_death,
+    slow_start.slow_start,  # Late, so that the steps still get their own verdict.
     # These yield only gaps.
     gaps.in_the_files,
     gaps.in_the_recording,

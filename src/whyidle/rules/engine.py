@@ -104,7 +104,10 @@ def assess(claim: Claim, baseline: Baseline | None) -> Finding:
         if baseline.is_a_step:
             lost_ms_per_step = claim.lost_ms
     severity = _severity(claim, role, forecast)
-    return Finding(claim, role, severity, forecast, blamed_rank, lost_ms_per_step)
+    fix_forecast = forecast
+    if baseline and claim.fixes and claim.fixes[0].gain:
+        fix_forecast = forecast_of(claim.fixes[0].gain, claim.basis, baseline)
+    return Finding(claim, role, severity, forecast, blamed_rank, lost_ms_per_step, fix_forecast)
 
 
 def _severity(claim: Claim, role: Role, forecast: Forecast | None) -> Severity:

@@ -45,7 +45,8 @@ class ProcessReader:
         """Return the DataLoader worker, or None if it fetched no batch."""
         for tables in self._contents.threads():
             if tables.fetches is not None:
-                return Worker(Fetches(*tables.fetches), self._samples(tables), self._usage())
+                fetches = Fetches(*tables.fetches)
+                return Worker(fetches, self._samples(tables), self._usage(), self._notes)
         return None
 
     def unpack(
@@ -67,6 +68,7 @@ class ProcessReader:
         process.model_calls = [self._frame(note) for note in self._all("model_call")]
         process.new_shapes_us = [note["at_us"] for note in self._all("new_shape")]
         process.usage = self._usage()
+        process.notes = self._notes
         process.losses = {note["index"]: note["value"] for note in self._all("loss")}
         process.losses_are_scaled = bool(self._all("losses_are_scaled"))
         process.setups_us = {}
@@ -132,6 +134,15 @@ class ProcessReader:
             why_not_profiled=self._last("not_profiled").get("why"),
             failed_hooks={note["hook"]: note["reason"] for note in self._all("hook_failed")},
         )
+
+    def _notes(self, name: str) -> list[dict[str, Any]]:
+        notes = self._all(name)
+        for note in notes:
+            if "where" in note:
+                note["where"] = self._relative(note["where"])
+            if "stack" in note:
+                note["stack"] = self._stacks.get(note["stack"], ())
+        return notes
 
     def _relative(self, path: str | None) -> str | None:
         """Return the path relative to the job's working directory, if it lies inside that."""
