@@ -3,8 +3,8 @@ BIN := .venv/bin
 # Tests start Python hundreds of times, and it must keep what it has compiled.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test launchers versions golden schema lint benchmarks overhead traces faults tuning servers gpu \
-	gpu-rehearsal
+.PHONY: demo test launchers versions golden schema lint benchmarks overhead traces faults programs tuning servers \
+	gpu gpu-rehearsal
 
 demo: .venv/demo
 	$(BIN)/whyidle demo
@@ -57,6 +57,9 @@ traces: .venv/dev .venv/hta/installed
 faults: .venv/dev .venv/peers/installed
 	$(BIN)/python benchmarks/faults/run.py --peers .venv/peers/bin
 
+programs: .venv/programs/installed
+	.venv/programs/bin/python benchmarks/programs/run.py
+
 tuning: .venv/dev .venv/peers/installed
 	$(BIN)/python benchmarks/faults/tuning.py --peers .venv/peers/bin
 
@@ -78,6 +81,11 @@ $(BIN)/python:
 .venv/peers/installed: | $(BIN)/python
 	$(PYTHON) -m venv .venv/peers
 	.venv/peers/bin/pip install torch==2.13.0 pillow traceml-ai==0.5.0 train-doctor==0.2.0
+	touch $@
+
+.venv/programs/installed: benchmarks/programs/requirements.txt | $(BIN)/python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --editable . --requirement $<
 	touch $@
 
 .venv/llama/bin/llama-server: | $(BIN)/python
