@@ -10,16 +10,12 @@ from torch.utils.data import dataloader
 from whyidle.journal import marks
 from whyidle.probe.device_clock import device_clock
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks import fetch, prefetch_thread
+from whyidle.probe.hooks import fetch, loader_origin, prefetch_thread
 from whyidle.probe.hooks.wrap import RAISED, Args, Hook, Kwargs, run_after, timed
 from whyidle.probe.metadata import conditions
 from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.safe_inspect import Tags, first_tensor
 from whyidle.probe.stacks import frames
-
-MAX_DATASETS = 64
-# Lightning wraps a DataLoader's __init__, as the probe does.
-_WRAPPERS = ("whyidle", "lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
 
 
 class _Pass:
@@ -62,8 +58,8 @@ class _Pass:
 
 _passes: Tags[_Pass] = Tags()  # By iterator.
 built_at: Tags[str | None] = Tags()  # By loader: the user's line that built it.
+_built_by: Tags[str | None] = Tags()  # By loader: the library that built it for the user.
 _file_systems: Tags[str | None] = Tags()
-_lines_by_dataset: dict[int, str | None] = {}  # By id: a list takes no weak reference.
 
 
 class _Input(Hook):
@@ -88,6 +84,7 @@ class Opening(_Input):
             key=key,
             where=where,
             built_at=built_at.get(loader),
+            built_by=_built_by.get(loader),
             pins=bool(loader.pin_memory),
             iterable=loader._dataset_kind == dataloader._DatasetKind.Iterable,
             workers=int(loader.num_workers),
@@ -130,28 +127,10 @@ class Fetch(_Input):
             fetch.expect_more_stalls(thread, thread.last_mark_us - began_us)
 
 
-def _remember_line(loader: Any) -> None:
-    """Remember the line that built a loader.
-
-    Accelerate and Lightning rebuild the user's loader, and a fix belongs where it was first built.
-    """
-    line = frames.user_line(frames.callers())
-    if _is_built_by_the_user():
-        _lines_by_dataset[id(loader.dataset)] = line
-        if len(_lines_by_dataset) > MAX_DATASETS:
-            del _lines_by_dataset[next(iter(_lines_by_dataset))]
-    built_at.put(loader, _lines_by_dataset.get(id(loader.dataset), line))
-
-
-def _is_built_by_the_user() -> bool:
-    """Return whether the user's code called DataLoader(), with only wrappers in between."""
-    for frame, _ in frames.callers():
-        library = frames.library_of(frame.f_code.co_filename)
-        if library is None:
-            return True
-        if not library.startswith(_WRAPPERS):
-            return False
-    return True
+def _remember_origin(loader: Any) -> None:
+    origin = loader_origin.origin_of(loader)
+    built_at.put(loader, origin.line)
+    _built_by.put(loader, origin.library)
 
 
 def _remember_file_system(loader: Any) -> None:
@@ -161,7 +140,7 @@ def _remember_file_system(loader: Any) -> None:
 def install() -> None:
     loader: Any = dataloader.DataLoader
     iterator: Any = dataloader._BaseDataLoaderIter
-    run_after(loader, "__init__", Guard("the line that builds the loader"), _remember_line)
+    run_after(loader, "__init__", Guard("the line that builds the loader"), _remember_origin)
     run_after(loader, "__init__", Guard("the data's file system"), _remember_file_system)
     loader.__iter__ = timed(loader.__iter__, Opening())
     iterator.__next__ = timed(iterator.__next__, Fetch())
