@@ -102,10 +102,11 @@ class RankFacts:
 
     @cached_property
     def gpu_util_pct(self) -> float | None:
-        """Return utilization in the steady state, where it is known to be this job's."""
-        if self.gpus and self.gpus[0]["used_by_job"]:
-            return readings.steady_util_pct(self.gpus)
-        return None
+        """Return the steady utilization of the card that this rank trains on, if that is known."""
+        if not self.cards:
+            return None
+        own = [gpu for gpu in self.gpus if gpu["uuid"] == self.cards[0].uuid]
+        return readings.steady_util_pct(own)
 
     @property
     def driver_says_busy(self) -> bool:

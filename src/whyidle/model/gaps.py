@@ -49,6 +49,7 @@ class GapId(str, Enum):
     PROFILE = "profile"
     PROFILED_STEPS = "profiled_steps"
     TIME_BETWEEN_STEPS = "time_between_steps"
+    REST_OF_JOB = "rest_of_job"
 
     # Ranks.
     RANK_WAITS = "rank_waits"
