@@ -8,16 +8,18 @@ from __future__ import annotations
 import argparse
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from whyidle import journal
-from whyidle.cli.arguments import add_price, parse_options_and_job, positive
+from whyidle.cli.arguments import add_price, parse_options_and_job, positive, time_span
 from whyidle.cli.hangs import announcing_hangs
 from whyidle.cli.output import Parser, say
+from whyidle.errors import WhyidleError
 from whyidle.journal import marks
 from whyidle.launch.command import job_command, job_name, torchrun_command
 from whyidle.launch.job import run_job
+from whyidle.launch.limit import Limit
 from whyidle.launch.recording import Recording
 from whyidle.launch.run_folder import job_key
 from whyidle.launch.signals import SignalBlock, exit_as
@@ -47,7 +49,9 @@ def main(argv: list[str]) -> int:
     if recording is None:
         return exit_as(run_job(command, None, signal_block))
     with announcing_hangs(recording.folder), _preparing_the_page():
-        returncode = run_job(command, recording, signal_block, _profile_after(options))
+        returncode = run_job(
+            command, recording, signal_block, _profile_after(options), _limit(options)
+        )
     try:
         _report(recording, options.price_per_hour)
     except Exception as error:  # noqa: BLE001  (The exit status must stay the job's.)
@@ -89,6 +93,18 @@ def _parser() -> argparse.ArgumentParser:
         help="the run folder (default: a new one in whyidle-runs)",
     )
     parser.add_argument(
+        "--steps",
+        type=_refusing_in_one_line("--steps", positive),
+        metavar="N",
+        help="end the job after N steps, as Ctrl+C would, and exit with 0",
+    )
+    parser.add_argument(
+        "--duration",
+        type=_refusing_in_one_line("--duration", time_span),
+        metavar="T",
+        help="the same, T after its first step: 30s, 2m or 1h",
+    )
+    parser.add_argument(
         "--hang-after",
         type=_seconds,
         default=marks.HANG_AFTER_S,
@@ -112,6 +128,24 @@ def _parser() -> argparse.ArgumentParser:
         spellings = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
         group.add_argument(*spellings, metavar=metavar, help=help_text)
     return parser
+
+
+def _refusing_in_one_line(option: str, parse: Callable[[str], float]) -> Callable[[str], float]:
+    """Return `parse`, with an error that argparse does not bury under the usage."""
+
+    def parse_or_refuse(text: str) -> float:
+        try:
+            return parse(text)
+        except argparse.ArgumentTypeError as error:
+            raise WhyidleError(f"{option}: {error}") from None
+
+    return parse_or_refuse
+
+
+def _limit(options: argparse.Namespace) -> Limit | None:
+    if options.steps or options.duration:
+        return Limit(options.steps, options.duration)
+    return None
 
 
 def _profile_after(options: argparse.Namespace) -> int:
@@ -139,7 +173,10 @@ def _command(options: argparse.Namespace, job_args: list[str]) -> list[str]:
 
 
 def _start_recording(options: argparse.Namespace, command: list[str]) -> Recording | None:
-    """Return the recording, or None if its folder cannot be written. The job runs either way."""
+    """Return the recording, or None if its folder cannot be written and the job runs without.
+
+    A job with a limit does not, since its steps could not be counted.
+    """
     out = options.out
     try:
         recording = Recording(
@@ -150,6 +187,8 @@ def _start_recording(options: argparse.Namespace, command: list[str]) -> Recordi
         if isinstance(error, FileExistsError):
             reason = "it is a file"
         where = out or error.filename or "the run folder"
+        if _limit(options):
+            raise WhyidleError(f"cannot write to {where} ({reason}); give another --out") from None
         say(f"cannot write to {where} ({reason}); running the job unrecorded")
         return None
     if out and recording.folder != out:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 from whyidle.errors import WhyidleError
+from whyidle.launch.limit import Limit
 from whyidle.launch.recording import Recording
 from whyidle.launch.signals import SignalBlock, Supervisor
 from whyidle.probe.writer import warn
@@ -28,11 +29,19 @@ def run_job(
     recording: Recording | None,
     signal_block: SignalBlock,
     profile_after: int = 0,
+    limit: Limit | None = None,
 ) -> int:
-    """Run the job to its end. Return its exit status, or minus the signal that ended it."""
+    """Run the job to its end. Return its exit status, or minus the signal that ended it.
+
+    If the limit ends it, that is a success.
+    """
     environment = None
+    step_limit = None
+    if limit:
+        step_limit = limit.steps or 0
+        signal_block.let_sigint_through()
     if recording:
-        environment = recording.job_environment(profile_after)
+        environment = recording.job_environment(profile_after, step_limit)
     try:
         # Open descriptors are the job's too: `--data <(zcat train.gz)` arrives as one.
         job = subprocess.Popen(
@@ -42,15 +51,23 @@ def run_job(
         if recording:
             recording.discard()
         raise CannotStartError(command[0], error) from None
+    watcher = None
     try:
         supervisor = Supervisor(job.pid, command)
         if recording:
             recording.sample(job.pid, command)
+            if limit:
+                from whyidle.launch.limit_watcher import LimitWatcher  # It loads psutil.
+
+                watcher = LimitWatcher(limit, recording, job.pid)
         job.returncode = supervisor.wait()
     except Exception as error:  # noqa: BLE001  (If the launcher ended, the job would be killed.)
         warn(f"signals to whyidle now end the job ({type(error).__name__}: {error})")
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         job.wait()
+    returncode = job.returncode
+    if watcher:
+        returncode = watcher.exit_status(returncode)
     if recording:
-        recording.finish(job.returncode)
-    return job.returncode
+        recording.finish(returncode)
+    return returncode

@@ -79,13 +79,19 @@ class Recording:
     def _path(self, name: str) -> Path:
         return self.folder / journal.FOLDER / name
 
-    def job_environment(self, profile_after: int = 0) -> dict[str, str]:
+    def job_environment(
+        self, profile_after: int = 0, step_limit: int | None = None
+    ) -> dict[str, str]:
         """Return the environment in which a job records into this run."""
         python_path = BOOT
         if os.environ.get("PYTHONPATH"):
             python_path += os.pathsep + os.environ["PYTHONPATH"]
+        environment = dict(os.environ)
+        environment.pop(probe.STEPS_VARIABLE, None)  # That of a run which started this one.
+        if step_limit is not None:
+            environment[probe.STEPS_VARIABLE] = str(step_limit)
         return {
-            **os.environ,
+            **environment,
             "PYTHONPATH": python_path,
             probe.FOLDER_VARIABLE: str(self.folder.absolute()),
             probe.HANG_VARIABLE: str(self.hang_after_s),

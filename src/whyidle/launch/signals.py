@@ -45,6 +45,11 @@ class SignalBlock:
         self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
         self._pid = os.getpid()
 
+    def let_sigint_through(self) -> None:
+        """Have the job take SIGINT even if it was ignored, as it is in a script's background."""
+        self._mask.discard(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     def restore_in_job(self) -> None:
         """Give the job, between fork and exec, the signal state that the launcher was given."""
         linux.die_with_parent(self._pid)

@@ -14,6 +14,7 @@ from whyidle.probe.import_hook import when_imported
 FOLDER_VARIABLE = "WHYIDLE_RUN"
 HANG_VARIABLE = "WHYIDLE_HANG_AFTER_S"
 PROFILE_VARIABLE = "WHYIDLE_PROFILE_AFTER"
+STEPS_VARIABLE = "WHYIDLE_STEPS"  # Set only if the run has a limit. 0 if that is a time.
 TRIAL_VARIABLE = "WHYIDLE_TRIAL"
 
 run_folder: str | None = None

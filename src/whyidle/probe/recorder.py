@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from _thread import get_ident, get_native_id
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from whyidle import journal
@@ -105,6 +106,8 @@ class Recorder:
     def __init__(self) -> None:
         self.clock_ns = time.perf_counter_ns
         self.threads: dict[int, ThreadRecord] = {}  # By threading.get_ident().
+        self.thread_type = ThreadRecord
+        self.periodic_work: list[Callable[[], None]] = []  # For the thread that writes.
         self._header_fields: dict[str, Any] = {}
         self.reset()
 
@@ -116,7 +119,7 @@ class Recorder:
         self._keys: dict[tuple[str, str], int] = {}
         self.new_key = itertools.count(1).__next__  # Atomic, unlike adding to a number.
         self.pause_signal = PauseSignal()
-        self._writer = BackgroundWriter(self._header, self._take_blocks, self._check_for_pause)
+        self._writer = BackgroundWriter(self._header, self._take_blocks, self._after_each_period)
 
     def describe(self, **fields: Any) -> None:
         """Add to the journal's header, here and in children forked later."""
@@ -152,7 +155,7 @@ class Recorder:
         return thread
 
     def _add_thread(self) -> ThreadRecord:
-        thread = self.threads[get_ident()] = ThreadRecord(self.new_key())
+        thread = self.threads[get_ident()] = self.thread_type(self.new_key())
         self._writer.start()
         return thread
 
@@ -168,8 +171,10 @@ class Recorder:
             "clock_us": self.clock_ns() // 1000,
         }
 
-    def _check_for_pause(self) -> None:
+    def _after_each_period(self) -> None:
         self.pause_signal.check(sum(thread.mark_count for thread in list(self.threads.values())))
+        for work in self.periodic_work:
+            work()
 
     def _take_blocks(self, may_hold_back: bool) -> bytes:
         tables = [thread.take_blocks(may_hold_back) for thread in list(self.threads.values())]

@@ -22,6 +22,7 @@ _MEASURES = {
     "process_group": "waits between ranks",
     "supervisors": "which rank failed",
     "profilers": "the profile",
+    "limit": "steps for --steps and --duration",
 }
 
 
