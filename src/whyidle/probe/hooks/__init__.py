@@ -7,8 +7,8 @@ import importlib
 from whyidle.probe import exit_handlers
 from whyidle.probe.guard import Guard
 
-# Each module, with what is no longer measured if it fails to install.
-_MEASURES = {
+# Each module, with what is no longer measured if it fails to install. A trial may remove some.
+MEASURES = {
     "loader": "input wait",
     "fetch": "the inside of the loader",
     "forward": "forward",
@@ -29,7 +29,7 @@ _MEASURES = {
 def install() -> None:
     exit_handlers.install()
     if Guard("this version of PyTorch").run(_install, "wrap"):
-        for module, measures in _MEASURES.items():
+        for module, measures in MEASURES.items():
             Guard(measures).run(_install, module)
 
 
