@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
 from typing import Literal
 
@@ -75,6 +75,15 @@ class Gain:
     most_ms: float | None = None
     frees_the_loader: bool = False  # The loader's present pace does not cap it.
     is_conservative: bool = False  # `ms` is the least. Severity and order go by `most_ms`.
+
+    def scaled(self, share: float) -> Gain:
+        """Return the gain of a fix that recovers this share of it."""
+        return replace(
+            self,
+            ms=self.ms * share,
+            least_ms=self.least_ms and self.least_ms * share,
+            most_ms=self.most_ms and self.most_ms * share,
+        )
 
 
 @dataclass(frozen=True)

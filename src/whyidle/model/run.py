@@ -70,6 +70,7 @@ class Trimmed:
     """What came before a timeline's first mark. A live view keeps only the latest marks."""
 
     steps: int = 0
+    trains: bool = False  # Those were training steps, and not batches of inference.
     warmup_steps: int = 0
     collective_steps: int = 0  # The steps that held a collective.
     collectives: int = 0

@@ -8,6 +8,7 @@ from whyidle.units import duration, money, ranks
 
 # Policy: a smaller gain is not worth room on the one screen. It stays in the JSON and the page.
 SMALLEST_LISTED_SPEEDUP = 1.05
+MAX_LISTED_FINDINGS = 3
 
 
 def render_finding(finding: Finding, style: Style) -> str:
@@ -40,25 +41,48 @@ def finding_lines(finding: Finding, style: Style, width: int = WIDTH) -> list[st
 
 
 def gain_text(finding: Finding) -> str:
-    bounds = finding["speedup_range"]
-    if not finding["speedup"]:
+    """Return what the fix that is shown gains, and then what more there is to gain."""
+    speedup, bounds = _first_forecast(finding)
+    if not speedup:
         if bounds:
-            return f"up to {bounds[-1]:.1f}x"
+            return f"up to {_times(bounds[-1])}"
         return ""
-    text = f"about {finding['speedup']:.1f}x"
-    if bounds:
-        text += f" ({bounds[0]:.1f}x to {bounds[-1]:.1f}x)"
-    if finding["saved_s"]:
-        text += f", saving {duration(finding['saved_s'])} of this run"
-    if finding["saved_cost"]:
-        text += f", worth {money(finding['saved_cost'])}"
+    text = f"about {_times(speedup)}"
+    if bounds and _times(bounds[0]) != _times(bounds[-1]):
+        text += f" ({_times(bounds[0])} to {_times(bounds[-1])})"
+    whole = finding["speedup"] or speedup
+    saved_share = 1.0
+    if whole > speedup:
+        saved_share = (1 - 1 / speedup) / (1 - 1 / whole)
+    if finding["saved_s"] and saved_share:
+        text += f", saving {duration(finding['saved_s'] * saved_share)} of this run"
+    if finding["saved_cost"] and saved_share:
+        text += f", worth {money(finding['saved_cost'] * saved_share)}"
+    if whole >= SMALLEST_LISTED_SPEEDUP * speedup and _times(whole) != _times(speedup):
+        text += f"; {_times(whole)} with none of this cost left"
     return text
 
 
+def _first_forecast(finding: Finding) -> tuple[float | None, list[float] | None]:
+    """Return the first fix's speedup and range. An older summary has only the whole cost's."""
+    if finding["fix_speedup"] or finding["fix_speedup_range"]:
+        return finding["fix_speedup"], finding["fix_speedup_range"]
+    return finding["speedup"], finding["speedup_range"]
+
+
+def _times(speedup: float) -> str:
+    return f"{speedup:.1f}x"
+
+
 def other_findings_text(report: Report) -> str:
-    """Return the findings after the verdict, in a few words each."""
-    listed = filter(_is_worth_listing, report["findings"][1:])
-    return "; ".join(map(_brief_text, listed))
+    """Return the findings after the verdict, in a sentence each."""
+    listed = list(filter(_is_worth_listing, report["findings"][1:]))
+    sentences = [_brief_text(finding) for finding in listed[:MAX_LISTED_FINDINGS]]
+    if len(listed) > MAX_LISTED_FINDINGS:
+        sentences.append(
+            f"The JSON and the web page have {len(listed) - MAX_LISTED_FINDINGS} more."
+        )
+    return " ".join(sentences)
 
 
 def _is_worth_listing(finding: Finding) -> bool:
@@ -70,15 +94,12 @@ def _is_worth_listing(finding: Finding) -> bool:
 
 def _brief_text(finding: Finding) -> str:
     details = []
-    if finding["ranks"]:
-        details.append(ranks(finding["ranks"]))
-    if finding["cause"]:
-        details.append(finding["cause"])
-    if finding["where"]:
+    if finding["where"] and finding["where"] not in finding["headline"]:
         details.append(finding["where"])
-    if finding["speedup"]:
-        details.append(f"{finding['speedup']:.1f}x")
-    title = kind_title(finding["kind"])
+    speedup, _ = _first_forecast(finding)
+    if speedup:
+        details.append(f"fix gains {_times(speedup)}")
+    text = titled_headline(finding)
     if not details:
-        return title
-    return f"{title} ({', '.join(details)})"
+        return text
+    return f"{text.removesuffix('.')} ({', '.join(details)})."

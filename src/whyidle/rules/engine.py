@@ -93,9 +93,7 @@ def _without_a_healthy_verdict(findings: list[Finding]) -> list[Finding]:
 def assess(claim: Claim, baseline: Baseline | None) -> Finding:
     """Return the claim with its forecast, its severity and the rank that it is about."""
     role = claim.role or claim.kind.role
-    forecast = None
-    if claim.gain and baseline:
-        forecast = forecast_of(claim.gain, claim.basis, baseline)
+    forecast, fix_forecast = _forecasts(claim, baseline)
     blamed_rank = next(iter(claim.ranks), None)
     lost_ms_per_step = None
     if baseline and claim.lost_ms is not None:
@@ -104,10 +102,20 @@ def assess(claim: Claim, baseline: Baseline | None) -> Finding:
         if baseline.is_a_step:
             lost_ms_per_step = claim.lost_ms
     severity = _severity(claim, role, forecast)
-    fix_forecast = forecast
-    if baseline and claim.fixes and claim.fixes[0].gain:
-        fix_forecast = forecast_of(claim.fixes[0].gain, claim.basis, baseline)
     return Finding(claim, role, severity, forecast, blamed_rank, lost_ms_per_step, fix_forecast)
+
+
+def _forecasts(claim: Claim, baseline: Baseline | None) -> tuple[Forecast | None, Forecast | None]:
+    """Return the forecasts of the whole cost going away, and of the first fix alone."""
+    if claim.gain is None or baseline is None:
+        return None, None
+    whole = forecast_of(claim.gain, claim.basis, baseline)
+    if not claim.fixes or claim.fixes[0].gain is None:
+        return whole, whole
+    of_the_fix = forecast_of(claim.fixes[0].gain, claim.basis, baseline)
+    if of_the_fix.expected_speedup > whole.expected_speedup:  # It removes other costs too.
+        return of_the_fix, of_the_fix
+    return whole, of_the_fix
 
 
 def _severity(claim: Claim, role: Role, forecast: Forecast | None) -> Severity:
@@ -244,6 +252,14 @@ def _straggler_is_the_same_loss(straggler: Finding, loss: Finding) -> bool:
     return (straggler.claim.lost_ms or 0) > (loss.claim.lost_ms or 0) / 2
 
 
+def _slowdown_made_the_straggler(slowdown: Finding, straggler: Finding) -> bool:
+    """Both are the same time, and the slowdown also says when it began."""
+    is_sudden = slowdown.kind is kinds.SLOWING_DOWN and slowdown.claim.cause == "sudden"
+    if not is_sudden or slowdown.rank not in straggler.claim.ranks:
+        return False
+    return (slowdown.claim.lost_ms or 0) > (straggler.claim.lost_ms or 0) / 2
+
+
 def _input_is_surer_than_launches(wait: Finding, launches: Finding) -> bool:
     """The profiler can cause most of a trace's gaps between launches, but no loader's wait."""
     is_a_bound = launches.kind is kinds.LAUNCH_BOUND and launches.claim.basis is Basis.BOUNDED
@@ -262,6 +278,7 @@ def _failures_spoil_the_figures(failures: Finding, other: Finding) -> bool:
 _EXCEPTIONS = (
     _sync_exposes,
     _straggler_is_the_same_loss,
+    _slowdown_made_the_straggler,
     _input_is_surer_than_launches,
     _cache_fills_the_queue,
     _failures_spoil_the_figures,

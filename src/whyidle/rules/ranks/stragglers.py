@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -136,7 +137,7 @@ def _claim(
         reason.kind,
         headline,
         f"{evidence} {explanation.evidence}".strip(),
-        explanation.fixes,
+        _with_gain_of_the_job(reason, gain),
         cause=explanation.cause,
         where=explanation.where,
         ranks=blamed,
@@ -145,6 +146,17 @@ def _claim(
         explains=explains,
         urgency="warning",  # It gains little only while another rank is as late.
     )
+
+
+def _with_gain_of_the_job(reason: Reason, gain: Gain) -> tuple[Fix, ...]:
+    """Return the fixes, with the first one's gain on one rank replaced by what the job gains."""
+    first, *others = reason.explanation.fixes
+    fix_gain = None
+    if reason.recovered_share < 1:
+        fix_gain = gain.scaled(reason.recovered_share)
+    elif first.gain and first.gain.ms < gain.ms:
+        fix_gain = replace(first.gain, frees_the_loader=True)
+    return (replace(first, gain=fix_gain), *others)
 
 
 def _by_bucket(excess_ms: Mapping[str, float]) -> dict[Bucket, float]:
@@ -188,6 +200,8 @@ def _rotating(rank: RankFacts, group: RankGroup, rotation: Rotation) -> Claim:
         explains = _by_bucket(dict(zip(PHASES, over_ms.tolist(), strict=True)))
         if reason.kind is INPUT_STRAGGLER and kind is not INPUT_STRAGGLER:
             explains[Bucket.INPUT] += gain_ms  # Batches that are made by hand.
+    if reason.evens_out and gain_ms:
+        reason = replace(reason, recovered_share=rotation.lost_ms / gain_ms)
     share = min(rank.step.share(rotation.lost_ms), 1)
     return _claim(
         reason,
@@ -195,7 +209,7 @@ def _rotating(rank: RankFacts, group: RankGroup, rotation: Rotation) -> Claim:
         f"No one rank is to blame: rank {group.rank_of(rotation.most_often_row)} is last most "
         f"often, in {rotation.most_often_share:.0%} of the steps.",
         rotation.lost_ms,
-        Gain(gain_ms, rotation.lost_ms, frees_the_loader=True),
+        Gain(gain_ms, frees_the_loader=True),
         explains,
     )
 

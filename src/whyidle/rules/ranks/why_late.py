@@ -21,6 +21,7 @@ from whyidle.rules import host_work
 from whyidle.rules.device import copies
 from whyidle.rules.explanation import Explanation
 from whyidle.rules.input import input_bound
+from whyidle.rules.input.loader_terms import option_name
 from whyidle.rules.wording import line_of, place
 from whyidle.units import milliseconds
 
@@ -51,6 +52,8 @@ class Reason:
 
     kind: Kind
     explanation: Explanation
+    recovered_share: float = 1.0  # Of the lost time, by the first fix.
+    evens_out: bool = False  # The fix keeps the work, and has the ranks do it at the same time.
 
 
 def explain_late_rank(
@@ -134,8 +137,20 @@ def _by_host_work(rank: RankFacts, work: HostWork, kind: Kind) -> Reason:
         return Reason(STRAGGLER, explanation)
     if work.cause == "validation":
         fix = Fix("Split the validation set among the ranks, or validate less often.")
-        return Reason(kind, replace(explanation, fixes=(fix,)))
-    return Reason(kind, explanation)
+        return Reason(kind, replace(explanation, fixes=(fix,)), _share_that_others_take(rank))
+    return Reason(kind, explanation, _share_removed(explanation, work))
+
+
+def _share_that_others_take(rank: RankFacts) -> float:
+    return 1 - 1 / (rank.process.world_size or 2)
+
+
+def _share_removed(explanation: Explanation, work: HostWork) -> float:
+    """Return how much of the work its first fix removes."""
+    gain = explanation.fixes[0].gain
+    if gain is None:
+        return 1.0
+    return min(gain.ms / work.ms, 1.0)
 
 
 def _larger_batches(elements: Floats) -> Explanation | None:
@@ -219,14 +234,15 @@ def explain_rotation(rank: RankFacts, kind: Kind, rotation: Rotation) -> Reason:
     reason = _explain_pauses(rank, kind, over_ms)
     evidence = f"The last one spends {milliseconds(over_ms)} more, mostly in {phase}."
     evidence += f" {reason.explanation.evidence}"
-    return Reason(reason.kind, replace(reason.explanation, evidence=evidence, cause="rotating"))
+    return replace(
+        reason, explanation=replace(reason.explanation, evidence=evidence, cause="rotating")
+    )
 
 
 def _explain_pauses(rank: RankFacts, kind: Kind, over_ms: float) -> Reason:
     if kind is INPUT_STRAGGLER:
-        fix = Fix(
-            "Load ahead with workers and a higher prefetch_factor, or even out the slow samples."
-        )
+        prefetch = option_name(rank, "prefetch_factor")
+        fix = Fix(f"Load ahead with workers and a higher {prefetch}, or even out the slow samples.")
         return Reason(
             kind, replace(input_bound.explain(rank, rank.phase_ms("input")), fixes=(fix,))
         )
@@ -239,6 +255,7 @@ def _explain_pauses(rank: RankFacts, kind: Kind, over_ms: float) -> Reason:
             fix = Fix(
                 "Call gc.disable(), and gc.collect() on all ranks in the same step now and then."
             )
-            return Reason(reason.kind, replace(reason.explanation, fixes=(fix,)))
+            return Reason(reason.kind, replace(reason.explanation, fixes=(fix,)), evens_out=True)
         return reason
-    return Reason(kind, Explanation("", (Fix("Even out the ranks' work within each step."),)))
+    fix = Fix("Even out the ranks' work within each step.")
+    return Reason(kind, Explanation("", (fix,)), evens_out=True)
