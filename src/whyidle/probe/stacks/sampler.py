@@ -8,6 +8,7 @@ import resource
 import time
 
 from whyidle.journal import marks
+from whyidle.probe import autograd_threads
 from whyidle.probe.guard import Guard
 from whyidle.probe.metadata import procfs
 from whyidle.probe.recorder import ThreadRecord, recorder
@@ -86,7 +87,7 @@ class Sampler:
             if thread is not self.trainer and not thread.is_fetching:
                 continue
             mark_index = thread.mark_count - 1
-            stack = walk.stack_of(ident)
+            stack = _stack_of(ident, thread)
             if not stack:
                 continue
             native_id = thread.native_id
@@ -112,6 +113,14 @@ class Sampler:
             switch_interval.restore()
 
 
+def _stack_of(ident: int, thread: ThreadRecord) -> list[walk.Position]:
+    """Return a thread's stack, with what its backward pass is running on another thread."""
+    stack = walk.stack_of(ident)
+    if stack and thread.activity == marks.BACKWARD and thread.device_clock is not None:
+        return autograd_threads.current_stack() + stack
+    return stack
+
+
 def _in_native_code(
     ident: int, native_id: int, thread: ThreadRecord, stack: list[walk.Position]
 ) -> int:
@@ -119,12 +128,14 @@ def _in_native_code(
     activity = thread.activity
     if activity in (marks.OTHER, marks.INPUT) and procfs.is_blocked(native_id):
         return marks.BLOCKED
-    if thread.device_clock is None or activity in (marks.INPUT, marks.H2D, marks.BACKWARD):
+    if thread.device_clock is None or activity in (marks.INPUT, marks.H2D):
+        return marks.IN_NATIVE_CODE
+    if activity == marks.BACKWARD and stack == walk.stack_of(ident):  # It is all one native call.
         return marks.IN_NATIVE_CODE
     # A launch returns within microseconds. A call that is still there waits for the device.
     for _ in range(RECHECKS):
         state = _sleep_and_take_the_gil(RECHECK_AFTER_S)
-        if state != marks.IN_NATIVE_CODE or walk.stack_of(ident) != stack:
+        if state != marks.IN_NATIVE_CODE or _stack_of(ident, thread) != stack:
             return marks.IN_NATIVE_CODE
     return marks.HELD_UP
 
