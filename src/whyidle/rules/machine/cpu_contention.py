@@ -12,8 +12,9 @@ from whyidle.analysis.rank_facts import RankFacts
 from whyidle.model.claims import Basis, Bucket, Claim, Fix, Gain, Source
 from whyidle.model.kinds import CPU_CONTENTION
 from whyidle.rules.earlier import Earlier
+from whyidle.rules.input.loader_terms import loader_call
 from whyidle.rules.machine.utilization import gpu_lacks_work
-from whyidle.rules.wording import at, of_the_step, place, sentence
+from whyidle.rules.wording import of_the_step, place, sentence
 from whyidle.units import count
 
 # The job's own threads must want this many times its cores, so that a neighbour's load on the
@@ -146,7 +147,7 @@ def _too_many_workers(rank: RankFacts, cores: Cores, waits: LoaderWaits) -> Iter
     fixes: tuple[Fix, ...] = (Fix(sentence(less_work)),)
     if loader.workers > cores.per_rank:
         fewer = max(int(cores.per_rank) - 1, 1)
-        text = f"DataLoader(num_workers={fewer}){at(loader.line)}."
+        text = loader_call(rank, {"num_workers": fewer}) + "."
         fixes = (Fix(text, {"num_workers": fewer}), Fix(f"Then {less_work}."))
     yield Claim(
         CPU_CONTENTION,
