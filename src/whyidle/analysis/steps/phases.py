@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyidle.analysis.arrays import in_pieces, latest, upcoming
+from whyidle.analysis.rollouts.find import Rollouts
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds
 from whyidle.journal import marks
 from whyidle.model.run import Floats, Ints, Mask, Timeline
@@ -22,7 +23,9 @@ _PHASE_OF_ACTIVITY[list(MODEL)] = FORWARD
 _PHASE_OF_ACTIVITY[[marks.OPTIMIZER, marks.CLIP]] = OPTIMIZER
 
 
-def assign_phases(timeline: Timeline, step_ends: StepEnds, validation: Mask) -> NDArray[np.uint8]:
+def assign_phases(
+    timeline: Timeline, step_ends: StepEnds, validation: Mask, rollouts: Rollouts | None = None
+) -> NDArray[np.uint8]:
     """Return each segment's phase, as an index into `PHASES`."""
     activity = timeline.activity
     phase = _PHASE_OF_ACTIVITY[activity]
@@ -42,6 +45,8 @@ def assign_phases(timeline: Timeline, step_ends: StepEnds, validation: Mask) -> 
     in_the_model |= _between_parts_of_a_model(timeline, ends_a_step)
     phase[(phase == RESIDUAL) & in_the_model & ~_in_a_named_span(timeline)] = FORWARD
     phase[(activity == marks.FORWARD) & _transforms_the_batch(timeline, ends_a_step)] = RESIDUAL
+    if rollouts:
+        phase[rollouts.segments & (activity == marks.OTHER)] = RESIDUAL
     for_a_batch = timeline.ends(marks.WAIT) & timeline.has(marks.FOR_A_BATCH)
     phase[timeline.begins(marks.WAIT) & np.roll(for_a_batch, -1)] = INPUT
     phase[timeline.begins(marks.COLLECTIVE)] = COLLECTIVE

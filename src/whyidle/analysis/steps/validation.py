@@ -15,12 +15,17 @@ from whyidle.model.run import Ints, Mask, Timeline
 SPAN_NAME = "validation"
 
 
-def find_validation(timeline: Timeline, step_ends: StepEnds, span_names: dict[int, str]) -> Mask:
-    """Return the segments that are spent validating."""
+def declared_validation(timeline: Timeline, span_names: dict[int, str]) -> Mask:
+    """Return the segments inside whyidle.span("validation")."""
     keys = [key for key, name in span_names.items() if name == SPAN_NAME]
     declared = timeline.about(marks.SPAN)
     declared[declared] = np.isin(timeline.key[declared], keys)
-    inside = latest(declared, ~timeline.has(marks.END))
+    return latest(declared, ~timeline.has(marks.END))
+
+
+def find_validation(timeline: Timeline, step_ends: StepEnds, span_names: dict[int, str]) -> Mask:
+    """Return the segments that are spent validating."""
+    inside = declared_validation(timeline, span_names)
     if not step_ends.trains:
         return inside
 

@@ -1,0 +1,1 @@
+"""Reinforcement learning: finds the rollouts, and measures what their time goes to."""

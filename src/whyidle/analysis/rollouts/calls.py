@@ -1,0 +1,75 @@
+"""Picks the model calls that could be a policy acting, by their number and their size alone."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from whyidle.analysis.arrays import latest, upcoming
+from whyidle.analysis.steps.step_ends import MODEL, StepEnds, main_model_calls
+from whyidle.journal import marks
+from whyidle.model.run import Ints, Mask, Timeline
+
+# Policies. An update may call one model thrice on the same batch, as for a triplet loss.
+MIN_REPEATS = 4
+# A call on the present states has at most this share of the rows of the update that follows.
+SMALL_ROWS_SHARE = 0.25
+
+
+class ModelCalls:
+    """The calls of models with weights, as arrays with a row for each call."""
+
+    def __init__(self, timeline: Timeline, step_ends: StepEnds) -> None:
+        self.at = np.flatnonzero(main_model_calls(timeline) & timeline.begins(*MODEL))
+        self.key = timeline.key[self.at]
+        self.rows = timeline.size[self.at]
+        self.grad = timeline.has(marks.GRAD)[self.at]
+        self.eval_mode = timeline.has(marks.EVAL_MODE)[self.at]
+        self.step = np.searchsorted(step_ends.at, self.at)
+        self.trained = np.isin(self.key, np.unique(self.key[self.grad]))
+        ends = np.append(np.flatnonzero(timeline.ends(*MODEL)), len(timeline) - 1)
+        self.ends_at = ends[np.searchsorted(ends, self.at)]
+        self.elements = timeline.size[self.ends_at]
+
+        fetch = timeline.begins(marks.INPUT)
+        breaks = fetch | timeline.about(marks.BACKWARD, marks.OPTIMIZER)
+        # Calls with no fetch, backward or update between them have the same number here.
+        self.stretch = np.searchsorted(np.flatnonzero(breaks), self.at)
+        self.between_fetches = (latest(breaks, fetch) & upcoming(breaks, fetch))[self.at]
+        self.generating = inside_generate(timeline)[self.at]
+        self.repeated = _count_alike(self.stretch, self.key, self.grad, self.rows) >= MIN_REPEATS
+        update_rows = np.zeros(len(step_ends.at) + 1, dtype=np.int64)
+        np.maximum.at(update_rows, self.step[self.grad], self.rows[self.grad])
+        update_rows[-1] = update_rows[-2]  # The run may end in a rollout.
+        self.small = self.rows <= SMALL_ROWS_SHARE * update_rows[self.step]
+        self.small &= (self.rows > 0) & ~self.between_fetches
+
+    @property
+    def may_act(self) -> Mask:
+        candidates: Mask = self.repeated | self.small | self.generating
+        return candidates
+
+    def inputs_grow(self, chosen: Mask) -> bool:
+        """Return whether the input mostly grows from call to call, as in decoding with no cache."""
+        of_one_model = chosen & (self.key == self.key[chosen][0])
+        growth = np.diff(self.elements[of_one_model])
+        return np.count_nonzero(growth > 0) * 3 > 2 * len(growth)
+
+
+def inside_generate(timeline: Timeline) -> Mask:
+    """Return the segments in a call of transformers' generate()."""
+    moments = timeline.about(marks.INSTANT)
+    begins = moments & (timeline.key == marks.GENERATING)
+    ends = (moments & (timeline.key == marks.GENERATED)) | timeline.about(marks.BACKWARD)
+    return latest(begins | ends, begins)
+
+
+def _count_alike(*columns: Ints | Mask) -> Ints:
+    """Return, for each row, how many rows have the same value in every column."""
+    order = np.lexsort(columns)
+    differs = np.zeros(len(order), dtype=bool)
+    for column in columns:
+        differs[1:] |= column[order][1:] != column[order][:-1]
+    group = np.cumsum(differs)
+    counts = np.empty(len(order), dtype=np.int64)
+    counts[order] = np.bincount(group)[group]
+    return counts

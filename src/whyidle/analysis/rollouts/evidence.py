@@ -1,0 +1,68 @@
+"""Joins a timeline's stack samples with the signs that their stacks show."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from whyidle.analysis.rollouts.calls import ModelCalls
+from whyidle.analysis.rollouts.stacks import LoopReader, Sign, above_the_model
+from whyidle.journal import marks
+from whyidle.model.run import Mask, Process, Samples, Timeline
+from whyidle.model.stack import Frame
+
+
+class Evidence:
+    """What all of a thread's samples show, as arrays with a row for each sample."""
+
+    def __init__(
+        self, process: Process, timeline: Timeline, samples: Samples, calls: ModelCalls
+    ) -> None:
+        kept = samples.mark >= 0
+        self.segment = samples.mark[kept]
+        self.state = samples.state[kept]
+        self._stacks = samples.stacks
+        self._keys, self._which = np.unique(samples.stack[kept], return_inverse=True)
+        activity = timeline.activity[self.segment]
+        self.in_a_call = np.isin(activity, (marks.FORWARD, marks.COMPILED))
+        self.outside = activity == marks.OTHER
+        learning = np.isin(self.segment, calls.at[calls.grad & ~calls.may_act])
+        learning |= activity == marks.BACKWARD
+        self.reader = LoopReader(
+            process.model_calls + self._frames_above_the_model(self.in_a_call),
+            self._frames_above_the_model(learning),
+        )
+        signs = [self.reader.signs_of(self._stacks.get(key, ())) for key in self._keys]
+        self._signs = np.array(signs, dtype=np.int64)[self._which]
+
+    def _frames_above_the_model(self, chosen: Mask) -> list[Frame]:
+        frames: list[Frame] = []
+        for key in self._keys[np.unique(self._which[chosen])]:
+            stack = self._stacks.get(key, ())
+            above = above_the_model(stack)
+            if len(above) < len(stack):  # Else the thread had moved on since its latest mark.
+                frames += above
+        return frames
+
+    def shows(self, signs: Sign) -> Mask:
+        """Return the samples that show any of these signs."""
+        found: Mask = self._signs & int(signs) != 0
+        return found
+
+    @property
+    def holds_the_thread(self) -> Mask:
+        """Return the samples outside the model that run pure Python, or are blocked."""
+        is_held = np.isin(self.state, (marks.IN_PYTHON, marks.BLOCKED))
+        return self.outside & is_held & ~self.shows(Sign.TORCH | Sign.CHORE)
+
+    @property
+    def other_work(self) -> Mask:
+        """Return the samples outside the model that are neither tensor operations nor chores."""
+        in_a_helper = self.outside & self.shows(Sign.HELPER) & ~self.shows(Sign.CHORE)
+        return in_a_helper | self.holds_the_thread
+
+    def on_the_lines_of(self, chosen: Mask) -> Mask:
+        """Return the samples on any line of the loop that a chosen sample is on."""
+        lines = [self.reader.line_of_the_loop(self._stacks.get(key, ())) for key in self._keys]
+        seen = {lines[index] for index in np.unique(self._which[chosen])} - {None}
+        found: Mask = np.array([line in seen for line in lines], dtype=bool)[self._which]
+        return found | chosen

@@ -1,0 +1,226 @@
+"""Tells rollouts from validation, sampling and unrolled models.
+
+All of those call a model again and again. The calls are rollouts only if something also shows an
+environment or a reward, or that the updates learn from what the calls made.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle.analysis.arrays import latest, upcoming
+from whyidle.analysis.rollouts.calls import MIN_REPEATS, ModelCalls, inside_generate
+from whyidle.analysis.rollouts.evidence import Evidence
+from whyidle.analysis.rollouts.stacks import Sign
+from whyidle.analysis.steps.step_ends import MODEL, StepEnds
+from whyidle.analysis.steps.validation import declared_validation
+from whyidle.journal import marks
+from whyidle.model.run import Mask, Process, Timeline
+
+# All of these are policies.
+MIN_SAMPLES = 3  # Fewer are no evidence.
+MIN_WORK_SHARE = 0.2  # Of a rollout's samples, for an environment that has no known name.
+MIN_SHARE_IN_THE_LOOP = 0.25  # Of an environment's samples. With less, it serves only validation.
+MAX_STEPS_PER_GENERATION = 16  # Text that is made less often is made to be read.
+EVALUATION_FACTOR = 20  # A step that acts this many times more than usual holds an evaluation.
+MIN_ROLLOUTS_TO_SKIP_ONE = 3
+LENGTHENING_FACTOR = 1.15
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """A timeline's rollouts."""
+
+    calls: ModelCalls
+    acting: Mask  # For each of `calls`.
+    evidence: Evidence
+    segments: Mask  # From a rollout's first call up to the update's first work.
+    in_calls: Mask  # The segments of the acting calls,
+    between_calls: Mask  # and those between two of them.
+    decodes: bool  # The policy makes text, and there is no environment.
+
+    @property
+    def warmup_steps(self) -> int:
+        """Return the steps that learn from the first rollout, which is not timed.
+
+        Timing them without it would make rollouts look cheaper than they are.
+        """
+        steps = np.unique(self.calls.step[self.acting])
+        if len(steps) < MIN_ROLLOUTS_TO_SKIP_ONE or steps[0] > 0:
+            return 0
+        return int(steps[1])
+
+    @property
+    def lengthen(self) -> bool:
+        """Return whether later steps act more, as when episodes grow or exploration ends."""
+        counts = np.bincount(self.calls.step[self.acting], minlength=self.calls.step[-1] + 1)
+        first, _, last = np.array_split(counts[self.warmup_steps or 1 :], 3)
+        return bool(last.sum() > LENGTHENING_FACTOR * first.sum())
+
+
+def split_off_rollouts(
+    process: Process, timeline: Timeline, step_ends: StepEnds, validation: Mask
+) -> tuple[Mask, Rollouts | None]:
+    """Return the segments that are still validation, and the rollouts if there are any."""
+    if not step_ends.trains or timeline.samples is None:
+        return validation, None
+    calls = ModelCalls(timeline, step_ends)
+    if not calls.grad.any() or not timeline.about(marks.BACKWARD).any():
+        return validation, None
+    evidence = Evidence(process, timeline, timeline.samples, calls)
+    evaluating = declared_validation(timeline, process.span_names)
+    evaluating |= _in_an_evaluation(timeline, evidence) & validation
+    acting = calls.may_act & ~evaluating[calls.at]
+    acting &= ~(_acts_far_more_than_usual(calls, acting) & validation[calls.at])
+
+    candidate = _Candidate(process, timeline, step_ends, calls, acting, evidence)
+    has_an_environment = candidate.has_an_environment(validation, evaluating)
+    has_a_reward = candidate.has_a_reward(validation)
+    if not (has_an_environment or has_a_reward or candidate.learns_from_its_text()):
+        return validation, None
+    decodes = not has_an_environment and candidate.decodes
+    rollouts = Rollouts(
+        calls, acting, evidence, candidate.segments, candidate.in_calls, candidate.between, decodes
+    )
+    # What was fetched for a rollout is input.
+    serves_a_rollout = upcoming(timeline.begins(*MODEL), candidate.in_calls)
+    is_a_fetch = (timeline.activity == marks.INPUT) & serves_a_rollout
+    return validation & ~candidate.segments & ~is_a_fetch, rollouts
+
+
+def _in_an_evaluation(timeline: Timeline, evidence: Evidence) -> Mask:
+    """Return the segments next to a sample in a function that is named for evaluating."""
+    known = timeline.about(marks.BACKWARD)
+    known[evidence.segment] = True
+    evaluating = np.zeros(len(timeline), dtype=bool)
+    evaluating[evidence.segment[evidence.shows(Sign.EVALUATION)]] = True
+    return latest(known, evaluating) | upcoming(known, evaluating)
+
+
+def _acts_far_more_than_usual(calls: ModelCalls, acting: Mask) -> Mask:
+    counts = np.bincount(calls.step[acting], minlength=calls.step[-1] + 1)
+    usual = np.median(counts)
+    far_more: Mask = (counts[calls.step] > EVALUATION_FACTOR * usual) & (usual > 0)
+    return far_more
+
+
+def _is_seen(samples: Mask) -> bool:
+    return np.count_nonzero(samples) >= MIN_SAMPLES
+
+
+class _Candidate:
+    """The calls that may be a policy acting, and the tests of whether they are."""
+
+    def __init__(
+        self,
+        process: Process,
+        timeline: Timeline,
+        step_ends: StepEnds,
+        calls: ModelCalls,
+        acting: Mask,
+        evidence: Evidence,
+    ) -> None:
+        self._calls = calls
+        self._acting = acting
+        self._evidence = evidence
+        self._find_segments(timeline)
+        self._sampled = self.segments[evidence.segment]
+        steps = np.unique(calls.step[acting])
+        self._steps_per_rollout = len(step_ends.at) / max(len(steps), 1)
+        # Experience comes before the first update. A live view no longer has that one.
+        self._leads = len(steps) > 1 and (steps[0] == 0 or timeline.trimmed.steps > 0)
+        self._generates = self._mostly(calls.generating)
+        self.decodes = self._generates
+        if self._mostly(calls.repeated & ~calls.grad):
+            self.decodes |= process.takes_tokens or calls.inputs_grow(acting)
+
+    def _find_segments(self, timeline: Timeline) -> None:
+        begins = np.zeros(len(timeline), dtype=bool)
+        begins[self._calls.at[self._acting]] = True
+        learning = timeline.about(marks.BACKWARD, marks.OPTIMIZER)
+        events = learning | timeline.about(marks.INPUT)
+        events[self._calls.at] = True
+        in_a_model = np.isin(timeline.activity, MODEL)
+        self.segments = latest(events, begins)
+        self.in_calls = in_a_model & latest(timeline.begins(*MODEL), begins)
+        self.between = self.segments & (upcoming(events, begins) | inside_generate(timeline))
+        self.between &= ~self.in_calls
+        calls = timeline.begins(*MODEL)
+        self._follows_a_call = latest(learning | calls, calls) & upcoming(learning, learning)
+
+    def _mostly(self, quality: Mask) -> bool:
+        return np.count_nonzero(self._acting & quality) * 2 > np.count_nonzero(self._acting)
+
+    def _fills_the_rollouts(self, samples: Mask) -> bool:
+        inside = samples & self._sampled
+        least = MIN_WORK_SHARE * np.count_nonzero(self._sampled)
+        return _is_seen(inside) and np.count_nonzero(inside) >= least
+
+    def has_an_environment(self, validation: Mask, evaluating: Mask) -> bool:
+        evidence = self._evidence
+        named = evidence.shows(Sign.ENVIRONMENT) & ~evidence.shows(Sign.EVALUATION)
+        named &= ~evaluating[evidence.segment] & evidence.outside
+        if _is_seen(named):
+            in_the_loop = ~validation[evidence.segment[named]]
+            return self._leads or bool(in_the_loop.mean() >= MIN_SHARE_IN_THE_LOOP)
+        if self._generates or self._mostly(self._calls.between_fetches):
+            return False
+        return self._has_a_simulator()
+
+    def _has_a_simulator(self) -> bool:
+        """Return whether the work after each call behaves as an environment does."""
+        calls = self._calls
+        evidence = self._evidence
+        is_small = self._mostly(calls.small)
+        in_most_steps = self._steps_per_rollout < 2
+        if not (self._leads or (is_small and in_most_steps)):  # It may act at random at first.
+            return False
+        work = evidence.other_work & ~evidence.shows(Sign.REPLAY | Sign.REWARD)
+        named = work & evidence.shows(Sign.SIMULATOR)
+        if not is_small:  # Simulated data for supervised training is input.
+            named &= ~evidence.shows(Sign.MAKES_INPUT)
+        if _is_seen(named & self._sampled) and (self._leads or not self._mostly(calls.eval_mode)):
+            return True
+        if self.decodes:
+            return False
+        feedback = work & evidence.shows(Sign.FEEDBACK)
+        if not is_small:  # An unrolled model feeds itself too, but with tensor operations.
+            feedback &= evidence.holds_the_thread
+        if not in_most_steps:
+            return self._fills_the_rollouts(feedback & evidence.shows(Sign.FEEDS_UPDATE))
+        if self._fills_the_rollouts(feedback):
+            return True
+        is_the_learner = self._mostly(calls.trained & ~calls.eval_mode)
+        between = work & self.between[evidence.segment]
+        return self._leads and is_small and is_the_learner and self._fills_the_rollouts(between)
+
+    def has_a_reward(self, validation: Mask) -> bool:
+        """Return whether a reward is worked out between a model's call and the update."""
+        evidence = self._evidence
+        if self._acting.any() and not self._leads:
+            return False
+        named = evidence.shows(Sign.REWARD) & ~evidence.shows(Sign.EVALUATION | Sign.CHORE)
+        if not self._acting.any():
+            named &= ~validation[evidence.segment]
+        return _is_seen(named & self._follows_a_call[evidence.segment])
+
+    def learns_from_its_text(self) -> bool:
+        calls = self._calls
+        evidence = self._evidence
+        if not self._leads or self._steps_per_rollout > MAX_STEPS_PER_GENERATION:
+            return False
+        if not self._mostly(calls.trained & ~calls.grad & (calls.repeated | calls.generating)):
+            return False
+        if evidence.reader.mentions_rewards:
+            return True
+        if self._mostly(calls.between_fetches):
+            return False
+        # A cache of gradients runs each chunk once without them, and once with.
+        if np.count_nonzero(self._acting) < MIN_REPEATS * np.count_nonzero(calls.grad):
+            return False
+        if self.decodes and self._steps_per_rollout < 2:
+            return True
+        scoring = evidence.holds_the_thread & evidence.shows(Sign.FEEDS_UPDATE)
+        return self._fills_the_rollouts(scoring & ~self.between[evidence.segment])
