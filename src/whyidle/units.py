@@ -59,6 +59,22 @@ def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}s"
 
 
+def cores_text(cores: float) -> str:
+    """Return a phrase such as "1 core" or "2.5 cores". A quota need not be a whole number."""
+    if cores == 1:
+        return "1 core"
+    return f"{round(cores, 2):g} cores"
+
+
+def phase_label(phase: str, is_short: bool = False) -> str:
+    """Return a phase's name as people read it. JSON and metrics keep the name itself."""
+    if phase != "residual":
+        return phase
+    if is_short:
+        return "other"
+    return "other host work"
+
+
 def signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 

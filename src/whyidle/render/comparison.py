@@ -9,7 +9,7 @@ from whyidle.model.comparison import Comparison
 from whyidle.model.summary import PHASES
 from whyidle.render.markdown import escape_markdown
 from whyidle.render.style import Style, kind_title, paragraph
-from whyidle.units import count, milliseconds, money, number, size
+from whyidle.units import count, milliseconds, money, number, phase_label, size
 
 
 class _Figure(NamedTuple):
@@ -36,7 +36,10 @@ def _percent(pct: float) -> str:
 _SEVERITIES = {"REGRESSION": "critical", "INCONCLUSIVE": "warning"}
 _STEP_FIGURES = {
     "step_mean_ms": _Figure("step, mean", milliseconds),
-    **{f"{phase}_ms": _Figure(phase, milliseconds, is_indented=True) for phase in PHASES},
+    **{
+        f"{phase}_ms": _Figure(phase_label(phase), milliseconds, is_indented=True)
+        for phase in PHASES
+    },
     "step_median_ms": _Figure("step, median", milliseconds),
     "step_p99_ms": _Figure("step, p99", milliseconds),
 }

@@ -18,7 +18,7 @@ from whyidle.model.summary import PHASES, Rank, Report
 from whyidle.render.live_status import percent_text, server_facts
 from whyidle.render.serving import latency_rows
 from whyidle.render.usage_lines import known, memory_text
-from whyidle.units import count, milliseconds, number
+from whyidle.units import count, milliseconds, number, phase_label
 
 LONGEST_CHART = 120
 SHORTEST_CHART = 12
@@ -122,7 +122,11 @@ def step_section(view: View) -> Section:
         time_ms = steps["phases_ms"].get(phase) or 0
         share = time_ms / mean_ms
         if share >= SMALLEST_PHASE_SHARE:
-            texts = (f"  {phase}", milliseconds(time_ms), f"{share:.0%}")
+            texts = (
+                f"  {phase_label(phase, is_short=True)}",
+                milliseconds(time_ms),
+                f"{share:.0%}",
+            )
             table.add_row(*map(line, texts), _Bar(share, phase))
     rates = {"samples": steps["samples_per_s"], "tokens": steps["tokens_per_s"]}
     facts = [f"{number(rate)} {unit}/s" for unit, rate in rates.items() if rate]

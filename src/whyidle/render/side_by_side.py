@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from whyidle.model.summary import PHASES, Report
 from whyidle.render.style import Style, kind_title
-from whyidle.units import milliseconds, number
+from whyidle.units import milliseconds, number, phase_label
 
 LABEL_WIDTH = 12
 COLUMN_WIDTH = 34
@@ -27,7 +27,7 @@ def render_side_by_side(reports: dict[str, Report], style: Style) -> str:
     for phase in PHASES:
         times_ms = [steps["phases_ms"][phase] for steps in all_steps]
         if any(time_ms is not None for time_ms in times_ms):
-            lines.append(time_row(f"  {phase}", times_ms))
+            lines.append(time_row(f"  {phase_label(phase, is_short=True)}", times_ms))
     rates = [f"{number(steps['samples_per_s'] or 0):>6}" for steps in all_steps]
     lines.append(_row("samples/s", rates))
     return "\n".join(lines) + "\n"

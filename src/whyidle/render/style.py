@@ -48,7 +48,7 @@ class Style:
         return (block * round(min(max(share, 0), 1) * width)).ljust(width)
 
     def phase_row(self, name: str, time: str, share: float) -> str:
-        return f"  {name:<11}{time:>11} {share:>4.0%}  {self.bar(share, BAR_WIDTH)}".rstrip()
+        return f"  {name:<15}{time:>10} {share:>4.0%}  {self.bar(share, BAR_WIDTH)}".rstrip()
 
 
 def kind_title(kind: str) -> str:

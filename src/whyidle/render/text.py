@@ -9,7 +9,7 @@ from whyidle.render import trace, usage_lines
 from whyidle.render.findings import finding_lines, other_findings_text
 from whyidle.render.serving import serving_lines, setup_text
 from whyidle.render.style import Style, paragraph
-from whyidle.units import count, duration, milliseconds, number
+from whyidle.units import count, duration, milliseconds, number, phase_label
 
 SCREEN_LINES = 23  # Of 24. One is left for the prompt or the run folder's path.
 NAMED_INPUTS = 2
@@ -103,7 +103,9 @@ def _step_lines(report: Report, style: Style) -> list[str]:
     for phase in PHASES:
         time_ms = steps["phases_ms"].get(phase)
         if time_ms is not None:
-            lines.append(style.phase_row(phase, milliseconds(time_ms), time_ms / mean_ms))
+            lines.append(
+                style.phase_row(phase_label(phase), milliseconds(time_ms), time_ms / mean_ms)
+            )
     return lines
 
 

@@ -13,7 +13,7 @@ from whyidle.model.summary import (
     Stages,
     working_util_pct,
 )
-from whyidle.units import GIB, count, duration, money, number
+from whyidle.units import GIB, cores_text, count, duration, money, number
 
 
 def known(values: Iterable[float | None]) -> list[float]:
@@ -53,7 +53,7 @@ def ranks_text(report: Report) -> str:
     times_ms = {
         "own work": known(rank["own_ms"] for rank in report["ranks"]),
         "waiting": known(rank["waiting_ms"] for rank in report["ranks"]),
-        "comm": known(rank["communication_ms"] for rank in report["ranks"]),
+        "communication": known(rank["communication_ms"] for rank in report["ranks"]),
     }
     facts = [
         f"{label} {_range_text(number(min(values)), number(max(values)))}"
@@ -125,13 +125,17 @@ def host_text(host: HostReadings | None) -> str:
         return "no readings"
     facts = []
     if host["job_cores_mean"] is not None and host["usable_cores"]:
-        facts.append(f"{host['job_cores_mean']:.1f}/{host['usable_cores']:.3g} cores")
+        cores = cores_text(host["usable_cores"])
+        facts.append(f"the job used {host['job_cores_mean']:.1f} of {cores}")
     elif host["cpu_pct_mean"] is not None:
         facts.append(f"CPU {host['cpu_pct_mean']:.0f}% busy")
-    if host["ram_used_bytes_max"] is not None and host["ram_total_bytes"]:
-        facts.append(f"{memory_text(host['ram_used_bytes_max'], host['ram_total_bytes'])} RAM")
-    if host["disk_read_bytes_per_s"] is not None:
-        facts.append(f"disk reads {host['disk_read_bytes_per_s'] / 1e6:.0f} MB/s")
-    if host["io_wait_pct_mean"] is not None:
+    used_bytes = host["ram_used_bytes_max"]
+    total_bytes = host["ram_total_bytes"]
+    if used_bytes is not None and total_bytes:
+        facts.append(f"{used_bytes / GIB:.1f} of {total_bytes / GIB:.0f} GiB of RAM in use")
+    # These two are nearly always 0, and would cost the report a line.
+    if round((host["disk_read_bytes_per_s"] or 0) / 1e6):
+        facts.append(f"disk reads {(host['disk_read_bytes_per_s'] or 0) / 1e6:.0f} MB/s")
+    if round(host["io_wait_pct_mean"] or 0):
         facts.append(f"I/O wait {host['io_wait_pct_mean']:.0f}%")
     return ", ".join(facts)

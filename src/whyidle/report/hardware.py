@@ -36,7 +36,7 @@ def hardware(facts: Facts, findings: Sequence[Finding]) -> Hardware | None:
     answer = _answer(facts.rank, speedup)
     limit = _limit(findings)
     if limit:
-        answer += f" Limit: {_NAMES[limit]}."
+        answer += f" The limit is {_NAMES[limit]}."
     return Hardware(faster_gpu_speedup=speedup, limit=limit, answer=answer)
 
 
@@ -67,8 +67,8 @@ def _answer(rank: RankFacts, speedup: float | None) -> str:
     without_the_model_ms = max(rank.step.ms - rank.steady.model_ms, rank.step.loader_floor_ms)
     most = max(rank.step.ms / without_the_model_ms, 1)
     if most >= HELPS:
-        return f"Perhaps: no GPU could give over {most:.1f}x."
-    return f"No: no GPU could give over {most:.1f}x."
+        return f"The model is on the CPU. Any GPU would give {most:.1f}x at most."
+    return f"No: even a model that took no time would give only {most:.1f}x."
 
 
 def _limit(findings: Sequence[Finding]) -> Limit | None:

@@ -156,7 +156,7 @@ def _in_the_phases(stats: StepStats, steady: SteadyState) -> Iterator[Gap]:
     if "input" not in steady.phases_ms:
         why = (
             "No DataLoader fed the steps, and no sampled line was seen to feed the model. Loading "
-            'is residual unless whyidle.span("input") marks it.'
+            'counts as other host work unless whyidle.span("input") marks it.'
         )
         yield Gap(GapId.INPUT_WAIT, "input wait", why)
     if device is None:
@@ -193,7 +193,7 @@ def _in_the_step_count(stats: StepStats, steady: SteadyState) -> Iterator[Gap]:
     if stats.fed_by_a_thread and not steady.phases_ms["input"]:
         why = (
             "A thread drains the loader, and the trainer never blocked on it. A wait by polling, "
-            "join() or SimpleQueue would be residual."
+            "join() or SimpleQueue would count as other host work."
         )
         yield Gap(GapId.PREFETCH_THREAD_WAIT, "some kinds of input wait", why)
     if stats.late_compile_count:

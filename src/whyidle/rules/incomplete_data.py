@@ -41,7 +41,7 @@ def in_the_run(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
     elif facts.rank is None:
         yield _incomplete(
             "several threads take steps.",
-            "Only the busiest one is timed, so the others' work looks like its residual.",
+            "Only the busiest one is timed, so the others' work looks like its own host work.",
             "Run the steps on one thread, or one process each, to get a verdict.",
         )
     elif earlier.has_a_cause_in_the_run or earlier.has(WAITING_FOR_REQUESTS):

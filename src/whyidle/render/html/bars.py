@@ -11,7 +11,7 @@ from whyidle.model.comparison import Comparison
 from whyidle.model.kinds import LAUNCH_BOUND, SYNC_BOUND
 from whyidle.model.summary import PHASES, Report, TracedDevice
 from whyidle.render.trace import idle_cause_label
-from whyidle.units import microseconds
+from whyidle.units import microseconds, phase_label
 
 
 class Bar(NamedTuple):
@@ -40,7 +40,12 @@ def share_bars(
     shown = {name: amount for name, amount in amounts.items() if amount}
     total = sum(shown.values()) or 1
     return [
-        Bar(name.replace("_", " "), format_amount(amount), amount / total, colours.get(name, name))
+        Bar(
+            phase_label(name).replace("_", " "),
+            format_amount(amount),
+            amount / total,
+            colours.get(name, name),
+        )
         for name, amount in shown.items()
     ]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from whyidle.model.charts import Charts, Readings, StepChart
 from whyidle.render.html.bars import idle_cause_colours
 from whyidle.render.trace import idle_cause_label
+from whyidle.units import phase_label
 
 
 def chart_data(charts: Charts, is_comparison: bool = False) -> dict[str, object]:
@@ -27,6 +28,7 @@ def _step_chart_data(chart: StepChart) -> dict[str, object]:
         "first_steps": chart.first_steps,
         "unix_s": chart.unix_s,
         "phases_ms": chart.phases_ms,
+        "phase_labels": {phase: phase_label(phase) for phase in chart.phases_ms},
         "slowest_ms": chart.slowest_ms,
         "events": chart.events,
     }

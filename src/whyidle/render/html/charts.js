@@ -140,7 +140,7 @@ function stepAxisTopMs(plot) {
 function addStepChart() {
   // There is one more time than there are values: the end of the last step.
   const repeatLast = (values) => [...values, values.at(-1)];
-  const layers = Object.entries(stepChart.phases_ms).map(([phase, timesMs]) => [phase, repeatLast(timesMs), phase]);
+  const layers = Object.entries(stepChart.phases_ms).map(([phase, timesMs]) => [stepChart.phase_labels[phase], repeatLast(timesMs), phase]);
   const [series, values] = stack(layers);
   const pointsAreMeans = stepChart.first_steps.at(-1) - stepChart.first_steps[0] > stepChart.slowest_ms.length;
   if (pointsAreMeans) {
