@@ -97,6 +97,20 @@ def test_pauses_at_random_blame_no_rank(report_of, ranks, seed):
     assert report["verdict"]["speedup"] == pytest.approx(2, rel=0.05)
 
 
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_collecting_garbage_together_gains_what_is_forecast(report_of, ranks):
+    cluster = Cluster(ranks, steps=40)
+    cluster.collects_garbage = True
+    cluster.ms["residual"][np.arange(40) % ranks, range(40)] += 200
+    report = report_of(cluster)
+    cluster = Cluster(ranks, steps=40)
+    cluster.ms["residual"][:, 1::ranks] += 200  # Not in the first step, which is warm-up.
+    real = step_ms(report) / step_ms(report_of(cluster))
+    assert "in the same step" in report["verdict"]["fix"]
+    assert report["verdict"]["fix_speedup"] == pytest.approx(real, rel=0.03)
+    assert report["verdict"]["speedup"] == pytest.approx(3, rel=0.05)
+
+
 def test_a_rank_with_larger_batches(report_of):
     cluster = Cluster(4)
     for values in (cluster.elements, cluster.ms["forward"], cluster.ms["backward"]):

@@ -18,6 +18,7 @@ from whyidle.model.claims import Baseline, Basis, Bucket, Claim, Fix, Gain, Sour
 from whyidle.model.gaps import GapId
 from whyidle.model.kinds import KINDS, Role
 from whyidle.pipeline import diagnose_paths, report_on
+from whyidle.render.findings import gain_text, other_findings_text
 from whyidle.report.findings import finding_fields
 from whyidle.rules import RULES
 from whyidle.rules.engine import judge
@@ -40,6 +41,33 @@ def order(*claims):
     return [finding.kind for finding in judged(*claims)]
 
 
+def with_fix_gain(gain_ms, fix_gain_ms):
+    whole = claim(kinds.RESIDUAL_HEAVY, gain_ms, where="train.py:7")
+    fixes = (Fix("A fix.", gain=Gain(fix_gain_ms)),)
+    return finding_fields(judged(dataclasses.replace(whole, fixes=fixes))[0])
+
+
+def test_the_gain_of_the_fix_that_is_shown_leads():
+    finding = with_fix_gain(75, 50)
+    assert (finding["fix_speedup"], finding["speedup"]) == (2, 4)
+    expected = "about 2.0x, saving 5.0 s of this run; 4.0x with none of this cost left"
+    assert gain_text(finding) == expected
+    stored_earlier = {**finding, "fix_speedup": None}
+    assert gain_text(stored_earlier) == "about 4.0x, saving 7.5 s of this run"
+
+
+def test_a_fix_never_gains_more_than_its_finding():
+    finding = with_fix_gain(20, 50)
+    assert (finding["fix_speedup"], finding["speedup"]) == (2, 2)
+
+
+def test_other_findings_are_listed_with_their_headlines():
+    finding = with_fix_gain(75, 50)
+    brief = "RESIDUAL-HEAVY: a headline (train.py:7, fix gains 2.0x)."
+    assert other_findings_text({"findings": [finding] * 2}) == brief
+    assert other_findings_text({"findings": [finding] * 6}).endswith("page have 2 more.")
+
+
 def assert_sound(findings):
     """What holds for the findings of every report."""
     for position, found in enumerate(findings):
@@ -48,6 +76,9 @@ def assert_sound(findings):
         if found["speedup"] and found["speedup_range"]:
             least, most = found["speedup_range"]
             assert least <= found["speedup"] <= most
+        if found["fix_speedup"]:
+            least, most = found["fix_speedup_range"] or [found["fix_speedup"]] * 2
+            assert 1 <= least <= found["fix_speedup"] <= most
         if kind.role is Role.CAUSE and found["severity"] != "info" and kind is not kinds.GPU_UNUSED:
             assert "info" not in [earlier["severity"] for earlier in findings[:position]]
 

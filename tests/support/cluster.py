@@ -51,6 +51,7 @@ class Cluster:
         self.communication_ms, self.gradient_mib = 5, 100
         self.skew_s = np.zeros(-(-ranks // per_node))
         self.card = {"nvlinks": 18, "pcie_generation": 5, "pcie_lanes": 16}
+        self.collects_garbage = False  # For all of the residual.
         self.readings = {}  # By rank, for cards that differ from the rest.
 
     def write(self, folder_of_node):
@@ -94,6 +95,9 @@ class Cluster:
         sampled_us = np.arange(host_us[0], host_us[-1], SAMPLE_US) + rank % 977
         sampled = np.searchsorted(host_us, sampled_us, "right") - 1
         same = np.broadcast_to([_STACK, marks.IN_NATIVE_CODE, SAMPLE_US, 0], (len(sampled), 4))
+        if self.collects_garbage:
+            same = same.copy()
+            same[sampled % len(_STEP) == _SEGMENTS["residual"], -1] = SAMPLE_US
         tables = {
             journal.MARKS: (host_us, [host_us, np.tile(_STEP, (self.steps, 1)), sizes.ravel()]),
             journal.DEVICE_TIMES: (host_us, [index, host_us, index * 0]),
