@@ -52,7 +52,7 @@ class ModelCalls:
         """Return whether the input mostly grows from call to call, as in decoding with no cache."""
         of_one_model = chosen & (self.key == self.key[chosen][0])
         growth = np.diff(self.elements[of_one_model])
-        return np.count_nonzero(growth > 0) * 3 > 2 * len(growth)
+        return bool(np.count_nonzero(growth > 0) * 3 > 2 * len(growth))
 
 
 def inside_generate(timeline: Timeline) -> Mask:

@@ -24,7 +24,7 @@ class Evidence:
         self._keys, self._which = np.unique(samples.stack[kept], return_inverse=True)
         activity = timeline.activity[self.segment]
         self.in_a_call = np.isin(activity, (marks.FORWARD, marks.COMPILED))
-        self.outside = activity == marks.OTHER
+        self.outside: Mask = activity == marks.OTHER
         learning = np.isin(self.segment, calls.at[calls.grad & ~calls.may_act])
         learning |= activity == marks.BACKWARD
         self.reader = LoopReader(
@@ -51,8 +51,8 @@ class Evidence:
     @property
     def holds_the_thread(self) -> Mask:
         """Return the samples outside the model that run pure Python, or are blocked."""
-        is_held = np.isin(self.state, (marks.IN_PYTHON, marks.BLOCKED))
-        return self.outside & is_held & ~self.shows(Sign.TORCH | Sign.CHORE)
+        is_held: Mask = self.outside & np.isin(self.state, (marks.IN_PYTHON, marks.BLOCKED))
+        return is_held & ~self.shows(Sign.TORCH | Sign.CHORE)
 
     @property
     def other_work(self) -> Mask:

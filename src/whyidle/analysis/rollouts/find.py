@@ -107,7 +107,7 @@ def _acts_far_more_than_usual(calls: ModelCalls, acting: Mask) -> Mask:
 
 
 def _is_seen(samples: Mask) -> bool:
-    return np.count_nonzero(samples) >= MIN_SAMPLES
+    return bool(np.count_nonzero(samples) >= MIN_SAMPLES)
 
 
 class _Candidate:
@@ -151,12 +151,12 @@ class _Candidate:
         self._follows_a_call = latest(learning | calls, calls) & upcoming(learning, learning)
 
     def _mostly(self, quality: Mask) -> bool:
-        return np.count_nonzero(self._acting & quality) * 2 > np.count_nonzero(self._acting)
+        return bool(np.count_nonzero(self._acting & quality) * 2 > np.count_nonzero(self._acting))
 
     def _fills_the_rollouts(self, samples: Mask) -> bool:
         inside = samples & self._sampled
         least = MIN_WORK_SHARE * np.count_nonzero(self._sampled)
-        return _is_seen(inside) and np.count_nonzero(inside) >= least
+        return _is_seen(inside) and bool(np.count_nonzero(inside) >= least)
 
     def has_an_environment(self, validation: Mask, evaluating: Mask) -> bool:
         evidence = self._evidence

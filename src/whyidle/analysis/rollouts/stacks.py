@@ -90,7 +90,9 @@ class LoopReader:
     def line_of_the_loop(self, stack: Stack) -> str | None:
         """Return the line in the innermost function that runs a model, if that is the user's."""
         loop, _ = self._split(above_the_model(stack))
-        return loop and loop.where
+        if loop is None:
+            return None
+        return loop.where
 
     def _split(self, stack: Stack) -> tuple[Frame | None, Stack]:
         """Return the innermost frame that also runs a model, and the frames that it has called."""
