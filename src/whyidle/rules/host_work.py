@@ -8,15 +8,15 @@ from dataclasses import replace
 from whyidle.analysis.breakdown import Loss
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import RankFacts
-from whyidle.analysis.stacks.classify import BATCHES
 from whyidle.analysis.stacks.host_work import HostWork
+from whyidle.analysis.stacks.recurrence import Pattern
 from whyidle.analysis.traces.totals import HOST_WORK_CAUSES, DeviceTotals
-from whyidle.changes import EMPTY_CACHE
 from whyidle.model.claims import Baseline, Basis, Bucket, Claim, Fix, Gain, Source
-from whyidle.model.kinds import RESIDUAL_HEAVY, Role
+from whyidle.model.kinds import RESIDUAL_HEAVY, SLOWING_DOWN, Role
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.explanation import Explanation, loss_claim
 from whyidle.rules.forecast import cold_start_ms, most_gain_ms
+from whyidle.rules.host_work_fixes import GOES_TO, fixes_for, sort_of
 from whyidle.rules.wording import (
     PROFILE_AGAIN,
     line_of,
@@ -25,63 +25,12 @@ from whyidle.rules.wording import (
     of_the_traced_step,
     place,
 )
-from whyidle.units import microseconds, milliseconds
+from whyidle.units import count, microseconds, milliseconds
 
 # More than input's threshold, because the residual holds the bookkeeping that every loop has.
 MIN_RESIDUAL_SHARE = 0.20
 # Once the residual is heavy, each of its causes that takes this much gets a finding.
 MIN_CAUSE_SHARE = 0.10
-
-_IN_FORWARD = "in_forward"
-# What the time goes to, and the fix.
-_WORDS = {
-    "checkpoint": (
-        "goes to saving checkpoints",
-        Fix("Save less often, or copy the state to the CPU and write it in the background."),
-    ),
-    "validation": (
-        "goes to validation",
-        Fix(
-            "Validate less often, on fewer samples, or in larger batches. The same holds for "
-            "sampling and rollouts."
-        ),
-    ),
-    "logging": (
-        "goes to logging",
-        Fix("Log less often, or hand the writing to a background thread."),
-    ),
-    "gc": (
-        "goes to garbage collection",
-        Fix(
-            "Call gc.freeze() before the loop, so that collections skip the objects made at "
-            "start-up, and collect rarely: raise gc.set_threshold(), and keep gc.collect() out of "
-            "the loop."
-        ),
-    ),
-    "empty_cache": (
-        "goes to empty_cache()",
-        Fix(
-            "Remove the call: PyTorch reuses cached memory, and empties the cache itself if it "
-            "must.",
-            {EMPTY_CACHE: False},
-        ),
-    ),
-    "user_code": (
-        "is spent outside the model",
-        Fix("Run it less often, make it cheaper, or move it off the training thread."),
-    ),
-    BATCHES: (
-        "is spent preparing the batch in the loop",
-        Fix("Move it into the data set or collate_fn, where workers overlap it, or onto the GPU."),
-    ),
-    _IN_FORWARD: (
-        "is Python work inside forward",
-        Fix(
-            "Replace it with operations on whole tensors, work it out once, or move it into the "
-            "loader."
-        ),
-    ),
-}
 
 
 def residual_heavy(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
@@ -109,14 +58,14 @@ def _sampled(residual: Loss, rank: RankFacts, is_heavy: bool, earlier: Earlier) 
             min_share = MIN_CAUSE_SHARE
         if rank.step.matters(lost_ms, min_share):
             named_ms += outside_ms
-            what, _ = _words_for(work)
+            what = GOES_TO[sort_of(work)]
             explanation = _with_gain_and_span(rank, work, lost_ms)
             explains = {Bucket.LAUNCHES: lost_ms - outside_ms}
             loss = replace(residual, ms=lost_ms)
             yield loss_claim(RESIDUAL_HEAVY, loss, what, explanation, explains)
     rest = replace(residual, ms=residual.ms - named_ms)
     if rank.step.matters(rest.ms, MIN_RESIDUAL_SHARE) or (is_heavy and not named_ms):
-        what, _ = _WORDS["user_code"]
+        what = GOES_TO["user_code"]
         yield loss_claim(RESIDUAL_HEAVY, rest, what, _explain_unnamed(rank, rest.ms))
 
 
@@ -124,16 +73,23 @@ def _unexplained_ms(rank: RankFacts, work: HostWork, earlier: Earlier) -> float:
     total_ms = 0.0
     for phase, time_ms in work.phases_ms.items():
         explained_ms = earlier.explained_ms(Bucket(phase))
+        explained_ms -= _slowdown_of_other_work_ms(rank, work, Bucket(phase), earlier)
         if phase == "residual":
             explained_ms += rank.request_wait_ms
         total_ms += max(time_ms - explained_ms, 0)
     return total_ms
 
 
-def _words_for(work: HostWork) -> tuple[str, Fix]:
-    if work.cause == "user_code" and work.in_a_module:
-        return _WORDS[_IN_FORWARD]
-    return _WORDS[work.cause]
+def _slowdown_of_other_work_ms(
+    rank: RankFacts, work: HostWork, bucket: Bucket, earlier: Earlier
+) -> float:
+    """Return the time that a slowdown explains at a line of some other piece of work."""
+    other_lines = set().union(*(other.lines for other in rank.sampled.host_work)) - work.lines
+    return sum(
+        finding.claim.explains.get(bucket, 0.0)
+        for finding in earlier.findings
+        if finding.kind is SLOWING_DOWN and finding.claim.where in other_lines - {None}
+    )
 
 
 def explain(rank: RankFacts, work: HostWork) -> Explanation:
@@ -146,26 +102,42 @@ def explain(rank: RankFacts, work: HostWork) -> Explanation:
             subject += f", mostly at {spot.where},"
     elif spot and spot.called_from:
         subject += f", called from {spot.called_from},"
-    evidence = f"{subject} takes {of_the_step(rank, work.ms)}"
-    each_time = milliseconds(work.ms * work.every_steps)
-    if work.every_steps >= len(rank.steady.step_ms):
-        evidence += f": {each_time}, once"
-    elif work.every_steps >= 1.5:
-        evidence += f": {each_time} every {work.every_steps:,.0f} steps"
+    evidence = f"{subject} takes {of_the_step(rank, work.ms)}{_how_it_recurs(work)}"
     if work.blocked_share > 0.5:
         evidence += ", mostly blocked"
-    _, fix = _words_for(work)
-    return Explanation(f"{evidence}.", (fix,), work.public_cause, line_of(spot))
+    fixes = fixes_for(sort_of(work), work.recurrence, Gain(work.ms))
+    return Explanation(f"{evidence}.", fixes, work.public_cause, line_of(spot))
+
+
+def _how_it_recurs(work: HostWork) -> str:
+    recurrence = work.recurrence
+    each_time = milliseconds(work.ms * recurrence.steps_each_time)
+    from_to = f"from step {recurrence.first_step:,} to {recurrence.last_step:,}"
+    if recurrence.pattern is Pattern.ONCE:
+        return f": {each_time}, once, in step {recurrence.first_step:,}"
+    if recurrence.pattern is Pattern.STRETCH:
+        return f": {each_time} in each step {from_to}"
+    if recurrence.pattern is Pattern.IRREGULAR and recurrence.times:
+        return f": about {each_time} in each of {count(recurrence.times, 'step')}, at no fixed period"
+    if recurrence.pattern is not Pattern.PERIODIC:
+        return ""
+    period = f": {each_time} every {recurrence.every_steps:,.0f} steps"
+    if recurrence.is_throughout:
+        return period
+    return f"{period} {from_to}"
 
 
 def _with_gain_and_span(rank: RankFacts, work: HostWork, lost_ms: float) -> Explanation:
     explanation = explain(rank, work)
-    pause_ms = work.phases_ms.get("residual", 0.0) * work.every_steps
-    cold_ms = cold_start_ms(rank, pause_ms) / max(work.every_steps, 1)
+    steps_each_time = max(work.recurrence.steps_each_time, 1)
+    pause_ms = work.phases_ms.get("residual", 0.0) * steps_each_time
+    cold_ms = cold_start_ms(rank, pause_ms) / steps_each_time
+    gain = Gain(lost_ms + cold_ms, lost_ms, most_gain_ms(rank, work.host_ms))
     return replace(
         explanation,
         evidence=explanation.evidence + _matching_span(rank, lost_ms),
-        gain=Gain(lost_ms + cold_ms, lost_ms, most_gain_ms(rank, work.host_ms)),
+        fixes=fixes_for(sort_of(work), work.recurrence, gain),
+        gain=gain,
     )
 
 
@@ -201,30 +173,32 @@ def _traced(residual: Loss, device: DeviceTotals) -> Iterator[Claim]:
     for idle_cause in HOST_WORK_CAUSES:
         loss = replace(residual, ms=device.idle_us[idle_cause] * residual.ms_per_traced_us)
         if idle_cause == largest or loss.baseline.matters(loss.ms, MIN_CAUSE_SHARE):
-            what, explanation = _explain_traced(device, idle_cause)
+            what, explanation = _explain_traced(device, idle_cause, loss.ms)
             yield loss_claim(RESIDUAL_HEAVY, loss, what, explanation)
 
 
-def _explain_traced(device: DeviceTotals, idle_cause: str) -> tuple[str, Explanation]:
+def _explain_traced(device: DeviceTotals, idle_cause: str, lost_ms: float) -> tuple[str, Explanation]:
     """Return what the time goes to, and its explanation."""
     blame = device.blames[idle_cause]
     idle_us = device.idle_us[idle_cause]
     cause = {"python": "user_code", "allocator": "empty_cache"}.get(idle_cause, idle_cause)
-    what, fix = _WORDS[cause]
+    what = GOES_TO[cause]
+    fixes = fixes_for(cause, None, Gain(lost_ms))
     doing = "launches nothing"
     if idle_cause == "python":
         what = "goes to other work on the host"
         if not blame.where:
-            fix = Fix("Find the line with `whyidle run`, or profile with with_stack=True.")
+            fixes = (Fix("Find the line with `whyidle run`, or profile with with_stack=True."),)
     elif idle_cause == "allocator":
         doing = "frees and allocates GPU memory"
         if device.free_us < 0.1 * idle_us:
             cause = "user_code"
             what = "goes to allocating memory"
-            fix = Fix("Keep shapes fixed, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
+            fix = "Keep shapes fixed, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+            fixes = (Fix(fix),)
     idle = of_the_traced_step(device, idle_us)
     evidence = f"The GPU idles for {idle} while the host {doing}{mostly_in(blame)}."
-    return what, Explanation(evidence, (fix,), cause, blame.where)
+    return what, Explanation(evidence, fixes, cause, blame.where)
 
 
 def work_before_the_gpu_starts(facts: Facts, earlier: Earlier) -> Iterator[Claim]:

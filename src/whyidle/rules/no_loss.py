@@ -4,22 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from statistics import fmean
+from typing import NamedTuple
 
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import DOUBTFUL_SHARE, MODEL_SHARE, RankFacts
 from whyidle.analysis.traces.trace_facts import NOTABLE_SHARE
 from whyidle.model import kinds
-from whyidle.model.claims import Claim, Fix, Limit, Source
-from whyidle.model.kinds import Role
+from whyidle.model.claims import Basis, Claim, Fix, Gain, Limit, Source
+from whyidle.model.kinds import Kind, Role
 from whyidle.rules.earlier import Earlier
-from whyidle.rules.wording import of_the_traced_step
+from whyidle.rules.wording import of_the_step, of_the_traced_step
 from whyidle.units import microseconds, milliseconds
 
 # A CPU job that runs on this share of its cores is limited by them.
 FULL_CORES_SHARE = 0.8
 # Idle readings are worth a mention from this share of a log.
 NOTABLE_IDLE_SHARE = 0.05
+# Policy: a loss with this share of the step dominates, so the job is not balanced.
+DOMINANT_SHARE = 0.30
 
+
+class _PhaseLoss(NamedTuple):
+    """A phase outside the model: its name for a reader, and the kind that speaks of it."""
+
+    name: str
+    kind: Kind
+
+
+_LOSSES = {
+    "input": _PhaseLoss("input", kinds.INPUT_BOUND),
+    "h2d": _PhaseLoss("copies to the GPU", kinds.H2D_BOUND),
+    "collective": _PhaseLoss("collectives", kinds.COMMUNICATION_BOUND),
+    "residual": _PhaseLoss("other host work", kinds.RESIDUAL_HEAVY),
+}
 _NO_ONE_COST = "no one cost stands out."
 _LARGER_BATCH = Fix(
     "Nothing here is worth much alone. A larger batch spreads the fixed costs of a step."
@@ -54,15 +71,36 @@ def healthy_run(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
     if rank.model_fills_the_step:
         yield _compute_bound(rank, earlier)
         return
+    phase = max(_LOSSES, key=rank.phase_ms)
+    if rank.step.matters(rank.phase_ms(phase), DOMINANT_SHARE):
+        yield from _dominant_loss(rank, phase, earlier)
+        return
     others = ", ".join(
-        f"{phase} {rank.step.share(rank.phase_ms(phase)):.0%}"
-        for phase in ("input", "h2d", "collective", "residual")
+        f"{loss.name} {rank.step.share(rank.phase_ms(phase)):.0%}"
+        for phase, loss in _LOSSES.items()
         if phase in rank.steady.phases_ms
     )
     evidence = (
         f"The model takes {rank.step.share(rank.steady.model_ms):.0%} of each step; {others}."
     )
     yield Claim(kinds.BALANCED, _NO_ONE_COST, evidence, (_LARGER_BATCH,))
+
+
+def _dominant_loss(rank: RankFacts, phase: str, earlier: Earlier) -> Iterator[Claim]:
+    """Name a large loss, unless a finding has. However little its fix gains, it is no balance."""
+    loss = _LOSSES[phase]
+    if earlier.has(loss.kind):
+        return
+    lost_ms = rank.phase_ms(phase)
+    yield Claim(
+        loss.kind,
+        f"{rank.step.share(lost_ms):.0%} of each step goes to {loss.name}.",
+        f"That is {of_the_step(rank, lost_ms)}. No one cause of it was found.",
+        (Fix("To see what is in it: `whyidle run --profile train.py`"),),
+        lost_ms=lost_ms,
+        gain=Gain(lost_ms, frees_the_loader=phase == "input"),
+        basis=Basis.BOUNDED,
+    )
 
 
 def _compute_bound(rank: RankFacts, earlier: Earlier) -> Claim:

@@ -8,7 +8,8 @@ import numpy as np
 
 from whyidle.analysis.stacks import classify
 from whyidle.analysis.stacks.classify import BATCHES, Classifier
-from whyidle.analysis.stacks.hotspots import Hotspot, Weights, hottest, users_frames
+from whyidle.analysis.stacks.hotspots import Hotspot, Weights, hottest, users_frames, where_of
+from whyidle.analysis.stacks.recurrence import Recurrence, find_recurrence
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_idle import UNCLEAR_IDLE_SHARE, DeviceIdle
@@ -20,6 +21,12 @@ from whyidle.model.summary import PHASES
 
 MIN_PHASE_SAMPLES = 3  # With fewer, a phase's time is not shared out.
 MAX_HOST_WORK_GROUPS = 12
+# Policy: steps with less than this share of a work's usual time say nothing of how it recurs.
+MIN_OCCURRENCE_SHARE = 0.25
+# Work that usually gets fewer samples than this can also fall between two.
+MIN_SAMPLES_EACH_TIME = 3
+# This many gaps between sampled steps share a divisor by chance in under 1% of runs.
+MIN_GAPS_FOR_A_DIVISOR = 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,8 @@ class HostWork:
     spot: Hotspot | None
     phases_ms: dict[str, float]  # Exposed time per step, by the phase that it was counted in.
     host_ms: float  # Including the time that the device's queue hides.
-    every_steps: float  # It recurs once in this many steps.
+    recurrence: Recurrence
+    lines: frozenset[str | None]  # All that it was sampled at.
     blocked_share: float = 0.0
     in_a_module: bool = False
 
@@ -40,6 +48,11 @@ class HostWork:
         if self.cause == classify.BATCHES:
             return "user_code"
         return self.cause
+
+    @property
+    def every_steps(self) -> float | None:
+        """Return its period, if it has one."""
+        return self.recurrence.every_steps
 
     @property
     def ms(self) -> float:
@@ -130,7 +143,8 @@ class _SampledTime:
             spot=hottest(samples.weights(blamed)),
             phases_ms=self._by_phase(chosen, self.exposed_us),
             host_ms=table.per_step_ms((samples.own_us * self._scale)[chosen].sum()),
-            every_steps=self._every_steps(chosen),
+            recurrence=_recurrence(table, self._steps_that_hold(chosen)),
+            lines=_lines(samples.weights(chosen)),
             blocked_share=blocked_share,
             in_a_module=bool(module_share > 0.5),
         )
@@ -140,12 +154,14 @@ class _SampledTime:
         chosen = (samples.gc_us > 0) & ~samples.validating
         # The short collections of the young generations say nothing of the period.
         long = chosen & (samples.gc_us >= samples.gc_us.max(initial=0) / 4)
+        weights = samples.weights(chosen, samples.gc_us)
         return HostWork(
             "gc",
-            hottest(samples.weights(chosen, samples.gc_us)),
+            hottest(weights),
             self._by_phase(chosen, samples.gc_us * self._exposure),
             self._table.per_step_ms(samples.gc_us[chosen].sum()),
-            _period_in_steps(np.unique(self._steps(long)), self._table.timed_count),
+            _recurrence(self._table, np.unique(self._steps(long))),
+            _lines(weights),
         )
 
     def _by_phase(self, chosen: Mask, time_us: Floats) -> dict[str, float]:
@@ -155,23 +171,38 @@ class _SampledTime:
     def _steps(self, chosen: Mask) -> Ints:
         return self._table.step_of(self._samples.segment[chosen])
 
-    def _every_steps(self, chosen: Mask) -> float:
-        table = self._table
+    def _steps_that_hold(self, chosen: Mask) -> Ints:
+        """Return the steps in which the chosen samples' work takes about its usual time."""
         samples = self._samples
-        steps = np.unique(self._steps(chosen))
-        if np.count_nonzero(chosen) < 2 * len(steps):
-            # It is short enough to fall between samples, so count the pauses that are as long.
-            phase = np.bincount(samples.phase[chosen]).argmax()
-            pauses_us = table.phases_us[:, phase]
-            usual_us = np.median(pauses_us[self._steps(chosen)])
-            steps = np.union1d(steps, np.flatnonzero(table.timed & (pauses_us >= usual_us / 2)))
-        return _period_in_steps(steps, table.timed_count)
+        own_us = samples.own_us[chosen]
+        steps, which, counts = np.unique(
+            self._steps(chosen), return_inverse=True, return_counts=True
+        )
+        time_us = np.bincount(which, own_us)
+        if _weighted_median(counts, time_us) >= MIN_SAMPLES_EACH_TIME:
+            long: Ints = steps[time_us >= MIN_OCCURRENCE_SHARE * _weighted_median(time_us, time_us)]
+            return long
+        gaps = np.diff(steps)
+        if len(gaps) >= MIN_GAPS_FOR_A_DIVISOR and np.gcd.reduce(gaps) > 1:
+            return np.arange(steps[0], steps[-1] + 1, np.gcd.reduce(gaps))
+        # The samples miss some, so count the pauses that are as long.
+        pauses_us = self._table.phases_us[:, np.bincount(samples.phase[chosen]).argmax()]
+        usual_us = np.median(pauses_us[steps])
+        return np.flatnonzero(self._table.timed & (pauses_us >= usual_us / 2))
 
 
-def _period_in_steps(steps: Ints, timed_count: int) -> float:
-    if len(steps) > 2:
-        return float(np.diff(steps).mean())
-    return timed_count / max(len(steps), 1)
+def _weighted_median(values: Floats | Ints, weights: Floats) -> float:
+    order = np.argsort(values)
+    so_far = np.cumsum(weights[order])
+    return float(values[order[np.searchsorted(so_far, so_far[-1] / 2)]])
+
+
+def _recurrence(table: StepTable, steps: Ints) -> Recurrence:
+    return find_recurrence(table.numbers_of(steps), table.numbers_of(np.flatnonzero(table.timed)))
+
+
+def _lines(weights: Weights) -> frozenset[str | None]:
+    return frozenset(where_of(stack) for stack, _ in weights)
 
 
 def _validation_work(table: StepTable, samples: StackSamples) -> HostWork:
@@ -187,7 +218,8 @@ def _validation_work(table: StepTable, samples: StackSamples) -> HostWork:
         spot,
         {"residual": time_ms},
         time_ms,
-        _period_in_steps(steps, table.timed_count),
+        _recurrence(table, steps),
+        _lines(calls),
     )
 
 

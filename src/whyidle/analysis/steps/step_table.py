@@ -11,54 +11,10 @@ from whyidle.analysis.steps.cut_steps import StepBoundaries
 from whyidle.analysis.steps.device_clock import DeviceTimes, device_times
 from whyidle.analysis.steps.phases import INPUT, RESIDUAL, assign_phases, phase_totals_us
 from whyidle.analysis.steps.step_ends import StepEnds
+from whyidle.analysis.steps.warmup import count_warmup, late_compiles
+from whyidle.analysis.steps.work_per_step import input_elements
 from whyidle.journal import marks
 from whyidle.model.run import DeviceMarks, Floats, Ints, Mask, Process, Timeline
-
-# Among this many first steps, autotuning and the allocator can slow one even after a normal one.
-EARLY_STEPS = 5
-# More than this share of a run is how the job runs, not how it starts.
-MAX_WARMUP_SHARE = 0.25
-MAX_LATE_COMPILES = 4
-# An early step is unusual if one of its phases passes this quantile of the later steps,
-USUAL_QUANTILE = 0.98
-# by this share of a typical step.
-EXCESS_SHARE = 0.2
-
-
-def _count_warmup(phases_us: Floats, compiles: Mask) -> int:
-    """Return how many steps are warm-up. `phases_us` has a row per step, a column per phase."""
-    count = len(phases_us)
-    if count < 3:
-        return min(count, 1)
-    longest = max(min(EARLY_STEPS, count // 2), int(count * MAX_WARMUP_SHARE))
-    # Measured against the worst that each phase does later, a recurring pause is not unusual.
-    later_us = phases_us[count // 2 :]
-    usual_us = np.quantile(later_us, USUAL_QUANTILE, axis=0, method="higher")
-    margin_us = EXCESS_SHARE * np.median(later_us.sum(axis=1))
-    unusual = (phases_us[:longest] > usual_us + margin_us).any(axis=1)
-    unusual[0] = True
-    warmup = int(np.flatnonzero(unusual[:EARLY_STEPS])[-1]) + 1
-    if compiles[:longest].any() and not compiles[count // 2 :].any():
-        warmup = max(warmup, int(np.flatnonzero(compiles[:longest])[-1]) + 1)
-    settled = warmup
-    while settled < longest and unusual[settled]:
-        settled += 1
-    # Slow steps that outlast all the rest are a stage of the job, not its warm-up.
-    is_a_stage = phases_us[max(warmup, EARLY_STEPS) : settled].sum() > phases_us[settled:].sum()
-    if is_a_stage:
-        return warmup
-    return settled
-
-
-def _late_compiles(compiles: Mask) -> Mask:
-    """Return the few steady steps that compile once more, as for a short last batch.
-
-    If many do, compiling is part of the steady state, and none is returned.
-    """
-    count = np.count_nonzero(compiles)
-    if count > MAX_LATE_COMPILES or count > len(compiles) * MAX_WARMUP_SHARE:
-        return np.zeros_like(compiles)
-    return compiles
 
 
 class StepTable:
@@ -104,12 +60,13 @@ class StepTable:
         began_us, ended_us = np.array(process.compiles_us).reshape(-1, 2).T
         self.compile_us = sum_between(timeline.host_us[edges], began_us, ended_us - began_us)
         timed_at = np.flatnonzero(self.timed)
-        leading = _count_warmup(self.timed_phases_us, self.compile_us[timed_at] > 0)
-        self.warmup_count = 1
+        elements = input_elements(timeline, edges, validation)[timed_at]
+        leading = count_warmup(self.timed_phases_us, self.compile_us[timed_at] > 0, elements)
+        self.warmup_count = int(not self.timed[0])
         if leading:
             self.warmup_count = int(timed_at[leading - 1]) + 1
         self.timed[: self.warmup_count] = False
-        late = _late_compiles(self.compile_us[self.timed] > 0)
+        late = late_compiles(self.compile_us[self.timed] > 0)
         self.late_compile_count = int(np.count_nonzero(late))
         self.timed[self.timed] = ~late
 
@@ -148,6 +105,10 @@ class StepTable:
 
     def step_of(self, segments: Ints) -> Ints:
         return np.searchsorted(self.steps.edges, segments, "right") - 1
+
+    def numbers_of(self, steps: Ints) -> Ints:
+        """Return the steps' numbers as a user counts them: from 1, over the whole run."""
+        return steps + self.timeline.trimmed.steps + 1
 
     def per_step_ms(self, total_us: float) -> float:
         return float(total_us) / 1000 / self.timed_count

@@ -9,9 +9,13 @@ from whyidle.analysis.stacks.host_work import HostWork, find_host_work
 from whyidle.analysis.stacks.request_waits import RequestWaits, find_request_waits
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.analysis.steps.device_idle import DeviceIdle
+from whyidle.analysis.steps.phases import INPUT
 from whyidle.analysis.steps.steady_state import SteadyState
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.model.run import Process
+
+# Policy: marked input that is less than this share of the unmarked is not where batches are made.
+MIN_MARKED_INPUT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,17 @@ def sample_steps(table: StepTable, process: Process) -> SampledSteps:
 
 
 def find_hand_made_batches(steady: SteadyState, sampled: SampledSteps) -> HostWork | None:
-    """Return the code that feeds the model, in a job that has no DataLoader."""
-    if steady.loader:
+    """Return the code that feeds the model, in a job that has no DataLoader.
+
+    Where the job marks its input with a span, what follows that span is other host work.
+    """
+    work = next((work for work in sampled.host_work if work.cause == BATCHES), None)
+    if steady.loader or work is None:
         return None
-    return next((work for work in sampled.host_work if work.cause == BATCHES), None)
+    table = sampled.table
+    if table.mean_ms(table.phase == INPUT) >= MIN_MARKED_INPUT_SHARE * work.ms:
+        return None
+    return work
 
 
 def count_as_input(steady: SteadyState, work: HostWork) -> SteadyState:
