@@ -118,7 +118,9 @@ def _how_it_recurs(work: HostWork) -> str:
     if recurrence.pattern is Pattern.STRETCH:
         return f": {each_time} in each step {from_to}"
     if recurrence.pattern is Pattern.IRREGULAR and recurrence.times:
-        return f": about {each_time} in each of {count(recurrence.times, 'step')}, at no fixed period"
+        return (
+            f": about {each_time} in each of {count(recurrence.times, 'step')}, at no fixed period"
+        )
     if recurrence.pattern is not Pattern.PERIODIC:
         return ""
     period = f": {each_time} every {recurrence.every_steps:,.0f} steps"
@@ -177,7 +179,9 @@ def _traced(residual: Loss, device: DeviceTotals) -> Iterator[Claim]:
             yield loss_claim(RESIDUAL_HEAVY, loss, what, explanation)
 
 
-def _explain_traced(device: DeviceTotals, idle_cause: str, lost_ms: float) -> tuple[str, Explanation]:
+def _explain_traced(
+    device: DeviceTotals, idle_cause: str, lost_ms: float
+) -> tuple[str, Explanation]:
     """Return what the time goes to, and its explanation."""
     blame = device.blames[idle_cause]
     idle_us = device.idle_us[idle_cause]

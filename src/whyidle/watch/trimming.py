@@ -43,6 +43,20 @@ def plan_trims(
             yield timeline, mark_count, trimmed
 
 
+def plan_trims_to_step(
+    table: StepTable, process: Process, first_step: int
+) -> Iterator[tuple[Timeline, int, Trimmed]]:
+    """As `plan_trims`, to keep the table's steps from `first_step` on, however few they are."""
+    edge = int(table.steps.edges[first_step])
+    for timeline in process.timelines:
+        if timeline is table.timeline:
+            yield timeline, *_trim_whole_steps(table, edge)
+        else:
+            too_old = int(np.searchsorted(timeline.host_us, table.timeline.host_us[edge]))
+            mark_count = min(too_old, len(timeline) - 1)
+            yield timeline, mark_count, _totals_after_trimming(timeline, mark_count)
+
+
 def _fits(timeline: Timeline, keep_from_us: float, most_marks: int) -> bool:
     return bool(timeline.host_us[0] >= keep_from_us) and len(timeline) <= most_marks
 

@@ -178,7 +178,7 @@ class _SampledTime:
         steps, which, counts = np.unique(
             self._steps(chosen), return_inverse=True, return_counts=True
         )
-        time_us = np.bincount(which, own_us)
+        time_us = np.bincount(which, own_us).astype(float)
         if _weighted_median(counts, time_us) >= MIN_SAMPLES_EACH_TIME:
             long: Ints = steps[time_us >= MIN_OCCURRENCE_SHARE * _weighted_median(time_us, time_us)]
             return long

@@ -63,6 +63,9 @@ class StepTable:
         elements = input_elements(timeline, edges, validation)[timed_at]
         leading = count_warmup(self.timed_phases_us, self.compile_us[timed_at] > 0, elements)
         self.warmup_count = int(not self.timed[0])
+        if 0 < timeline.trimmed.warmup_steps <= timeline.trimmed.steps:
+            leading = 0  # The warm-up was trimmed. Only the first step, which may be cut, goes.
+            self.warmup_count = 1
         if leading:
             self.warmup_count = int(timed_at[leading - 1]) + 1
         self.timed[: self.warmup_count] = False
