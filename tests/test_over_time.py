@@ -13,7 +13,7 @@ MIB = 1 << 20
     [
         ("step", 30, "SLOWING_DOWN"),
         ("0", "30 + step / 3", "COMPUTE_BOUND"),  # Every phase alike, as on a busy machine.
-        ("30 * (step > 30)", 30, "RESIDUAL_HEAVY user_code"),
+        ("30 * (step > 30)", 30, "SLOWING_DOWN sudden"),
         ("60 - step", 30, "RESIDUAL_HEAVY user_code"),
     ],
 )

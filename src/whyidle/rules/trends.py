@@ -7,18 +7,21 @@ from collections.abc import Iterator
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.steps.recompiles import Recompiles
+from whyidle.analysis.steps.slow_stretch import MIN_STEP_GROWTH
+from whyidle.analysis.steps.sudden_change import find_sudden_change
 from whyidle.analysis.steps.trends import Slowdown, find_slowdown
+from whyidle.analysis.steps.work_per_step import more_work_explains
 from whyidle.analysis.traces.totals import DeviceTotals
 from whyidle.model.claims import Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import CUDNN_BENCHMARK, RECOMPILING, SLOWING_DOWN
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.explanation import Explanation, claim_of, loss_claim
 from whyidle.rules.forecast import cold_start_ms
+from whyidle.rules.sudden_change import MODEL_PHASES, PHASE_NAMES, is_a_fault, sudden_claim
 from whyidle.rules.wording import line_of, of_the_traced_step, place
 from whyidle.units import count, duration, milliseconds
 
 MIN_SLOWDOWN_SHARE = 0.15
-MIN_STEP_GROWTH = 1.25
 # A busy or hot machine slows every phase alike. One must outgrow the others by this factor,
 OUTGROWS_OTHER_PHASES = 1.5
 # or else the whole step must grow by this one.
@@ -36,10 +39,19 @@ MIN_NEW_SHAPES = 5
 
 
 def slowing_down(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
-    """Raise SLOWING_DOWN when one phase grows from the first fifth of the run to the last."""
+    """Raise SLOWING_DOWN when steps turn slow at one point, or else keep getting slower."""
     rank = facts.rank
     if rank is None:
         return
+    change = find_sudden_change(rank)
+    if change and is_a_fault(rank, change):
+        yield sudden_claim(rank, change)
+    else:
+        yield from _gradual(rank)
+
+
+def _gradual(rank: RankFacts) -> Iterator[Claim]:
+    """Raise SLOWING_DOWN when one phase grows from the first fifth of the run to the last."""
     slowdown = find_slowdown(rank.sampled.table, rank.sampled.samples)
     if slowdown is None or not rank.step.matters(slowdown.lost_ms, MIN_SLOWDOWN_SHARE):
         return
@@ -47,14 +59,18 @@ def slowing_down(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
     late_step_ms = slowdown.late_ms + slowdown.others_late_ms
     if not _stands_out(rank, slowdown, early_step_ms, late_step_ms):
         return
+    growth = late_step_ms / early_step_ms
+    if more_work_explains(slowdown.work_growth, growth, slowdown.phase in MODEL_PHASES):
+        return
 
     spot = slowdown.spot
     waits = rank.loader_waits
     if slowdown.phase == "input" and waits and waits.loader.workers:
         stages_ms = waits.cost.stages_ms
         spot = waits.cost.spots[max(stages_ms, key=stages_ms.__getitem__)]
+    name = PHASE_NAMES.get(slowdown.phase, slowdown.phase)
     evidence = (
-        f"{slowdown.phase.capitalize()} grew from {milliseconds(slowdown.early_ms)} in the first "
+        f"{name.capitalize()} grew from {milliseconds(slowdown.early_ms)} in the first "
         f"fifth of the run to {milliseconds(slowdown.late_ms)} in the last"
     )
     if spot:
@@ -85,7 +101,7 @@ def _stands_out(
     if late_step_ms < MIN_STEP_GROWTH * early_step_ms:
         return False
     margin = 1.0
-    is_in_the_model = slowdown.phase in ("forward", "backward", "optimizer")
+    is_in_the_model = slowdown.phase in MODEL_PHASES
     if is_in_the_model and not rank.overlap and rank.steady.step_ms.sum() < SHORT_RUN_MS:
         margin = SHORT_RUN_MARGIN
     # The two ratios of growth are compared crosswise, since an early time may be 0.

@@ -10,6 +10,7 @@ from whyidle.analysis.arrays import Window
 from whyidle.analysis.stacks.hotspots import Hotspot, hottest
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.analysis.steps.step_table import StepTable
+from whyidle.analysis.steps.work_per_step import WorkPerStep
 from whyidle.model.run import Floats, Series
 from whyidle.model.summary import PHASES
 
@@ -32,6 +33,7 @@ class Slowdown:
     others_late_ms: float
     lost_ms: float  # Per step, over the whole run.
     spot: Hotspot | None
+    work_growth: float  # Of the inputs.
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ def find_slowdown(table: StepTable, samples: StackSamples) -> Slowdown | None:
     sign = np.where(table.step_of(samples.segment) >= middle, 1, -1)
     in_phase = (samples.phase == phase) & samples.working
     growth = samples.weights(in_phase, sign * (samples.own_us + samples.gc_us))
+    first, *_, last = np.array_split(np.flatnonzero(table.timed), TREND_PIECES)
+    work = WorkPerStep.of(table.timeline, table.steps.edges, table.validation)
     return Slowdown(
         phase=PHASES[phase],
         early_ms=float(own_ms[0]),
@@ -79,6 +83,7 @@ def find_slowdown(table: StepTable, samples: StackSamples) -> Slowdown | None:
         others_late_ms=float(others_ms[-1]),
         lost_ms=float(own_ms.mean() - at_first_ms),
         spot=hottest([pair for pair in growth if pair[1] > 0]),
+        work_growth=work.growth(first, last),
     )
 
 
