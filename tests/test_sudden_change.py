@@ -69,7 +69,8 @@ LOOP = """
     ("body", "when", "grew", "lost_ms"),
     [
         (
-            "with whyidle.span('input'): x = load(1 + 40 * (step > 60))\n        learn(net, net(x))",
+            "with whyidle.span('input'): x = load(1 + 40 * (step > 60))\n"
+            "        learn(net, net(x))",
             "at step 61, steps went from 11.0 ms to 51.0 ms.",
             "Input grew from 1.0 ms to 41.0 ms",
             40 * 19 / 78,

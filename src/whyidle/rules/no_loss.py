@@ -14,7 +14,7 @@ from whyidle.model.claims import Basis, Claim, Fix, Gain, Limit, Source
 from whyidle.model.kinds import Kind, Role
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.wording import of_the_step, of_the_traced_step
-from whyidle.units import microseconds, milliseconds
+from whyidle.units import microseconds, milliseconds, phase_label
 
 # A CPU job that runs on this share of its cores is limited by them.
 FULL_CORES_SHARE = 0.8
@@ -35,7 +35,7 @@ _LOSSES = {
     "input": _PhaseLoss("input", kinds.INPUT_BOUND),
     "h2d": _PhaseLoss("copies to the GPU", kinds.H2D_BOUND),
     "collective": _PhaseLoss("collectives", kinds.COMMUNICATION_BOUND),
-    "residual": _PhaseLoss("other host work", kinds.RESIDUAL_HEAVY),
+    "residual": _PhaseLoss(phase_label("residual"), kinds.RESIDUAL_HEAVY),
 }
 _NO_ONE_COST = "no one cost stands out."
 _LARGER_BATCH = Fix(
@@ -117,7 +117,7 @@ def _compute_bound(rank: RankFacts, earlier: Earlier) -> Claim:
     elif rank.gpu_queue_is_unclear:
         evidence += (
             " Whether kernels or their launches set the pace is ambiguous: the GPU stays only a "
-            "little behind the host."
+            "little behind the host, which may be waiting for another GPU or inside an operator."
         )
         fix = "Double the batch. If the step time barely grows, the job was launch-bound."
     elif rank.overlap:

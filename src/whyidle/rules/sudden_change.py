@@ -12,14 +12,9 @@ from whyidle.model.claims import Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import SLOWING_DOWN
 from whyidle.model.summary import Severity
 from whyidle.rules.wording import line_of, place
-from whyidle.units import duration, milliseconds, size
+from whyidle.units import duration, milliseconds, phase_label, size
 
 MODEL_PHASES = ("forward", "backward", "optimizer")
-PHASE_NAMES = {
-    "h2d": "copying",
-    "collective": "waiting in collectives",
-    "residual": "other host work",
-}
 
 # These are all policies. Slow steps that passed must have cost this share of the run.
 MIN_PASSED_SHARE = 0.05
@@ -178,10 +173,10 @@ def _growth(phases_ms: dict[str, Shift]) -> str:
         shift = phases_ms[phase]
         return f"from {milliseconds(shift.before)} to {milliseconds(shift.after)}"
 
-    text = f"{PHASE_NAMES.get(largest, largest).capitalize()} grew {from_to(largest)}"
+    text = f"{phase_label(largest).capitalize()} grew {from_to(largest)}"
     second = others[0]
     if phases_ms[second].rise >= least_ms:
-        text += f" (and {PHASE_NAMES.get(second, second)} {from_to(second)})"
+        text += f" (and {phase_label(second)} {from_to(second)})"
     return text
 
 

@@ -17,9 +17,9 @@ from whyidle.model.kinds import CUDNN_BENCHMARK, RECOMPILING, SLOWING_DOWN
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.explanation import Explanation, claim_of, loss_claim
 from whyidle.rules.forecast import cold_start_ms
-from whyidle.rules.sudden_change import MODEL_PHASES, PHASE_NAMES, is_a_fault, sudden_claim
+from whyidle.rules.sudden_change import MODEL_PHASES, is_a_fault, sudden_claim
 from whyidle.rules.wording import line_of, of_the_traced_step, place
-from whyidle.units import count, duration, milliseconds
+from whyidle.units import count, duration, milliseconds, phase_label
 
 MIN_SLOWDOWN_SHARE = 0.15
 # A busy or hot machine slows every phase alike. One must outgrow the others by this factor,
@@ -42,6 +42,9 @@ def slowing_down(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
     """Raise SLOWING_DOWN when steps turn slow at one point, or else keep getting slower."""
     rank = facts.rank
     if rank is None:
+        return
+    rollouts = rank.sampled.table.rollouts
+    if rollouts and rollouts.lengthen:  # Episodes get longer as an agent learns.
         return
     change = find_sudden_change(rank)
     if change and is_a_fault(rank, change):
@@ -68,7 +71,7 @@ def _gradual(rank: RankFacts) -> Iterator[Claim]:
     if slowdown.phase == "input" and waits and waits.loader.workers:
         stages_ms = waits.cost.stages_ms
         spot = waits.cost.spots[max(stages_ms, key=stages_ms.__getitem__)]
-    name = PHASE_NAMES.get(slowdown.phase, slowdown.phase)
+    name = phase_label(slowdown.phase)
     evidence = (
         f"{name.capitalize()} grew from {milliseconds(slowdown.early_ms)} in the first "
         f"fifth of the run to {milliseconds(slowdown.late_ms)} in the last"

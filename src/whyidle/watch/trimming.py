@@ -83,11 +83,15 @@ def _trim_whole_steps(table: StepTable, mark_count: int) -> tuple[int, Trimmed]:
     collectives = np.flatnonzero(table.phase[edges[0] : edges[step_count]] == COLLECTIVE) + edges[0]
     # Pauses in a run's very first steps are start-up, and say nothing about what is usual.
     first_settled_mark = 0
-    if not timeline.trimmed.steps:
+    if not table.trimmed.steps:
         first_settled_mark = edges[: SLOW_FIRST_STEPS + 2][-1]
     pauses_us = np.diff(timeline.host_us[first_settled_mark : mark_count + 1])
 
     totals = _totals_after_trimming(timeline, mark_count)
+    if table.trains and not totals.trains:  # What came before was evaluation.
+        totals = replace(totals, steps=0, warmup_steps=0, collective_steps=0, trains=True)
+    if totals.trains and not table.trains:  # The window holds only a long validation.
+        return mark_count, totals
     warmup_steps = totals.warmup_steps
     if step_count and not warmup_steps:
         warmup_steps = table.warmup_count

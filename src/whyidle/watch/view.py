@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from whyidle.model.charts import Charts
 from whyidle.model.kinds import HANG
 from whyidle.model.live import SPAN_S, LatestReadings, View
@@ -18,11 +20,19 @@ from whyidle.watch.latest_readings import (
 # Device times reach the disk up to two seconds late, and NFS adds as much.
 NOTABLE_PAUSE_S = 6
 NOTABLE_PAUSE_STEPS = 3
+# Policy: a script that builds an optimizer and evaluates for this long may never train.
+LONGEST_FIRST_EVALUATION_S = 300
+
+_INFERENCE = ("requests", "batches", "model calls", "fetches")  # Ways in which steps are found.
 
 
 def build_view(run: Run, name: str, is_partial: bool, silences_s: dict[str | None, float]) -> View:
     """Return the view. `silences_s` holds, by host, the time since its readings last grew."""
     diagnosis = diagnose_run(run, is_partial)
+    notices = []
+    if _evaluates_before_training(run, diagnosis.report):
+        notices.append("The job has built an optimizer, and so far only evaluates.")
+        diagnosis = diagnose_run(_without_marks(run), is_partial)
     report = diagnosis.report
     charts = diagnosis.charts()
     nodes = _nodes_by_host(run)
@@ -41,6 +51,7 @@ def build_view(run: Run, name: str, is_partial: bool, silences_s: dict[str | Non
     view = View(
         report, charts, name, gpus, host=None, server=None, span_s=None, stepless_s=stepless_s
     )
+    view.notices += notices
 
     now_unix_s = next(iter(now_by_host.values()))
     if run.host:
@@ -53,6 +64,24 @@ def build_view(run: Run, name: str, is_partial: bool, silences_s: dict[str | Non
     if is_partial:
         view.span_s = report["stages_s"]["steady"] or _span_of_readings_s(run)
     return view
+
+
+def _evaluates_before_training(run: Run, report: Report) -> bool:
+    """Return whether what look like steps of inference are only a training job's first scores."""
+    if report["status"] != "running" or report["verdict"]["kind"] == HANG.name:
+        return False
+    if report["steps"]["found_by"] not in _INFERENCE:
+        return False
+    if any(timeline.trimmed.trains for each in run.processes for timeline in each.timelines):
+        return False
+    evaluated_s = report["steps"]["count"] * (report["steps"]["time_ms"]["mean"] or 0) / 1000
+    means_to_train = any(process.notes("optimizer_built") for process in run.processes)
+    return means_to_train and evaluated_s < LONGEST_FIRST_EVALUATION_S
+
+
+def _without_marks(run: Run) -> Run:
+    processes = [replace(each, timelines=[], unpack=None, digest=None) for each in run.processes]
+    return replace(run, processes=processes)
 
 
 def _nodes_by_host(run: Run) -> dict[str | None, Run]:

@@ -64,15 +64,15 @@ def find_host_work(
     idle: DeviceIdle,
     samples: StackSamples,
     process: Process,
-    awaits_a_request: Mask,
+    left_out: Mask,
 ) -> list[HostWork]:
-    """Return the host's work, largest first. Samples that await a request are left out."""
+    """Return the host's work, largest first. `left_out` are samples of waits and rollouts."""
     sampled_time = _SampledTime(table, idle, samples)
     classifier = Classifier(process.model_calls)
     groups = samples.map_stacks(classifier.group_of, int)
     outside = table.timeline.activity[samples.segment] == marks.OTHER
     usable = samples.working & ~samples.validating & ~samples.where(classify.captures_a_traceback)
-    usable &= ~awaits_a_request
+    usable &= ~left_out
 
     # Most of forward is rightly the model's. Operators release the GIL, and Python holds it.
     holds_the_gil = marks.BETWEEN_OPERATORS

@@ -38,13 +38,14 @@ class StackSamples:
         self.stack = samples.stack[kept]
         self._keys, self._which = np.unique(self.stack, return_inverse=True)
         self.segment = samples.mark[kept]
+        self.host_us = samples.host_us[kept]
         self.state = samples.state[kept]
         self.phase = table.phase[self.segment]
         self.validating = table.validation[self.segment]
         self.gc_us = np.minimum(samples.gc_us, samples.elapsed_us)[kept].astype(float)
         self.own_us = samples.elapsed_us[kept] - self.gc_us
 
-        ahead_us = table.clock_us[self.segment].astype(float) - samples.host_us[kept]
+        ahead_us = table.clock_us[self.segment].astype(float) - self.host_us
         in_a_sync = idle.drains[self.segment] & (ahead_us > 0)
         self.in_a_hidden_sync = np.zeros(len(self.segment), dtype=bool)
         if table.device is not None:

@@ -26,6 +26,8 @@ MIN_SLOW_SHARE = 0.8
 MIN_HELD_SHARE = 0.7
 # This share of the growth comes at the stretch's start. Less is a gradual rise.
 MIN_JUMP_SHARE = 0.6
+# The rise is this many median deviations of the other blocks: four standard ones, for normal noise.
+MIN_DEVIATIONS = 6
 # A block that takes this many times the stretch's level holds a pause, such as a checkpoint.
 PAUSE_FACTOR = 3
 # Wider blocks place the change less well, so they must find this many times the loss.
@@ -88,7 +90,9 @@ def _is_a_jump(blocks: Floats, first: int, stop: int) -> bool:
     just_before = np.median(blocks[first - LEVEL_BLOCKS : first])
     just_after = np.median(blocks[first : first + LEVEL_BLOCKS])
     is_sudden = just_after - just_before >= MIN_JUMP_SHARE * (slow - usual)
-    return bool(is_sudden and slow >= MIN_STEP_GROWTH * usual)
+    deviation = np.median(np.abs(np.delete(blocks, slice(first, stop)) - usual))
+    is_clear = slow - usual >= MIN_DEVIATIONS * deviation
+    return bool(is_sudden and is_clear and slow >= MIN_STEP_GROWTH * usual)
 
 
 def _stands_alone(slow: Mask, first: int, stop: int) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps, align_steps
-from whyidle.analysis.steps.cut_steps import BY_HAND, find_steps
+from whyidle.analysis.rollouts.find import split_off_rollouts
+from whyidle.analysis.steps.cut_steps import find_steps
 from whyidle.analysis.steps.steady_state import SteadyState, measure_steady
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds, find_step_ends
 from whyidle.analysis.steps.step_table import StepTable
@@ -70,10 +71,11 @@ def step_table_of(packed: Process) -> StepTable | None:
 
 def _step_table(process: Process, timeline: Timeline, step_ends: StepEnds) -> StepTable | None:
     validation = find_validation(timeline, step_ends, process.span_names)
+    validation, rollouts = split_off_rollouts(process, timeline, step_ends, validation)
     steps = find_steps(timeline, step_ends, validation)
     if not len(steps):
         return None
-    return StepTable(process, timeline, step_ends, steps, validation)
+    return StepTable(process, timeline, step_ends, steps, validation, rollouts)
 
 
 def measure_steps(given: Process, keep_samples: bool = False) -> StepStats | None:
@@ -107,11 +109,11 @@ def measure_steps(given: Process, keep_samples: bool = False) -> StepStats | Non
         sampled = None
     return StepStats(
         process=given,
-        count=len(steps) + timeline.trimmed.steps,
-        warmup_count=timeline.trimmed.warmup_steps or table.warmup_count,
+        count=len(steps) + table.trimmed.steps,
+        warmup_count=table.trimmed.warmup_steps or table.warmup_count,
         late_compile_count=table.late_compile_count,
         found_by=steps.found_by,
-        trains=step_ends.trains or steps.found_by == BY_HAND,
+        trains=table.trains,
         on_device_clock=table.device is not None,
         edges_unix_s=(first_unix_s, warm_unix_s, last_unix_s),
         saw_modules=bool(timeline.about(*MODEL).any()),

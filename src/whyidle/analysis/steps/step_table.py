@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from whyidle.analysis.arrays import any_between, durations, sum_between
-from whyidle.analysis.steps.cut_steps import StepBoundaries
+from whyidle.analysis.rollouts.find import Rollouts
+from whyidle.analysis.steps.cut_steps import BY_HAND, StepBoundaries
 from whyidle.analysis.steps.device_clock import DeviceTimes, device_times
 from whyidle.analysis.steps.phases import INPUT, RESIDUAL, assign_phases, phase_totals_us
 from whyidle.analysis.steps.step_ends import StepEnds
@@ -32,11 +34,20 @@ class StepTable:
         step_ends: StepEnds,
         steps: StepBoundaries,
         validation: Mask,
+        rollouts: Rollouts | None = None,
     ) -> None:
         self.timeline = timeline
         self.steps = steps
         self.validation = validation
-        self.phase = assign_phases(timeline, step_ends, validation)
+        self.trains = step_ends.trains or steps.found_by == BY_HAND
+        self.trimmed = timeline.trimmed
+        if self.trains and not self.trimmed.trains:  # Those were batches of an evaluation.
+            self.trimmed = replace(self.trimmed, steps=0, warmup_steps=0, collective_steps=0)
+        self.rollouts = rollouts
+        self.not_training = validation
+        if rollouts:
+            self.not_training = validation | rollouts.segments
+        self.phase = assign_phases(timeline, step_ends, validation, rollouts)
 
         edges = steps.edges
         self.timed = ~any_between(timeline.about(marks.BREAK), edges[:-1], edges[1:])
@@ -63,11 +74,13 @@ class StepTable:
         elements = input_elements(timeline, edges, validation)[timed_at]
         leading = count_warmup(self.timed_phases_us, self.compile_us[timed_at] > 0, elements)
         self.warmup_count = int(not self.timed[0])
-        if 0 < timeline.trimmed.warmup_steps <= timeline.trimmed.steps:
+        if 0 < self.trimmed.warmup_steps <= self.trimmed.steps:
             leading = 0  # The warm-up was trimmed. Only the first step, which may be cut, goes.
             self.warmup_count = 1
         if leading:
             self.warmup_count = int(timed_at[leading - 1]) + 1
+        if rollouts:
+            self.warmup_count = max(self.warmup_count, rollouts.warmup_steps)
         self.timed[: self.warmup_count] = False
         late = late_compiles(self.compile_us[self.timed] > 0)
         self.late_compile_count = int(np.count_nonzero(late))
@@ -111,7 +124,7 @@ class StepTable:
 
     def numbers_of(self, steps: Ints) -> Ints:
         """Return the steps' numbers as a user counts them: from 1, over the whole run."""
-        return steps + self.timeline.trimmed.steps + 1
+        return steps + self.trimmed.steps + 1
 
     def per_step_ms(self, total_us: float) -> float:
         return float(total_us) / 1000 / self.timed_count

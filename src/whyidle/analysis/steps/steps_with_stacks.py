@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from whyidle.analysis.rollouts.cost import RolloutCost, measure_rollouts
 from whyidle.analysis.stacks.classify import BATCHES
 from whyidle.analysis.stacks.host_work import HostWork, find_host_work
 from whyidle.analysis.stacks.request_waits import RequestWaits, find_request_waits
@@ -27,14 +28,19 @@ class SampledSteps:
     samples: StackSamples
     request_waits: RequestWaits
     host_work: list[HostWork]
+    rollouts: RolloutCost | None
 
 
 def sample_steps(table: StepTable, process: Process) -> SampledSteps:
     idle = DeviceIdle(table)
     samples = StackSamples(table, idle)
     request_waits = find_request_waits(table, samples, process)
-    host_work = find_host_work(table, idle, samples, process, request_waits.samples)
-    return SampledSteps(table, idle, samples, request_waits, host_work)
+    rollouts = measure_rollouts(table, idle, samples)
+    left_out = request_waits.samples
+    if rollouts:
+        left_out = left_out | rollouts.samples
+    host_work = find_host_work(table, idle, samples, process, left_out)
+    return SampledSteps(table, idle, samples, request_waits, host_work, rollouts)
 
 
 def find_hand_made_batches(steady: SteadyState, sampled: SampledSteps) -> HostWork | None:
