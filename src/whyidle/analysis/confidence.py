@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyidle.model.run import Floats
+from whyidle.model.run import Floats, Ints, Mask
 
 STRETCHES = 12  # A run's steps are averaged in this many stretches (the method of batch means).
 MAX_CORRELATION = 0.8
 MAX_LOG_MARGIN = 20
+# Stalls are regular if there are this many, and their spacing varies by at most this share.
+FEWEST_STALLS = 3
+SPACING_SHARE = 0.05
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -28,9 +31,51 @@ def stretch_means(step_ms: Floats) -> list[float]:
     """Return the mean step time in each stretch of a run.
 
     Long stretches are nearly independent, unlike single steps, and they include the rare pauses.
+    A regular stall is no noise, so it is first spread over all the steps.
     """
-    stretches = np.array_split(step_ms, min(STRETCHES, len(step_ms)))
+    stretches = np.array_split(_spread_regular_stalls(step_ms), min(STRETCHES, len(step_ms)))
     return [float(stretch.mean()) for stretch in stretches]
+
+
+def _spread_regular_stalls(step_ms: Floats) -> Floats:
+    """Return the steps with the same mean, and with only what is uncertain of a regular stall.
+
+    That is how its length varies, and the part of a period that the run holds too much or little.
+    """
+    usual_ms = float(np.median(step_ms))
+    stalls = _regular_stalls(step_ms - usual_ms, usual_ms)
+    if stalls is None:
+        return step_ms
+    stall_ms = float(step_ms[stalls].mean()) - usual_ms
+    periods = len(step_ms) / float(np.diff(stalls).mean())
+    uncertain_ms = abs(len(stalls) - periods) * stall_ms
+    spread_ms = step_ms + (len(stalls) * stall_ms - uncertain_ms) / len(step_ms)
+    spread_ms[stalls] -= stall_ms
+    spread_ms[0] += uncertain_ms
+    return spread_ms
+
+
+def _regular_stalls(excess_ms: Floats, usual_ms: float) -> Ints | None:
+    """Return the steps with the longest stalls, if those are evenly spaced throughout the run."""
+    if len(excess_ms) < FEWEST_STALLS:
+        return None
+    least_ms = max(np.partition(excess_ms, -FEWEST_STALLS)[-FEWEST_STALLS], 2 * usual_ms) / 2
+    stalls = np.flatnonzero(excess_ms > least_ms)
+    if len(stalls) < FEWEST_STALLS:
+        return None
+    period = float(np.quantile(np.diff(stalls), 0.75, method="higher"))  # Others split some gaps.
+    slack = SPACING_SHARE * period
+
+    def has_stall_near(steps: Floats) -> Mask:
+        after = np.searchsorted(stalls, steps + slack, "right")
+        return after > np.searchsorted(stalls, steps - slack, "left")
+
+    stalls = stalls[has_stall_near(stalls - period) | has_stall_near(stalls + period)]
+    if len(stalls) < FEWEST_STALLS or np.abs(np.diff(stalls) - period).max() > slack:
+        return None
+    if max(stalls[0], len(excess_ms) - 1 - stalls[-1]) > period + slack:
+        return None
+    return stalls
 
 
 def t_975(freedom: float) -> float:

@@ -9,7 +9,8 @@ from whyidle.analysis.confidence import speedup_of
 from whyidle.compare.loss_curves import faults, losses_agree, was_interrupted
 from whyidle.compare.serving import lengths_could_explain, unequal_loads
 from whyidle.compare.sides import changes_between, separate_changes, side_of
-from whyidle.compare.work import lacks_throughput, timings, unit_of
+from whyidle.compare.unit import counts_padding, unit_of
+from whyidle.compare.work import lacks_throughput, timings
 from whyidle.model.comparison import Change, Comparison, Gate, Unit, Verdict
 from whyidle.model.gaps import GapId
 from whyidle.model.summary import Report
@@ -28,6 +29,7 @@ class _Speedup:
     """How much faster the runs after the change are, and how that was worked out."""
 
     unit: Unit
+    unit_doubt: str | None
     by_request: bool  # It is one request's speed, and not throughput.
     timed_runs: int
     ratio: float | None
@@ -55,7 +57,7 @@ def compare(before: list[Report], after: list[Report], limit_pct: float | None) 
     warnings += _caveats(speedup, changes)
     if about_losses and agree is None and not before[0]["serving"]:
         warnings.append(about_losses)
-    warnings += _about_the_sources([*before, *after], speedup.unit)
+    warnings += _about_the_sources([*before, *after], speedup)
 
     verdict: Verdict = "INCONCLUSIVE"
     if not doubts and not failures:
@@ -79,14 +81,14 @@ def compare(before: list[Report], after: list[Report], limit_pct: float | None) 
 
 
 def _measure_speedup(before: list[Report], after: list[Report]) -> _Speedup:
-    unit = unit_of([*before, *after])
+    unit, doubt = unit_of([*before, *after])
     by_request = lacks_throughput([*before, *after])
     timed_before = timings(before, unit, by_request)
     timed_after = timings(after, unit, by_request)
     timed_runs = len(timed_before) + len(timed_after)
-    if not timed_before or not timed_after:
-        return _Speedup(unit, by_request, timed_runs, None, None)
-    return _Speedup(unit, by_request, timed_runs, *speedup_of(timed_before, timed_after))
+    if doubt or not timed_before or not timed_after:
+        return _Speedup(unit, doubt, by_request, timed_runs, None, None)
+    return _Speedup(unit, None, by_request, timed_runs, *speedup_of(timed_before, timed_after))
 
 
 def _scaling_efficiency(speedup: _Speedup, before: Report, after: Report) -> float | None:
@@ -154,7 +156,9 @@ def _doubts_about_the_work(
 ) -> Iterator[str]:
     """Yield each reason why the two sides' times may not be of the same work."""
     reports = [*before, *after]
-    if not speedup.ratio:
+    if speedup.unit_doubt:
+        yield speedup.unit_doubt
+    elif not speedup.ratio:
         yield f"A side has no timed {_work_noun(before)}, so its speed is unknown."
     elif speedup.timed_runs < len(reports):
         yield f"A run has no timed {_work_noun(before)}. Leave it out."
@@ -178,10 +182,13 @@ def _caveats(speedup: _Speedup, changes: list[Change]) -> Iterator[str]:
         yield f"{change_count} conditions differ, so no one of them gets the credit."
 
 
-def _about_the_sources(reports: list[Report], unit: Unit) -> Iterator[str]:
+def _about_the_sources(reports: list[Report], speedup: _Speedup) -> Iterator[str]:
     gaps = (gap for report in reports for gap in report["not_measured"])
     yield from {gap["why"] for gap in gaps if gap["id"] == GapId.TIME_BETWEEN_STEPS}
     if any(report["status"] == "running" for report in reports):
         yield "A run is still going."
-    if unit == "step" and all(report["steps"]["time_ms"]["mean"] for report in reports):
+    if counts_padding(reports, speedup.unit):
+        yield "These summaries are of an older release, so padding counts as tokens."
+    are_timed = all(report["steps"]["time_ms"]["mean"] for report in reports)
+    if speedup.unit == "step" and are_timed and not speedup.unit_doubt:
         yield "The batch size is unknown, so steps are taken to hold equal work."

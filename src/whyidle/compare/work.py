@@ -5,24 +5,7 @@ from __future__ import annotations
 from whyidle.analysis.confidence import Timing
 from whyidle.model.comparison import Unit
 from whyidle.model.summary import Report
-from whyidle.report.throughput import rate_per_s, tokens_per_sample
-
-# Sequences whose mean lengths differ by less are the same work.
-LENGTH_SHARE = 0.01
-
-
-def unit_of(reports: list[Report]) -> Unit:
-    """Return the finest unit of work that matters and that all the runs have counted."""
-    if any(report["serving"] for report in reports):
-        return "token"
-    lengths = [tokens_per_sample(report) or 0 for report in reports]
-    are_declared = all(report["steps"]["tokens_per_s"] for report in reports)
-    lengths_differ = min(lengths) > 0 and max(lengths) > (1 + LENGTH_SHARE) * min(lengths)
-    if (are_declared or lengths_differ) and all(rate_per_s(report, "token") for report in reports):
-        return "token"
-    if all(rate_per_s(report, "sample") for report in reports):
-        return "sample"
-    return "step"
+from whyidle.report.throughput import rate_per_s
 
 
 def timings(reports: list[Report], unit: Unit, by_request: bool) -> list[Timing]:

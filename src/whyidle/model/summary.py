@@ -279,6 +279,21 @@ class Progress(TypedDict):
     is_scaled: bool
 
 
+class Work(TypedDict):
+    """How the steps' work was counted, and how large it is, for `whyidle compare`."""
+
+    samples_from: str | None
+    tokens_from: str | None
+    tokens_error: float | None
+    is_padded: bool | None
+    layout: str | None
+    elements_per_step: float | None
+    elements_per_sample: float | None
+    elements_error: float | None
+    acting_batch_size: float | None
+    acting_samples_per_step: float | None
+
+
 class Latency(Times):
     """The times of requests."""
 
@@ -339,6 +354,7 @@ class Report(TypedDict):
     job: Job
     conditions: dict[str, str]
     progress: Progress | None
+    work: Work | None
     inputs: list[Input]
     verdict: Finding
     findings: list[Finding]

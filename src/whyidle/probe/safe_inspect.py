@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections import UserDict
+from collections.abc import Iterable
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,6 +14,9 @@ import torch
 T = TypeVar("T")
 
 _MAX_ITEMS = 8  # Of each container, in the search for a tensor.
+_MAX_NAMED_ITEMS = 16
+
+WHOLE_NUMBERS = (torch.int32, torch.int64)
 
 
 class Tags(Generic[T]):
@@ -65,6 +69,30 @@ def first_tensor(value: Any, depth: int = 4) -> torch.Tensor | None:
         if tensor is not None:
             return tensor
     return None
+
+
+def named_tensors(value: Any, name: str = "", depth: int = 4) -> list[tuple[str, torch.Tensor]]:
+    """Return the plain tensors with a dimension in nested containers, each with its key or ""."""
+    kind = type(value)
+    if kind is torch.Tensor:
+        if value.ndim and not value.is_nested:
+            return [(name, value)]
+        return []
+    found: list[tuple[str, torch.Tensor]] = []
+    if depth:
+        items = islice(_items(value, kind), _MAX_NAMED_ITEMS)
+        for item, key in zip(items, _keys(value, kind), strict=False):
+            found += named_tensors(item, key, depth - 1)
+    return found
+
+
+def _keys(value: Any, kind: type) -> Iterable[str]:
+    """Return a name for each of a container's items: its key, if that is a string."""
+    if UserDict in kind.__mro__:
+        value = value.data
+    elif not issubclass(kind, dict):
+        return repeat("")
+    return (key if type(key) is str else "" for key in dict.keys(value))
 
 
 def _items(value: Any, kind: type) -> Any:

@@ -14,6 +14,7 @@ ADDED_FIELDS: dict[str, dict[str, Any]] = {
         "whyidle_version": None,
         "conditions": {},
         "progress": None,
+        "work": None,
         "inputs": [],
         "topology": None,
         "costs": [],

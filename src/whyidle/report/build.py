@@ -23,6 +23,7 @@ def build_report(facts: Facts, judgement: Judgement) -> Report:
         job=job.job(facts, judgement.findings[0]),
         conditions=conditions.conditions(facts, host),
         progress=conditions.progress(facts),
+        work=conditions.work(facts),
         inputs=_inputs(facts),
         verdict=findings[0],
         findings=findings,

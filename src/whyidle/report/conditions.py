@@ -1,4 +1,4 @@
-"""The summary's `conditions` and `progress`, which are what `compare` needs of a run."""
+"""The summary's `conditions`, `progress` and `work`, which are what `compare` needs of a run."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from whyidle.analysis.confidence import stretch_means
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.steps.steady_state import SteadyState
 from whyidle.analysis.steps.step_stats import StepStats
+from whyidle.analysis.steps.work_done import InputLayout
 from whyidle.model.run import Floats, Process, Run
-from whyidle.model.summary import HostReadings, Progress
+from whyidle.model.summary import HostReadings, Progress, Work
 from whyidle.units import size
 
 MAX_LOSSES = 400
@@ -54,7 +55,9 @@ def _of_the_job(stats: StepStats) -> dict[str, object]:
     found: dict[str, object] = {**stats.process.conditions, "precision": _precision(stats.process)}
     if stats.steady is None:
         return found
-    found["batch_size"] = stats.steady.batch_size
+    found["batch_size"] = stats.steady.work.batch_size
+    if stats.steady.work.layout:
+        found["input"] = _input_of(stats.steady.work.layout)
     loader = stats.steady.loader
     if loader:
         found |= {
@@ -65,6 +68,16 @@ def _of_the_job(stats: StepStats) -> dict[str, object]:
             "data_file_system": loader.file_system,
         }
     return found
+
+
+def _input_of(layout: InputLayout) -> str:
+    """Return the input's shape and dtype, with N for the dimension that grows with the batch."""
+    sizes = list(map(str, layout.shape))
+    if layout.is_time_first:
+        sizes[1] = "N"
+    elif layout.name != "one_sample":
+        sizes[0] = "N"
+    return f"{' x '.join(sizes)} of {layout.dtype}"
 
 
 def _precision(process: Process) -> str | None:
@@ -99,6 +112,24 @@ def progress(facts: Facts) -> Progress | None:
     return None
 
 
+def work(facts: Facts) -> Work | None:
+    if facts.stats is None or facts.stats.steady is None:
+        return None
+    done = facts.stats.steady.work
+    return Work(
+        samples_from=done.samples_from,
+        tokens_from=done.tokens_from,
+        tokens_error=done.tokens.error if done.tokens else None,
+        is_padded=done.is_padded,
+        layout=done.layout.name if done.layout else None,
+        elements_per_step=done.elements_per_step,
+        elements_per_sample=done.elements_per_sample,
+        elements_error=done.elements_error,
+        acting_batch_size=done.acting.batch_size if done.acting else None,
+        acting_samples_per_step=done.acting.samples_per_step if done.acting else None,
+    )
+
+
 def _without_losses(times_ms: Floats) -> Progress:
     stretches_ms = []
     if len(times_ms):
@@ -120,7 +151,7 @@ def _of_training(process: Process, steady: SteadyState) -> Progress:
     kept = [number for row, number in enumerate(passes) if row % stride == 0 or number == first_nan]
     tokens_per_sample = None
     if process.takes_tokens:
-        tokens_per_sample = steady.elements_per_sample
+        tokens_per_sample = steady.work.elements_per_sample
     return Progress(
         stretches_ms=stretch_means(steady.step_ms),
         tokens_per_sample=tokens_per_sample,

@@ -43,6 +43,8 @@ def _one_ranks_rate_per_s(report: Report, unit: Unit) -> float | None:
         return steps["samples_per_s"]
     if unit == "step":
         return step_ms and 1000 / step_ms
+    if report["work"] and report["work"]["is_padded"]:
+        length = None
     if not steps["tokens_per_s"] and steps["samples_per_s"] and length:
         return steps["samples_per_s"] * length
     return steps["tokens_per_s"]

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.analysis.arrays import latest, sum_between
+from whyidle.analysis.arrays import latest
 from whyidle.analysis.steps import phases
-from whyidle.analysis.steps.cut_steps import StepBoundaries
-from whyidle.analysis.steps.step_ends import MODEL, main_model_calls
 from whyidle.analysis.steps.step_table import StepTable
+from whyidle.analysis.steps.work_done import WorkDone, measure_work
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Loader, Mask, Process, Timeline
+from whyidle.model.run import Floats, Loader, Mask, Process, Timeline
 from whyidle.model.summary import PHASES
 
 QUICK_STEP_QUANTILE = 0.1
@@ -32,10 +31,15 @@ class SteadyState:
     compile_ms: float
     spans_ms: dict[str, float]
     loader: Loader | None  # The one that the steps waited for longest.
-    samples_per_s: float | None
-    tokens_per_s: float | None
-    batch_size: int | None  # The samples in a typical step.
-    elements_per_sample: float | None  # Of the model's first input.
+    work: WorkDone
+
+    @property
+    def samples_per_s(self) -> float | None:
+        return self.work.samples_per_s
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return self.work.tokens_per_s
 
     @property
     def mean_ms(self) -> float:
@@ -49,7 +53,6 @@ class SteadyState:
 def measure_steady(table: StepTable, process: Process, fed_by_a_thread: bool) -> SteadyState:
     """Return the figures of a table that has at least one timed step."""
     timeline = table.timeline
-    samples = _samples_per_step(timeline, table.steps, table.validation)
     is_input = table.phase == phases.INPUT
     has_phase = np.array([table.in_steady[table.phase == i].any() for i in range(len(PHASES))])
     has_phase[phases.RESIDUAL] = True
@@ -73,72 +76,8 @@ def measure_steady(table: StepTable, process: Process, fed_by_a_thread: bool) ->
         compile_ms=float(table.compile_us[table.timed].mean() / 1000),
         spans_ms=_spans_ms(table, process.span_names),
         loader=loader,
-        samples_per_s=_per_s(table, samples),
-        batch_size=int(np.median(samples[table.timed])) or None,
-        elements_per_sample=_elements_per_sample(table),
-        tokens_per_s=_per_s(table, _declared_counts(timeline, table.steps, timeline.key)),
+        work=measure_work(table, process),
     )
-
-
-def _declared_counts(timeline: Timeline, steps: StepBoundaries, counts: Ints) -> Floats:
-    """Return the count that each whyidle.step() call was given, or zeros if none was made."""
-    declared_counts = counts[timeline.begins(marks.STEP)][: len(steps)].astype(float)
-    if not len(declared_counts):
-        return np.zeros(len(steps))
-    return declared_counts
-
-
-def _samples_per_step(timeline: Timeline, steps: StepBoundaries, validation: Mask) -> Floats:
-    """Return each step's samples: as declared, else as fetched, else as given to the model."""
-    declared_counts = _declared_counts(timeline, steps, timeline.size)
-    if declared_counts.any():
-        return declared_counts
-    fetched = _sum_per_step(timeline, steps, timeline.ends(marks.INPUT) & ~np.roll(validation, 1))
-    if fetched.all():
-        return fetched
-    given = _samples_given_to_the_model(timeline, steps, validation)
-    if np.count_nonzero(fetched) * 2 <= len(steps):
-        return given
-    # Batches that were fetched ahead, or kept by itertools.cycle, outlast the loader.
-    after_the_loader = np.flatnonzero(fetched)[-1] + 1
-    fetched[after_the_loader:] = given[after_the_loader:]
-    return fetched
-
-
-def _samples_given_to_the_model(
-    timeline: Timeline, steps: StepBoundaries, validation: Mask
-) -> Floats:
-    """Return each step's samples, counted at the first model call of each micro-batch."""
-    calls = main_model_calls(timeline) & timeline.begins(*MODEL) & ~validation
-    with_grad = calls & timeline.has(marks.GRAD)
-    if with_grad.any() and timeline.about(marks.BACKWARD).any():
-        calls = with_grad  # Not a teacher's batch, or the one state that an agent acts on.
-    new_batch = np.zeros(len(timeline), dtype=bool)
-    new_batch[steps.edges] = True
-    updates = timeline.completes(marks.OPTIMIZER)
-    if np.count_nonzero(updates) <= len(steps):  # A GAN's several backward passes share a batch.
-        new_batch |= timeline.ends(marks.BACKWARD)
-    is_first_call = new_batch | np.roll(latest(new_batch | calls, new_batch & ~calls), 1)
-    return _sum_per_step(timeline, steps, calls & is_first_call)
-
-
-def _sum_per_step(timeline: Timeline, steps: StepBoundaries, where: Mask) -> Floats:
-    at = np.flatnonzero(where)
-    return sum_between(steps.edges, at, timeline.size[at])
-
-
-def _elements_per_sample(table: StepTable) -> float | None:
-    timeline = table.timeline
-    calls = main_model_calls(timeline) & table.in_steady & ~table.validation
-    samples = timeline.size[calls & ~timeline.has(marks.END)].sum()
-    elements = timeline.size[calls & timeline.has(marks.END)].sum()
-    if not samples or not elements:
-        return None
-    return float(elements / samples)
-
-
-def _per_s(table: StepTable, counts: Floats) -> float | None:
-    return float(counts[table.timed].sum() / table.steady_us * 1e6) or None
 
 
 def _starts_a_pass(timeline: Timeline) -> Mask:

@@ -14,6 +14,8 @@ from whyidle.journal.marks import WEIGHTS
 from whyidle.probe import forward_events, pickling
 from whyidle.probe.device_clock import captures, device_clock
 from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, is_tracing, never_compile, timed
+from whyidle.probe.metadata import batch_layout, token_counts
+from whyidle.probe.metadata.batch_layout import ModelInput, layouts
 from whyidle.probe.metadata.settings import guard as settings_guard
 from whyidle.probe.metadata.settings import settings
 from whyidle.probe.recorder import ThreadRecord, recorder
@@ -31,7 +33,9 @@ graph_nodes = torch._C._autograd._get_sequence_nr
 _backward_pass_id = torch._C._current_graph_task_id
 _is_jit_tracing = torch._C._is_tracing
 
-_modules: Tags[tuple[int, int]] = Tags()  # Key and flags.
+_modules: Tags[tuple[int, int, ModelInput]] = Tags()  # Key, flags and input.
+_waiting = layouts.waiting
+_given_tokens = token_counts.given
 
 
 def opening_flags(thread: ThreadRecord, role: int, tensor: torch.Tensor | None) -> int:
@@ -113,7 +117,7 @@ class Forward(ModelCall):
             if not isinstance(module, torch.nn.Module) or "_modules" not in vars(module):
                 return None  # The call is invalid. Let torch raise its own error.
             known = _modules.put(module, _identify(module))
-        key, flags = known
+        key, flags, model_input = known
         if not getattr(module, "training", False):  # A frozen ScriptModule has no mode.
             flags |= marks.EVAL_MODE
         try:
@@ -126,18 +130,30 @@ class Forward(ModelCall):
             tensor = args[1]
         if type(tensor) is not _Tensor or not tensor.ndim:
             tensor = first_tensor((args[1:], kwargs))
-        return self.describe_call(thread, flags, key, tensor)
+        opening = self.describe_call(thread, flags, key, tensor)
+        if opening is None or tensor is None or not flags & WEIGHTS:
+            return opening
+        _given_tokens.countdown -= 1
+        if _given_tokens.countdown <= 0:
+            token_counts.guard.run(_given_tokens.count, thread, key, (args, kwargs))
+        if model_input.calls_to_watch or _waiting:
+            batch_layout.guard.run(layouts.see_outermost, model_input, module, (args, kwargs))
+        if model_input.is_batch_first:
+            return opening
+        return opening[0], key, model_input.samples_in(tensor, (args, kwargs))
 
 
-def _identify(module: torch.nn.Module) -> tuple[int, int]:
-    """Return the key and the flags of a module that is called for the first time."""
+def _identify(module: torch.nn.Module) -> tuple[int, int, ModelInput]:
+    """Return the key, the flags and the input of a module that is called for the first time."""
     if not _has_weights(module):
         # Losses and activations are often made anew for each call.
-        return recorder.key_of("module", type(module).__name__), 0
+        key = recorder.key_of("module", type(module).__name__)
+        return key, 0, ModelInput(key)
     settings_guard.run(settings.note_model, module)
     for listener in listeners:
         listener.saw_model(module)
-    return recorder.new_key(), WEIGHTS
+    key = recorder.new_key()
+    return key, WEIGHTS, ModelInput(key)
 
 
 def _has_weights(module: torch.nn.Module) -> bool:
@@ -172,6 +188,8 @@ def install() -> None:
             return outermost(self, *args, **kwargs)
         if thread.extra_event_due_ns and thread.extra_event_due_ns < recorder.clock_ns():
             hook.guard.run(forward_events.record_if_starved, thread)
+        if _waiting and thread.activity == marks.FORWARD:
+            batch_layout.guard.run(layouts.see_module, self, (args, kwargs))
         # A model may have thousands of submodules. Skipping the original adds no call to each.
         if can_skip_original and self._compiled_call_impl is None:
             return self._call_impl(*args, **kwargs)

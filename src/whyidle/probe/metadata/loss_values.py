@@ -29,6 +29,20 @@ MAX_PENDING = 256
 _tensor: Any = torch._C.TensorBase  # Below the probe's own hooks on copies and syncs.
 
 
+def copy_to_host(source: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """Start to copy a tensor from a device. Return the copy, and the event that ends it."""
+    with made_current(source.device):
+        value = torch.empty(source.shape, dtype=source.dtype, device="cpu").pin_memory()
+        _tensor.copy_(value, source, non_blocking=True)
+    module = backend(source.device)
+    copied = module.Event()
+    stream = None
+    if hasattr(module, "current_stream"):
+        stream = module.current_stream(source.device)
+    copied.record(stream)
+    return value, copied
+
+
 class Losses:
     """Reads the loss of selected backward passes. On a device, it does so by an async copy."""
 
@@ -68,16 +82,7 @@ class Losses:
         if root.is_cpu:
             self._note(index, root.detach())
         elif has_events(root.device) and len(self._pending) < MAX_PENDING:
-            with made_current(root.device):
-                value = torch.empty(root.shape, dtype=root.dtype, device="cpu").pin_memory()
-                _tensor.copy_(value, root.detach(), non_blocking=True)
-            module = backend(root.device)
-            copied = module.Event()
-            stream = None
-            if hasattr(module, "current_stream"):
-                stream = module.current_stream(root.device)
-            copied.record(stream)
-            self._pending.append((index, value, copied))
+            self._pending.append((index, *copy_to_host(root.detach())))
 
     def _note(self, index: int, loss: torch.Tensor) -> None:
         value = _tensor.item(loss)

@@ -1,0 +1,92 @@
+"""Counts the real tokens of the timed steps, from the batches that the probe looked into."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from whyidle.model.run import Floats, Mask, Process, Timeline
+
+# Ids are padded if this share of their rows begin or end in a run of one id. In text, under 1% do.
+PADDED_ROW_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class TokenCount:
+    """The tokens of all the timed steps together."""
+
+    source: Literal["loader", "model"]
+    real: float
+    padded: float  # The real ones and the padding.
+    error: float  # The standard error of `real`, as a share of it.
+
+
+def count_tokens(
+    process: Process, timeline: Timeline, fetches: Mask, model_calls: Mask
+) -> TokenCount | None:
+    """Return the tokens in the batches of these marks: the ends of fetches, or else the calls."""
+    notes = process.notes("tokens")
+    loaded = _notes_at(notes, "loader", timeline, fetches)
+    if loaded:
+        loaders = {process.loaders.get(note["key"]) for note in loaded}
+        passes = [key for key, loader in process.loaders.items() if loader in loaders]
+        passes += [note["key"] for note in loaded]
+        return _scaled_up(loaded, np.isin(timeline.key[fetches], passes))
+    given = _notes_at(notes, "model", timeline, model_calls)
+    if not given or not all(note["padded"] for note in given):
+        return None
+    return _scaled_up(given, np.isin(timeline.key[model_calls], [note["key"] for note in given]))
+
+
+def _notes_at(
+    notes: list[dict[str, Any]], source: str, timeline: Timeline, where: Mask
+) -> list[dict[str, Any]]:
+    """Return the source's notes that belong to these marks. A mark follows its note at once."""
+    notes = [note for note in notes if note["source"] == source]
+    if not notes:
+        return []
+    at = np.flatnonzero(np.isin(timeline.key, [note["key"] for note in notes]))
+    times_us = timeline.host_us[at]
+    notes_us = [note["at_us"] for note in notes]
+    firsts = np.searchsorted(times_us, notes_us, "left")
+    # Several marks may fall in one microsecond.
+    stops = np.searchsorted(times_us, np.append(times_us, np.inf)[firsts], "right")
+    return [
+        note
+        for note, first, stop in zip(notes, firsts, stops, strict=True)
+        if first and (where[at[first:stop]] & (timeline.key[at[first:stop]] == note["key"])).any()
+    ]
+
+
+def _scaled_up(notes: list[dict[str, Any]], batches: Mask) -> TokenCount | None:
+    weights = [note["weight"] for note in notes]
+    real = np.array([note["real"] for note in notes], dtype=float)
+    if not real.sum() > 0:
+        return None
+    count = np.count_nonzero(batches)
+    return TokenCount(
+        source=notes[0]["source"],
+        real=count * float(np.average(real, weights=weights)),
+        padded=count * float(np.average([note["padded"] for note in notes], weights=weights)),
+        error=error_of_mean(real),
+    )
+
+
+def error_of_mean(values: Floats) -> float:
+    """Return the standard error of the mean of positive values, as a share of that mean."""
+    return float(values.std() / values.mean() / np.sqrt(max(len(values) - 1, 1)))
+
+
+def ids_are_padded(process: Process, model_key: int, time_dim: int) -> bool | None:
+    """Return whether the token ids that a model got with no mask hold padding, if any were seen."""
+    notes = [
+        note
+        for note in process.notes("padded_rows")
+        if note["key"] == model_key and note["time_dim"] == time_dim
+    ]
+    rows = sum(note["rows"] for note in notes)
+    if not rows:
+        return None
+    return bool(sum(note["padded"] for note in notes) >= PADDED_ROW_SHARE * rows)

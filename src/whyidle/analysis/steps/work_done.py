@@ -1,0 +1,198 @@
+"""Measures the work in the timed steps: their samples, their tokens, and the size of those."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from whyidle.analysis.arrays import latest, sum_between
+from whyidle.analysis.steps.cut_steps import BY_HAND
+from whyidle.analysis.steps.step_ends import MODEL, main_model_calls
+from whyidle.analysis.steps.step_table import StepTable
+from whyidle.analysis.steps.tokens import TokenCount, count_tokens, error_of_mean, ids_are_padded
+from whyidle.journal import marks
+from whyidle.model.run import Floats, Ints, Mask, Process
+
+# Calls without gradients are part of the loop, and no evaluation, if this share of steps has one.
+ACTING_STEP_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class InputLayout:
+    """The model's first input, where that does not begin with the batch dimension."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+
+    @property
+    def is_time_first(self) -> bool:
+        return self.name == "time_first"
+
+
+@dataclass(frozen=True)
+class Acting:
+    """The model calls without gradients between updates, such as an agent's on its environments."""
+
+    batch_size: float
+    samples_per_step: float
+
+
+@dataclass(frozen=True)
+class WorkDone:
+    """What the timed steps worked on. Elements are those of the first model's first input."""
+
+    samples_per_s: float | None
+    samples_from: str | None
+    batch_size: int | None  # The samples in a typical step.
+    tokens_per_s: float | None
+    tokens_from: str | None
+    tokens: TokenCount | None  # As the probe counted them, whatever the job declared.
+    is_padded: bool | None
+    elements_per_step: float | None
+    elements_per_sample: float | None
+    elements_error: float | None  # The standard error of the elements in a step, as a share.
+    layout: InputLayout | None
+    acting: Acting | None
+
+
+def measure_work(table: StepTable, process: Process) -> WorkDone:
+    """Return the work of a table that has at least one timed step."""
+    timeline = table.timeline
+    fetches = timeline.completes(marks.INPUT) & ~np.roll(table.validation, 1)
+    fetches &= ~timeline.has(marks.OPENING)
+    calls = _training_calls(table)
+    first_calls = calls & _opens_a_micro_batch(table, calls)
+    samples, samples_from = _samples_per_step(table, fetches, first_calls)
+    sample_count = float(samples[table.timed].sum())
+
+    keys = np.unique(timeline.key[first_calls & table.in_steady])
+    of_first_model = timeline.about(*MODEL) & np.isin(timeline.key, keys)
+    call_ends = of_first_model & timeline.has(marks.END) & np.roll(latest(of_first_model, calls), 1)
+    elements = _sum_per_step(table, call_ends)[table.timed]
+    layout = _layout_of(process, keys)
+
+    tokens = None
+    if table.steps.found_by != "requests":  # Those have figures of their own.
+        timed_calls = calls & of_first_model & table.in_steady
+        tokens = count_tokens(process, timeline, fetches & table.in_steady, timed_calls)
+    token_count, tokens_from = _tokens_in_all_steps(table, tokens)
+    steady_s = table.steady_us / 1e6
+    return WorkDone(
+        samples_per_s=_ratio(sample_count, steady_s),
+        samples_from=samples_from,
+        batch_size=int(np.median(samples[table.timed])) or None,
+        tokens_per_s=_ratio(token_count, steady_s),
+        tokens_from=tokens_from,
+        tokens=tokens,
+        is_padded=_is_padded(process, tokens, keys, layout),
+        elements_per_step=_ratio(elements.sum(), len(elements)),
+        elements_per_sample=_ratio(elements.sum(), sample_count),
+        elements_error=error_of_mean(elements) if elements.any() else None,
+        layout=layout,
+        acting=_acting(table, calls, first_calls),
+    )
+
+
+def _ratio(amount: float, per: float) -> float | None:
+    if not amount or not per:
+        return None
+    return float(amount / per)
+
+
+def _sum_per_step(table: StepTable, where: Mask) -> Floats:
+    at = np.flatnonzero(where)
+    return sum_between(table.steps.edges, at, table.timeline.size[at])
+
+
+def _declared_counts(table: StepTable, counts: Ints) -> Floats:
+    """Return the count that each whyidle.step() call was given, or zeros if none was made."""
+    declared_counts = counts[table.timeline.begins(marks.STEP)][: len(table.steps)].astype(float)
+    if not len(declared_counts):
+        return np.zeros(len(table.steps))
+    return declared_counts
+
+
+def _training_calls(table: StepTable) -> Mask:
+    """Return the marks that begin a model call on the steps' own batches."""
+    timeline = table.timeline
+    calls = main_model_calls(timeline) & timeline.begins(*MODEL) & ~table.validation
+    with_grad = calls & timeline.has(marks.GRAD)
+    if with_grad.any() and timeline.about(marks.BACKWARD).any():
+        return with_grad  # Not a teacher's batch, or the one state that an agent acts on.
+    return calls
+
+
+def _opens_a_micro_batch(table: StepTable, calls: Mask) -> Mask:
+    """Return the marks that no call has preceded in their micro-batch."""
+    timeline = table.timeline
+    new_batch = np.zeros(len(timeline), dtype=bool)
+    new_batch[table.steps.edges] = True
+    updates = timeline.completes(marks.OPTIMIZER)
+    if np.count_nonzero(updates) <= len(table.steps):  # A GAN's backward passes share a batch.
+        new_batch |= timeline.ends(marks.BACKWARD)
+    return new_batch | np.roll(latest(new_batch | calls, new_batch & ~calls), 1)
+
+
+def _samples_per_step(
+    table: StepTable, fetches: Mask, first_calls: Mask
+) -> tuple[Floats, str | None]:
+    """Return each step's samples and their source: as declared, fetched, or given to the model."""
+    declared_counts = _declared_counts(table, table.timeline.size)
+    if declared_counts.any():
+        return declared_counts, BY_HAND
+    fetched = _sum_per_step(table, fetches)
+    if fetched.all():
+        return fetched, "loader"
+    given = _sum_per_step(table, first_calls)
+    if np.count_nonzero(fetched) * 2 > len(table.steps):
+        # Batches that were fetched ahead, or kept by itertools.cycle, outlast the loader.
+        after_the_loader = np.flatnonzero(fetched)[-1] + 1
+        fetched[after_the_loader:] = given[after_the_loader:]
+        return fetched, "loader"
+    has_call = np.diff(np.searchsorted(np.flatnonzero(first_calls), table.steps.edges)) > 0
+    if not given[table.timed].any() or not given[table.timed & has_call].all():
+        return np.zeros(len(given)), None
+    return given, "model"
+
+
+def _tokens_in_all_steps(table: StepTable, counted: TokenCount | None) -> tuple[float, str | None]:
+    declared = float(_declared_counts(table, table.timeline.key)[table.timed].sum())
+    if declared:
+        return declared, BY_HAND
+    if counted:
+        return counted.real, counted.source
+    return 0.0, None
+
+
+def _layout_of(process: Process, keys: Ints) -> InputLayout | None:
+    for note in process.notes("layout"):
+        if note["key"] in keys:
+            return InputLayout(note["layout"], note["shape"], note["dtype"])
+    return None
+
+
+def _is_padded(
+    process: Process, tokens: TokenCount | None, keys: Ints, layout: InputLayout | None
+) -> bool | None:
+    if tokens:
+        return tokens.real < tokens.padded
+    if len(keys) != 1:
+        return None
+    if layout and layout.is_time_first:
+        return ids_are_padded(process, int(keys[0]), time_dim=0)
+    return ids_are_padded(process, int(keys[0]), time_dim=1)
+
+
+def _acting(table: StepTable, training_calls: Mask, first_calls: Mask) -> Acting | None:
+    timeline = table.timeline
+    calls = main_model_calls(timeline) & timeline.begins(*MODEL) & table.in_steady
+    at = np.flatnonzero(calls & ~training_calls & (timeline.size > 0))
+    # A target network, or a teacher, gets the training batch.
+    on_others = at[~np.isin(timeline.size[at], timeline.size[first_calls])]
+    for segments in (on_others, at):
+        if len(np.unique(table.step_of(segments))) >= ACTING_STEP_SHARE * table.timed_count:
+            sizes = timeline.size[segments]
+            return Acting(float(np.median(sizes)), float(sizes.sum() / table.timed_count))
+    return None
