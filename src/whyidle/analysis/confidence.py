@@ -66,11 +66,12 @@ def _regular_stalls(excess_ms: Floats, usual_ms: float) -> Ints | None:
     period = float(np.quantile(np.diff(stalls), 0.75, method="higher"))  # Others split some gaps.
     slack = SPACING_SHARE * period
 
-    def has_stall_near(steps: Floats) -> Mask:
+    def has_stall_at(distance: float) -> Mask:
+        steps = stalls + distance
         after = np.searchsorted(stalls, steps + slack, "right")
         return after > np.searchsorted(stalls, steps - slack, "left")
 
-    stalls = stalls[has_stall_near(stalls - period) | has_stall_near(stalls + period)]
+    stalls = stalls[has_stall_at(-period) | has_stall_at(period)]
     if len(stalls) < FEWEST_STALLS or np.abs(np.diff(stalls) - period).max() > slack:
         return None
     if max(stalls[0], len(excess_ms) - 1 - stalls[-1]) > period + slack:

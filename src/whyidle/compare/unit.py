@@ -107,15 +107,17 @@ def _by_counted_tokens(reports: list[Report], works: list[Work]) -> WorkUnit:
 
 def _by_samples(reports: list[Report], works: list[Work]) -> WorkUnit:
     sizes = [work["elements_per_sample"] for work in works]
-    if not _differ(sizes, _chance_share(work["elements_error"] for work in works)):
+    is_packed_in_some = {work["is_padded"] for work in works} >= {True, False}
+    chance_share = _chance_share(work["elements_error"] for work in works)
+    if not is_packed_in_some and not _differ(sizes, chance_share):
         return WorkUnit("sample", _doubt_about_acting(reports, works))
     if _are_tokens(reports):
         return WorkUnit("token")
     if all(map(tokens_per_sample, reports)):
         return WorkUnit(
             "token",
-            f"Samples hold {_range(sizes)} tokens, and how many of those are padding is unknown. "
-            f"{_DECLARE_TOKENS}",
+            "The runs' samples differ in length or in padding, and their real tokens could not be "
+            f"counted. {_DECLARE_TOKENS}",
         )
     return WorkUnit(
         "sample",
@@ -126,6 +128,8 @@ def _by_samples(reports: list[Report], works: list[Work]) -> WorkUnit:
 
 def _doubt_about_acting(reports: list[Report], works: list[Work]) -> str | None:
     """Return a doubt if an agent acts on more environments, and learns less from each step."""
+    if all(work["samples_from"] == BY_HAND for work in works):
+        return None
     batch_sizes = [work["acting_batch_size"] for work in works]
     acted_per_sample = []
     for report, work in zip(reports, works, strict=True):

@@ -38,7 +38,8 @@ _Counter = Callable[[torch.Tensor], torch.Tensor | int]
 def _nonzeros(mask: torch.Tensor) -> Any:
     if not mask.is_cpu or mask.numel() <= ONE_THREAD_ELEMENTS:
         return torch.count_nonzero(mask)
-    return sum(map(torch.count_nonzero, mask.flatten().split(ONE_THREAD_ELEMENTS)))
+    parts = torch.split(mask.flatten(), ONE_THREAD_ELEMENTS)
+    return torch.stack([torch.count_nonzero(part) for part in parts]).sum()
 
 
 def _zeros(mask: torch.Tensor) -> Any:
