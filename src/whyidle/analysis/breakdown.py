@@ -71,9 +71,10 @@ def _run_losses(rank: RankFacts, group: RankGroup | None) -> Iterator[Loss]:
     yield Loss(Bucket.H2D, rank.phase_ms("h2d"), rank.step, rank)
     yield Loss(Bucket.SYNC, sync_ms, rank.step, rank)
     if rank.steady.model_ms:  # Otherwise the residual holds the model too.
-        yield Loss(
-            Bucket.HOST_WORK, rank.phase_ms("residual") - rank.request_wait_ms, rank.step, rank
-        )
+        host_work_ms = rank.phase_ms("residual") - rank.request_wait_ms
+        if rank.sampled.rollouts:
+            host_work_ms -= rank.sampled.rollouts.residual_ms
+        yield Loss(Bucket.HOST_WORK, host_work_ms, rank.step, rank)
     if rank.overlap and not rank.driver_says_busy:
         yield Loss(Bucket.LAUNCHES, rank.overlap.starved_ms, rank.step, rank, Basis.ESTIMATED)
     # Time spent waiting for an unseen rank would pass for communication.
