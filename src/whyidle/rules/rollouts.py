@@ -83,9 +83,9 @@ def _capped(fixes: tuple[Fix, ...], lost_ms: float) -> tuple[Fix, ...]:
 
 def _subject(part: Part, where: str | None, cause: str) -> str:
     spot = part.spot
-    subject = place(spot, f"The {cause}")
     if spot is None:
-        return subject
+        return where or f"The {cause}"
+    subject = place(spot, f"The {cause}")
     caller = spot.called_from
     if where != spot.where:
         caller = where

@@ -24,6 +24,7 @@ class ModelCalls:
         self.rows = timeline.size[self.at]
         self.grad = timeline.has(marks.GRAD)[self.at]
         self.eval_mode = timeline.has(marks.EVAL_MODE)[self.at]
+        self.follows_graph_work = timeline.has(marks.GRAPH_GREW)[self.at]
         self.step = np.searchsorted(step_ends.at, self.at)
         self.trained = np.isin(self.key, np.unique(self.key[self.grad]))
         ends = np.append(np.flatnonzero(timeline.ends(*MODEL)), len(timeline) - 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from whyidle.model.run import Floats, Mask
 
 # Calls show how their time depends on their input once its sizes differ by this factor.
 MIN_SIZE_FACTOR = 2
+# Samples that fall short of the time between calls by this share have missed short Python work.
+MIN_UNSEEN_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -74,34 +76,43 @@ def measure_rollouts(
     environment = _in_the_environment(rollouts) & usable
     reward = _in_the_reward(rollouts) & usable & ~environment
     in_calls = rollouts.in_calls[evidence.segment]
+    stepping = rollouts.stepping[evidence.segment]
     around_calls = _around_the_policy(rollouts) & usable & ~environment & ~reward
     time_us = _time_of_each_sample(table, samples, rollouts)
+    unseen_ms = _unseen_ms(table, samples, rollouts)
+    if unseen_ms:
+        between = rollouts.between_calls[samples.segment]
+        time_us[between] *= 1 - unseen_ms / table.mean_ms(rollouts.between_calls)
+    outside_ms = table.mean_ms(rollouts.stepping) + unseen_ms
+    is_sampled = ~(in_calls | stepping)[steady]
     in_a_subprocess = evidence.shows(Sign.SUBPROCESS)[steady]
 
-    def part(of_all: Mask, timed_ms: float = 0.0) -> Part:
-        """`timed_ms` is that of the acting calls, which need no samples."""
+    def part(of_all: Mask, calls_ms: float = 0.0, other_ms: float = 0.0) -> Part:
+        """The two times are known from marks: in models, and outside them."""
         chosen = of_all[steady]
-        sampled = chosen & ~in_calls[steady]
+        sampled = chosen & is_sampled
         in_a_model = sampled & evidence.in_a_call[steady]
-        count = max(np.count_nonzero(chosen), 1)
+        count = max(int(np.count_nonzero(chosen)), 1)
         weights = samples.weights(chosen)
         return Part(
-            ms=timed_ms + table.per_step_ms(time_us[sampled].sum()),
-            model_ms=timed_ms + table.per_step_ms(time_us[in_a_model].sum()),
+            ms=calls_ms + other_ms + table.per_step_ms(time_us[sampled].sum()),
+            model_ms=calls_ms + table.per_step_ms(time_us[in_a_model].sum()),
             spot=_hottest_outside_models(weights),
             called_at=_line_of_the_loop(weights, evidence.reader),
-            blocked_share=np.count_nonzero(chosen & (samples.state == marks.BLOCKED)) / count,
-            subprocess_share=np.count_nonzero(chosen & in_a_subprocess) / count,
+            blocked_share=float(np.count_nonzero(chosen & (samples.state == marks.BLOCKED)) / count),
+            subprocess_share=float(np.count_nonzero(chosen & in_a_subprocess) / count),
         )
 
     counted = (environment | reward | around_calls | in_calls)[steady]
+    in_the_residual = counted & is_sampled & (samples.phase == phases.RESIDUAL)
+    stepped = part(environment, other_ms=outside_ms)
     return RolloutCost(
-        environment=part(environment),
+        environment=replace(stepped, called_at=rollouts.stepped_at or stepped.called_at),
         policy=part(in_calls | around_calls, table.mean_ms(rollouts.in_calls)),
         reward=part(reward),
         acting=_acting(table, rollouts),
         decodes=rollouts.decodes,
-        residual_ms=table.per_step_ms(time_us[counted & (samples.phase == phases.RESIDUAL)].sum()),
+        residual_ms=outside_ms + table.per_step_ms(time_us[in_the_residual].sum()),
         starved_ms=table.mean(idle.bound_us, idle.starved & rollouts.in_calls) / 1000,
         samples=counted,
     )
@@ -110,6 +121,8 @@ def measure_rollouts(
 def _in_the_environment(rollouts: Rollouts) -> Mask:
     evidence = rollouts.evidence
     named = evidence.shows(Sign.ENVIRONMENT) & ~rollouts.in_calls[evidence.segment]
+    if rollouts.stepping.any():  # Outside those spans lie only wrappers, and resets.
+        return (named & evidence.shows(Sign.HELPER)) | rollouts.stepping[evidence.segment]
     if rollouts.decodes or np.count_nonzero(named) >= MIN_SAMPLES:
         return named
     work = evidence.other_work & ~evidence.shows(Sign.REPLAY | Sign.REWARD)
@@ -127,7 +140,8 @@ def _in_the_reward(rollouts: Rollouts) -> Mask:
     calls = rollouts.calls
     of_a_frozen_model = np.isin(evidence.segment, calls.at[~calls.trained])
     reward = named | (of_a_frozen_model & evidence.shows(Sign.SCORER))
-    if np.any(evidence.shows(Sign.ENVIRONMENT)) or np.count_nonzero(named) >= MIN_SAMPLES:
+    has_an_environment = rollouts.stepping.any() or evidence.shows(Sign.ENVIRONMENT).any()
+    if has_an_environment or np.count_nonzero(named) >= MIN_SAMPLES:
         return reward
     after_the_calls = rollouts.segments & ~rollouts.between_calls
     scoring = evidence.other_work & after_the_calls[evidence.segment]
@@ -150,7 +164,9 @@ def _around_the_policy(rollouts: Rollouts) -> Mask:
 
 def _time_of_each_sample(table: StepTable, samples: StackSamples, rollouts: Rollouts) -> Floats:
     """Scale the samples, so that those of each kind of segment add up to its measured time."""
-    kind = table.phase * 4 + rollouts.segments + rollouts.between_calls + table.validation * 3
+    kind = table.phase.copy()
+    for quality in (rollouts.segments, rollouts.between_calls, rollouts.stepping, table.validation):
+        kind = kind * 2 + quality
     steady = table.in_steady
     measured_us = np.bincount(kind[steady], table.duration_us[steady])
     own_us = samples.own_us * samples.working
@@ -158,6 +174,21 @@ def _time_of_each_sample(table: StepTable, samples: StackSamples, rollouts: Roll
     sampled_us = np.bincount(of_samples, own_us + samples.gc_us, len(measured_us))
     scaled_us: Floats = own_us * (measured_us / np.maximum(sampled_us, 1))[of_samples]
     return scaled_us
+
+
+def _unseen_ms(table: StepTable, samples: StackSamples, rollouts: Rollouts) -> float:
+    """Return the time between calls that the samples have missed, which is the environment's.
+
+    Python that runs for less than the sampler takes to get the GIL is sampled in the next call.
+    """
+    if rollouts.decodes or rollouts.stepping.any():
+        return 0.0
+    between = rollouts.between_calls & table.in_steady
+    host_us = table.host_duration_us[between].sum()
+    sampled_us = (samples.own_us + samples.gc_us)[between[samples.segment]].sum()
+    if sampled_us >= (1 - MIN_UNSEEN_SHARE) * host_us:
+        return 0.0
+    return float(1 - sampled_us / host_us) * table.mean_ms(between)
 
 
 def _hottest_outside_models(weights: Weights) -> Hotspot | None:

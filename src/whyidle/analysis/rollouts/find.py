@@ -10,14 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.analysis.arrays import latest, upcoming
+from whyidle.analysis.arrays import durations, latest, upcoming
 from whyidle.analysis.rollouts.calls import MIN_REPEATS, ModelCalls, inside_generate
 from whyidle.analysis.rollouts.evidence import Evidence
 from whyidle.analysis.rollouts.stacks import Sign
+from whyidle.analysis.steps import validation as validating
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds
-from whyidle.analysis.steps.validation import declared_validation
 from whyidle.journal import marks
 from whyidle.model.run import Mask, Process, Timeline
+
+ENVIRONMENT_SPAN = "environment"
 
 # All of these are policies.
 MIN_SAMPLES = 3  # Fewer are no evidence.
@@ -39,6 +41,8 @@ class Rollouts:
     segments: Mask  # From a rollout's first call up to the update's first work.
     in_calls: Mask  # The segments of the acting calls,
     between_calls: Mask  # and those between two of them.
+    stepping: Mask  # The segments in which an environment's step was timed.
+    stepped_at: str | None  # The line that takes most of those steps.
     decodes: bool  # The policy makes text, and there is no environment.
 
     @property
@@ -70,24 +74,44 @@ def split_off_rollouts(
     if not calls.grad.any() or not timeline.about(marks.BACKWARD).any():
         return validation, None
     evidence = Evidence(process, timeline, timeline.samples, calls)
-    evaluating = declared_validation(timeline, process.span_names)
+    evaluating = validating.inside_span(timeline, process.span_names, validating.SPAN_NAME)
     evaluating |= _in_an_evaluation(timeline, evidence) & validation
     acting = calls.may_act & ~evaluating[calls.at]
     acting &= ~(_acts_far_more_than_usual(calls, acting) & validation[calls.at])
 
     candidate = _Candidate(process, timeline, step_ends, calls, acting, evidence)
-    has_an_environment = candidate.has_an_environment(validation, evaluating)
+    stepping = validating.inside_span(timeline, process.span_names, ENVIRONMENT_SPAN)
+    stepping &= (timeline.activity == marks.OTHER) & ~evaluating
+    has_an_environment = candidate.has_an_environment(stepping, validation, evaluating)
     has_a_reward = candidate.has_a_reward(validation)
     if not (has_an_environment or has_a_reward or candidate.learns_from_its_text()):
         return validation, None
     decodes = not has_an_environment and candidate.decodes
+    stepping &= candidate.segments | ~validation
     rollouts = Rollouts(
-        calls, acting, evidence, candidate.segments, candidate.in_calls, candidate.between, decodes
+        calls=calls,
+        acting=acting,
+        evidence=evidence,
+        segments=candidate.segments | stepping,
+        in_calls=candidate.in_calls,
+        between_calls=candidate.between & ~stepping,
+        stepping=stepping,
+        stepped_at=_commonest_line(process, timeline, stepping),
+        decodes=decodes,
     )
     # What was fetched for a rollout is input.
     serves_a_rollout = upcoming(timeline.begins(*MODEL), candidate.in_calls)
     is_a_fetch = (timeline.activity == marks.INPUT) & serves_a_rollout
     return validation & ~candidate.segments & ~is_a_fetch, rollouts
+
+
+def _commonest_line(process: Process, timeline: Timeline, stepping: Mask) -> str | None:
+    keys, counts = np.unique(
+        timeline.size[stepping & timeline.begins(marks.SPAN)], return_counts=True
+    )
+    if not len(keys):
+        return None
+    return process.lines.get(int(keys[counts.argmax()])) or None
 
 
 def _in_an_evaluation(timeline: Timeline, evidence: Evidence) -> Mask:
@@ -147,6 +171,10 @@ class _Candidate:
         self.in_calls = in_a_model & latest(timeline.begins(*MODEL), begins)
         self.between = self.segments & (upcoming(events, begins) | inside_generate(timeline))
         self.between &= ~self.in_calls
+        time_us = durations(timeline.host_us)
+        self._pauses_between_calls = bool(
+            time_us[self.between].sum() > time_us[self.in_calls].sum()
+        )
         calls = timeline.begins(*MODEL)
         self._follows_a_call = latest(learning | calls, calls) & upcoming(learning, learning)
 
@@ -158,12 +186,13 @@ class _Candidate:
         least = MIN_WORK_SHARE * np.count_nonzero(self._sampled)
         return _is_seen(inside) and bool(np.count_nonzero(inside) >= least)
 
-    def has_an_environment(self, validation: Mask, evaluating: Mask) -> bool:
+    def has_an_environment(self, stepping: Mask, validation: Mask, evaluating: Mask) -> bool:
         evidence = self._evidence
         named = evidence.shows(Sign.ENVIRONMENT) & ~evidence.shows(Sign.EVALUATION)
         named &= ~evaluating[evidence.segment] & evidence.outside
-        if _is_seen(named):
-            in_the_loop = ~validation[evidence.segment[named]]
+        known = np.append(evidence.segment[named], np.flatnonzero(stepping))
+        if len(known) >= MIN_SAMPLES:
+            in_the_loop = ~validation[known]
             return self._leads or bool(in_the_loop.mean() >= MIN_SHARE_IN_THE_LOOP)
         if self._generates or self._mostly(self._calls.between_fetches):
             return False
@@ -192,9 +221,14 @@ class _Candidate:
             return self._fills_the_rollouts(feedback & evidence.shows(Sign.FEEDS_UPDATE))
         if self._fills_the_rollouts(feedback):
             return True
-        is_the_learner = self._mostly(calls.trained & ~calls.eval_mode)
-        between = work & self.between[evidence.segment]
-        return self._leads and is_small and is_the_learner and self._fills_the_rollouts(between)
+        if not (self._leads and is_small and self._mostly(calls.trained & ~calls.eval_mode)):
+            return False
+        if self._fills_the_rollouts(work & self.between[evidence.segment]):
+            return True
+        # Samples miss short Python work, so go by the pauses too, unless they build a loss.
+        return self._pauses_between_calls and self._mostly(
+            calls.repeated & ~calls.follows_graph_work
+        )
 
     def has_a_reward(self, validation: Mask) -> bool:
         """Return whether a reward is worked out between a model's call and the update."""

@@ -15,9 +15,9 @@ from whyidle.model.run import Ints, Mask, Timeline
 SPAN_NAME = "validation"
 
 
-def declared_validation(timeline: Timeline, span_names: dict[int, str]) -> Mask:
-    """Return the segments inside whyidle.span("validation")."""
-    keys = [key for key, name in span_names.items() if name == SPAN_NAME]
+def inside_span(timeline: Timeline, span_names: dict[int, str], wanted: str) -> Mask:
+    """Return the segments inside the spans of one name."""
+    keys = [key for key, name in span_names.items() if name == wanted]
     declared = timeline.about(marks.SPAN)
     declared[declared] = np.isin(timeline.key[declared], keys)
     return latest(declared, ~timeline.has(marks.END))
@@ -25,7 +25,7 @@ def declared_validation(timeline: Timeline, span_names: dict[int, str]) -> Mask:
 
 def find_validation(timeline: Timeline, step_ends: StepEnds, span_names: dict[int, str]) -> Mask:
     """Return the segments that are spent validating."""
-    inside = declared_validation(timeline, span_names)
+    inside = inside_span(timeline, span_names, SPAN_NAME)
     if not step_ends.trains:
         return inside
 
