@@ -88,9 +88,9 @@ STAGES: dict[str, Stage] = {
     "harmless": Tests(("harmless", "compare"), 120, "sim and not compile", workers=8),
     "trials": Tests(("tune",), 70, "switches_calls_and_copies"),
     "clock": Tests(
-        ("device_clock", "device_causes", "machine", "profile", "doctor"),
+        ("device_clock", "device_causes", "machine", "profile", "doctor", "gpu_cards"),
         170,
-        "only_exposed_time or matched_by_uuid",
+        "only_exposed_time or matched_by_uuid or live_t4 or refused_card",
     ),
     "ranks": Tests(("gpu_ranks",), 150, "gloo"),
     "demo": demo,

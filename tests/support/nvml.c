@@ -4,7 +4,8 @@
  * NVML_SM     the SM activity that GPM gives; without it, there is no GPM
  * NVML_FAULT  no_driver, unsupported (as under MIG), lost or crash (after a few calls), hang,
  *             hang_later, hot (the second card's clock is held down), narrow (4 PCIe lanes), or shared (another
- *             process is on the first card, and there is no NVLink)
+ *             process is on the first card, and there is no NVLink), refused or fallen (the first
+ *             card is outside the cgroup, or off the bus), or t4 (healthy, at its limit of 70 W)
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +13,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7,
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, INSUFFICIENT_SIZE = 7,
        DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15 };
 
 static int fault(const char *name) {
@@ -29,12 +30,14 @@ const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
+    if (!index && fault("refused")) return NO_PERMISSION;
+    if (!index && fault("fallen")) return GPU_IS_LOST;
     *handle = (void *)(long)(index + 1);
     return OK;
 }
 
 int nvmlDeviceGetName(void *handle, char *name, unsigned size) {
-    snprintf(name, size, "NVIDIA H100 80GB HBM3");
+    snprintf(name, size, fault("t4") ? "Tesla T4" : "NVIDIA H100 80GB HBM3");
     return OK;
 }
 
@@ -65,12 +68,12 @@ int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long total_free_used[3])
 }
 
 int nvmlDeviceGetPowerUsage(void *handle, unsigned *milliwatts) {
-    *milliwatts = 550250;
+    *milliwatts = fault("t4") ? 69000 : 550250;
     return fault("unsupported") ? NOT_SUPPORTED : OK;
 }
 
 int nvmlDeviceGetEnforcedPowerLimit(void *handle, unsigned *milliwatts) {
-    *milliwatts = 700000;
+    *milliwatts = fault("t4") ? 70000 : 700000;
     return OK;
 }
 
@@ -81,7 +84,7 @@ int nvmlDeviceGetTemperature(void *handle, int sensor, unsigned *celsius) {
 
 /* Under its name from before driver 535. */
 int nvmlDeviceGetCurrentClocksThrottleReasons(void *handle, unsigned long long *reasons) {
-    *reasons = 0x20;
+    *reasons = fault("t4") ? 0x4 : 0x20;
     return OK;
 }
 
@@ -101,11 +104,14 @@ int nvmlDeviceGetMaxPcieLinkWidth(void *handle, unsigned *lanes) {
 }
 
 int nvmlDeviceGetClockInfo(void *handle, int which, unsigned *mhz) {
-    *mhz = which != 1 ? 2619 : fault("hot") && card(handle) ? 900 : 1980;
+    *mhz = which != 1 ? 2619 : (fault("hot") && card(handle)) || fault("t4") ? 900 : 1980;
     return OK;
 }
 
-int nvmlDeviceGetMaxClockInfo(void *handle, int which, unsigned *mhz) { *mhz = 1980; return OK; }
+int nvmlDeviceGetMaxClockInfo(void *handle, int which, unsigned *mhz) {
+    *mhz = fault("t4") ? 1590 : 1980;
+    return OK;
+}
 
 int nvmlDeviceGetCurrPcieLinkWidth(void *handle, unsigned *lanes) {
     *lanes = fault("narrow") ? 4 : 16;

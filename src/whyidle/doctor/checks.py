@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from whyidle.model.machine import Check, Machine, Mount, SeenGpu, Torch
+from whyidle.model.machine import Check, Machine, Mount, RefusedGpu, SeenGpu, Torch
 from whyidle.units import count, size
 
 BUSY_PCT = 5
@@ -28,7 +28,9 @@ Status = Literal["ok", "warning", "problem", "unknown"]
 def checks_of(machine: Machine) -> list[Check]:
     """Return the checks, in the order in which they are printed."""
     checks = [_check_torch(machine), _check_driver(machine)]
-    checks += [_check_gpu(gpu) for gpu in machine.driver.gpus]
+    by_index = {gpu.index: _check_gpu(gpu, machine) for gpu in machine.driver.gpus}
+    by_index |= {gpu.index: _check_refused_gpu(gpu) for gpu in machine.driver.refused}
+    checks += [by_index[index] for index in sorted(by_index)]
     if len(machine.driver.gpus) > 1:
         checks.append(_check_topology(machine))
     checks.append(_check_cores(machine))
@@ -81,6 +83,9 @@ def _check_driver(machine: Machine) -> Check:
         return _result("driver", "unknown", "Only NVIDIA's driver can be asked.")
     if driver.error:
         return _result("driver", "problem", f"No NVIDIA driver answered: {driver.error}.", install)
+    if driver.refused and not driver.gpus:
+        fix = "Ask the scheduler for a GPU. In Docker, pass --gpus all."
+        return _result("driver", "problem", "It refuses every GPU that it lists.", fix)
     if not driver.gpus:
         return _result("driver", "problem", "It lists no GPU.", install)
     version = driver.version or "Its version is unknown"
@@ -96,10 +101,29 @@ def _check_driver(machine: Machine) -> Check:
     return _result("driver", "ok", text)
 
 
-def _check_gpu(gpu: SeenGpu) -> Check:
+def _check_refused_gpu(gpu: RefusedGpu) -> Check:
+    name = f"GPU {gpu.index}"
+    if gpu.is_forbidden:
+        return _result(name, "unknown", "This job may not open it, as when it is another job's.")
+    fix = "Look for Xid errors in dmesg. The machine may need a restart."
+    return _result(name, "problem", f"The driver refused it: {gpu.error}.", fix)
+
+
+def _place_in_torch(gpu: SeenGpu, machine: Machine) -> str:
+    """Return a sentence for a card that torch numbers otherwise, or does not see."""
+    uuids = [f"GPU-{uuid}" for uuid in machine.torch.gpu_uuids]
+    if gpu.uuid in uuids and uuids.index(gpu.uuid) != gpu.index:
+        return f" To torch it is cuda:{uuids.index(gpu.uuid)}."
+    all_are_known = set(uuids) <= {other.uuid for other in machine.driver.gpus}  # Not under MIG.
+    if uuids and all_are_known and gpu.uuid not in uuids:
+        return " torch does not see it."
+    return ""
+
+
+def _check_gpu(gpu: SeenGpu, machine: Machine) -> Check:
     """Check that a GPU is free, cool and at its usual power limit."""
     name = f"GPU {gpu.index}"
-    text = _describe_gpu(gpu)
+    text = _describe_gpu(gpu) + _place_in_torch(gpu, machine)
     if _is_in_use(gpu):
         fix = "Something else is using it. Stop that, or choose another card."
         if not gpu.pids:

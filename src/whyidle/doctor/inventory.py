@@ -18,7 +18,7 @@ import pynvml
 
 from whyidle.launch.command import job_python
 from whyidle.launch.samplers.gpus import Card, or_none
-from whyidle.model.machine import Driver, Machine, Mount, SeenGpu, Torch
+from whyidle.model.machine import Driver, Machine, Mount, RefusedGpu, SeenGpu, Torch
 from whyidle.probe.metadata.procfs import Cgroup, allowed_cores
 
 BASELINE_SAMPLES = 5
@@ -34,6 +34,8 @@ import json, torch
 facts = dict(version=torch.__version__, cuda=torch.version.cuda, hip=torch.version.hip)
 try:
     facts["gpu_count"] = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    cards = map(torch.cuda.get_device_properties, range(facts["gpu_count"]))
+    facts["gpu_uuids"] = [str(card.uuid) for card in cards if hasattr(card, "uuid")]
     for index in range(facts["gpu_count"]):
         torch.ones(1, device=index).add_(1).item()
 except Exception as error:
@@ -86,14 +88,23 @@ def _ask_driver_with_timeout() -> Driver:
 def _ask_driver() -> Driver:
     try:
         pynvml.nvmlInit()
-        cards = [Card(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return Driver(error=str(error))
+    cards = []
+    refused = []
+    for index in range(count):
+        try:
+            cards.append(Card(index))
+        except pynvml.NVMLError as error:
+            is_forbidden = error.value == pynvml.NVML_ERROR_NO_PERMISSION
+            refused.append(RefusedGpu(index, str(error), is_forbidden))
     return Driver(
         gpus=_sample_baseline(cards),
         version=or_none(pynvml.nvmlSystemGetDriverVersion),
         cuda=_newest_supported_cuda(),
         links=_links(cards),
+        refused=refused,
     )
 
 
@@ -121,12 +132,14 @@ def _summarize_gpu(card: Card, readings: list[dict[str, Any]]) -> SeenGpu:
     mean_util_pct = None
     if utils_pct:
         mean_util_pct = sum(utils_pct) / len(utils_pct)
+    description = card.describe()
     return SeenGpu(
         index=card.index,
-        name=card.describe()["title"],
+        name=description["title"],
         util_pct=mean_util_pct,
         readings={name: value for reading in readings for name, value in reading.items()},
         pids=card.pids(),
+        uuid=description["uuid"],
     )
 
 

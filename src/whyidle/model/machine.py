@@ -15,6 +15,16 @@ class SeenGpu:
     util_pct: float | None
     readings: dict[str, float]
     pids: list[int] | None
+    uuid: str | None = None
+
+
+@dataclass(frozen=True)
+class RefusedGpu:
+    """A GPU that the driver counts, and will not open."""
+
+    index: int
+    error: str
+    is_forbidden: bool  # It is outside this job's cgroup, and not faulty.
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Driver:
     cuda: tuple[int, int] | None = None  # The newest that it supports.
     gpus: list[SeenGpu] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
+    refused: list[RefusedGpu] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,7 @@ class Torch:
     cuda: str | None = None
     hip: str | None = None
     gpu_count: int = 0
+    gpu_uuids: list[str] = field(default_factory=list)  # In torch's order, if it gives them.
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,9 @@ AT_THE_LIMIT_SHARE = 0.95
 # NVML's clock event reasons. Each cause has one bit for software and one for hardware.
 THROTTLE_BITS = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}
 ANY_SLOWDOWN_BIT = 0x8  # It says only that the hardware stepped in.
+POWER_BRAKE_BIT = 0x80
+# Of the busy readings. A brief dip costs little.
+MIN_THROTTLED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Throttle:
     clock_mhz: float
     full_clock_mhz: float
     is_inferred: bool  # From the temperature or the power, for want of the driver's reasons.
+    is_by_hardware: bool  # An emergency brake, and not the driver's usual keeping to the limit.
     temperature_c: float | None
     power_w: float | None
 
@@ -135,6 +139,11 @@ def _throttle(series: Series, busy: Mask) -> Throttle | None:
     cause, throttled = max(
         (("thermal", lowered & thermal), ("power", lowered & power)), key=lambda pair: pair[1].sum()
     )
+    if (
+        lowered & thermal
+    ).sum() >= MIN_THROTTLED_SHARE * busy.sum():  # It is the graver of the two.
+        cause = "thermal"
+        throttled = lowered & thermal
     if not throttled.any():
         return None
     return Throttle(
@@ -143,6 +152,9 @@ def _throttle(series: Series, busy: Mask) -> Throttle | None:
         clock_mhz=max(mean_of(series, "sm_clock_mhz", throttled) or 0, 1),
         full_clock_mhz=full_mhz,
         is_inferred=not has_reasons[throttled].any(),
+        is_by_hardware=bool(
+            (bits[throttled] & (ANY_SLOWDOWN_BIT | POWER_BRAKE_BIT) > 0).mean() > 0.5
+        ),
         temperature_c=mean_of(series, "temperature_c", throttled),
         power_w=mean_of(series, "power_w", throttled),
     )

@@ -76,6 +76,8 @@ def _join_gpus(logs: list[Log]) -> list[Gpu]:
     for number, log in enumerate(logs):
         for gpu in log.gpus:
             key: tuple[object, ...] = (log.format, gpu.host, gpu.index, gpu.uuid)
+            if gpu.uuid and sum(other.uuid == gpu.uuid for other in log.gpus) == 1:
+                key = (log.format, gpu.host, gpu.uuid)  # Its index can change between two files.
             if not gpu.uuid and len(gpu.series.unix_s) != 1:
                 key += (number,)  # Nothing says that another file is of the same card.
             parts_by_card.setdefault(key, []).append(replace(gpu, host=gpu.host or log.name))

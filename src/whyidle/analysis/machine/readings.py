@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
 
 from whyidle.analysis.arrays import Window, during, max_of, mean_of
 from whyidle.analysis.machine.gpu_health import active_stretch
+from whyidle.model.log import Log
 from whyidle.model.run import Gpu, Node, Process, Run, Series
 from whyidle.model.summary import GpuReadings, HostReadings
 
@@ -28,7 +30,7 @@ def gpu_readings(run: Run, steady: Window) -> list[GpuReadings]:
     return [
         readings_of(gpu, is_used, steady)
         for gpu in run.gpus
-        if any(_is_visible(gpu, setting) for setting in visible)
+        if any(_is_visible(gpu, run.gpus, setting) is not False for setting in visible)
     ]
 
 
@@ -53,29 +55,58 @@ def spare_gpus(run: Run, used: list[GpuReadings]) -> list[int]:
     """Return the indices of the cards that the job could see, did not use, and found idle."""
     if not used or not used[0]["used_by_job"]:
         return []
+    # A setting that seems to hide a process's own card counts the cards in another order.
+    settings = [
+        process.visible_gpus
+        for process in run.processes
+        if process.has_marks
+        and all(_is_visible(gpu, run.gpus, process.visible_gpus) for gpu in gpus_of(run, process))
+    ]
     return [
         gpu.index
         for gpu in run.gpus
         if gpu.index not in {readings["index"] for readings in used}
-        and any(
-            _is_visible(gpu, process.visible_gpus) for process in run.processes if process.has_marks
-        )
+        and any(_is_visible(gpu, run.gpus, setting) for setting in settings)
         and max_of(gpu.series, "util_pct") == IDLE_UTIL_PCT
     ]
+
+
+def without_others_gpus(logs: list[Log], run: Run) -> list[Log]:
+    """Return the logs less the cards that, by their UUIDs, are busy with some other job."""
+    named = {_bare_uuid(uuid) for process in run.processes for uuid in process.gpu_uuids}
+
+    def is_named(gpu: Gpu) -> bool:
+        return _bare_uuid(gpu.uuid or "") in named
+
+    def is_another_s(gpu: Gpu) -> bool:
+        return bool(gpu.uuid and not is_named(gpu) and max_of(gpu.series, "util_pct"))
+
+    if not any(is_named(gpu) for log in logs for gpu in log.gpus):
+        return logs
+    return [replace(log, gpus=[gpu for gpu in log.gpus if not is_another_s(gpu)]) for log in logs]
 
 
 def _bare_uuid(uuid: str) -> str:
     return uuid.lower().removeprefix("gpu-")
 
 
-def _is_visible(gpu: Gpu, setting: str | None) -> bool:
-    """Return whether a value of CUDA_VISIBLE_DEVICES includes this card."""
+def _is_visible(gpu: Gpu, all_gpus: list[Gpu], setting: str | None) -> bool | None:
+    """Return whether a value of CUDA_VISIBLE_DEVICES includes this card, or None if it may.
+
+    Its numbers are CUDA's. That skips the cards which the job may not open and puts the fastest
+    first, so it keeps NVML's order only among cards of one model.
+    """
     if setting is None or "MIG-" in setting:  # An instance's id does not tell its card.
         return True
     entries = [entry.strip() for entry in setting.split(",")]
-    return str(gpu.index) in entries or any(
-        entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry) for entry in entries
-    )
+    if any(entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry) for entry in entries):
+        return True
+    numbers = {int(entry) for entry in entries if entry.isdecimal()}
+    if numbers.issuperset(range(len(all_gpus))):
+        return True
+    if numbers and len({other.name for other in all_gpus}) > 1:
+        return None
+    return sum(other.index < gpu.index for other in all_gpus) in numbers
 
 
 def readings_of(gpu: Gpu, used: bool | None, steady: Window) -> GpuReadings:

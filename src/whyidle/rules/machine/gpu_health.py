@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from whyidle.analysis.facts import Facts
-from whyidle.analysis.machine.gpu_health import GpuHealth, Throttle
+from whyidle.analysis.machine.gpu_health import MIN_THROTTLED_SHARE, GpuHealth, Throttle
 from whyidle.model import kinds
 from whyidle.model.claims import Baseline, Basis, Claim, Fix, Gain, Source
 from whyidle.model.kinds import Role
@@ -15,10 +16,14 @@ from whyidle.rules.machine.memory import FULL_SHARE
 from whyidle.rules.machine.utilization import is_bursty, likewise, swings_evidence
 from whyidle.units import size
 
-# Of the busy readings. A brief dip costs little.
-MIN_THROTTLED_SHARE = 0.25
 # A card that is worked hard sits at its own power limit, by design, but with a higher clock.
 USUAL_CAPPED_CLOCK_SHARE = 0.6
+# A card that has only the slot's power sits at its limit under any load, and may go down to its
+# base clock: 585 of 1,590 MHz on a T4, and 795 of 2,040 on an L4.
+SLOT_POWER_W = 75
+SLOT_POWERED_CLOCK_SHARE = 0.35
+# Their usual limits, for readings that leave those out.
+_SLOT_POWERED_LIMITS_W = {"T4": 70, "T4G": 70, "L4": 72, "A2": 60, "P4": 75}
 # A card is busy but light if its utilization is this high, and its power or SM activity this low.
 LIGHT_FROM_UTIL_PCT = 80
 LIGHT_POWER_SHARE = 0.4
@@ -75,6 +80,8 @@ def _throttled(health: GpuHealth) -> Claim | None:
     if throttle is None or throttle.share < MIN_THROTTLED_SHARE:
         return None
     clock_share = throttle.clock_mhz / throttle.full_clock_mhz
+    if clock_share >= SLOT_POWERED_CLOCK_SHARE and _is_at_the_slot_s_limit(health, throttle):
+        return None
     evidence = (
         f"In {throttle.share:.0%} of its busy readings it runs at {throttle.clock_mhz:,.0f} of "
         f"{throttle.full_clock_mhz:,.0f} MHz"
@@ -106,6 +113,23 @@ def _throttled(health: GpuHealth) -> Claim | None:
     )
 
 
+def _usual_limit_w(health: GpuHealth) -> float | None:
+    words = re.split(r"[\s-]", health.gpu.name or "")
+    by_name = next(filter(None, map(_SLOT_POWERED_LIMITS_W.get, words)), None)
+    return health.highest("default_power_limit_w") or by_name
+
+
+def _is_at_the_slot_s_limit(health: GpuHealth, throttle: Throttle) -> bool:
+    """Return whether a low-power card, such as a T4, merely keeps to its usual limit."""
+    if throttle.cause != "power" or throttle.is_by_hardware:
+        return False
+    usual_w = _usual_limit_w(health)
+    limit_w = health.highest("power_limit_w") or usual_w
+    if limit_w is None and not health.gpu.name:  # At its limit, a card draws just that.
+        limit_w = throttle.power_w
+    return limit_w is not None and (usual_w or 0) <= limit_w <= SLOT_POWER_W
+
+
 def _power_limit(
     health: GpuHealth, throttle: Throttle, clock_share: float
 ) -> tuple[Role, str, Fix]:
@@ -114,7 +138,7 @@ def _power_limit(
     if throttle.power_w:
         evidence = f", at {throttle.power_w:.0f} W"
     limit_w = health.highest("power_limit_w")
-    default_w = health.highest("default_power_limit_w")
+    default_w = _usual_limit_w(health)
     if limit_w and default_w and limit_w < default_w:
         evidence += f". Its limit is set to {limit_w:.0f} W, of a usual {default_w:.0f} W"
         return Role.CAUSE, evidence, Fix(f"Raise the limit: sudo nvidia-smi -pl {default_w:.0f}")
