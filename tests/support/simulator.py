@@ -16,6 +16,7 @@ import torch
 from torch.utils import backend_registration
 
 UUID = "11111111-aaaa-bbbb-cccc-000000000001"  # The NVML stand-in's second card.
+OTHER_UUID = "11111111-aaaa-bbbb-cccc-000000000000"  # Of "sim:1". The two orders differ.
 
 _CPU_KERNEL = torch._C.DispatchKey.CPU
 _NO_KERNEL = {"empty", "empty_strided", "resize_"}
@@ -77,12 +78,13 @@ class Stream:
 
 
 stream = Stream()
+streams = [stream]  # One for each card.
 
 
 class Event:
     def __init__(self, enable_timing=False):
         self._timing = enable_timing
-        self._at = None
+        self._at = self._stream = None
 
     def _touch(self):
         stream.event_threads.add(threading.current_thread().name)
@@ -91,7 +93,8 @@ class Event:
 
     def record(self, on=None):
         self._touch()
-        self._at = max(stream.clock.now(), stream.free_at)
+        self._stream = on if isinstance(on, Stream) else stream
+        self._at = max(stream.clock.now(), self._stream.free_at)
 
     def query(self):
         self._touch()
@@ -104,6 +107,8 @@ class Event:
     def elapsed_time(self, end):
         if not (self._timing and self.query() and end.query()):
             raise RuntimeError("both events must be timed and complete")
+        if self._stream is not end._stream:
+            raise RuntimeError("both events must be of one card")
         milliseconds = (end._at - self._at) * 1000 * (1 + stream.drift)
         return ctypes.c_float(milliseconds).value
 
@@ -143,10 +148,11 @@ class _Backend(backend_registration._DummyBackendModule):
 
     def synchronize(self, device=None):
         stream.synchronize_calls += 1
-        stream.drain()
+        for each in streams:
+            each.drain()
 
     def get_device_properties(self, index):
-        return types.SimpleNamespace(uuid=UUID, **card)
+        return types.SimpleNamespace(uuid=(UUID, OTHER_UUID)[index], **card)
 
     def memory_stats(self, device=None):
         return dict(memory)
@@ -158,6 +164,39 @@ class _Backend(backend_registration._DummyBackendModule):
 
 backend_registration._setup_privateuseone_for_python_backend("sim", backend_module=_Backend())
 DEVICE = torch.device("sim:0")
+
+
+def add_card():
+    """Add "sim:1", and return its stream. Only Python tells the cards apart: to torch's native code
+    they are one, so a tensor can move to the second card, and not back.
+    """
+    second = Stream()
+    second.clock = stream.clock
+    streams.append(second)
+    native = torch._C.TensorBase.device
+
+    def device_of(tensor):
+        device = native.__get__(tensor)
+        return torch.device("sim", _card_of(tensor)) if device.type == "sim" else device
+
+    torch.Tensor.device = property(device_of)
+    torch.sim.current_stream = lambda device: streams[device.index]
+    torch.sim.memory_reserved = lambda index: 1
+    torch.sim.device_count = lambda: len(streams)
+    return second
+
+
+def plug_in_an_allocator():
+    """As torch.cuda.memory.change_current_allocator: the allocator keeps no statistics."""
+
+    def refuse(*_):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    torch.sim.memory_stats = torch.sim.memory_reserved = refuse
+
+
+def _card_of(tensor):
+    return getattr(tensor.untyped_storage(), "card", 0)
 
 
 def _is_ours(value):
@@ -180,10 +219,10 @@ def _set_storage(tensor, storage, offset=0, size=None, stride=None):
     return operator._op_dk(_CPU_KERNEL, tensor, storage, offset, size, stride)
 
 
-def _point_at(tensor, host):
+def _point_at(tensor, host, index):
     held = host.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(held.data_ptr(), DEVICE, held.nbytes())
-    alias.host = held
+    alias.host, alias.card = held, index
     if memory:
         _allocate(held.nbytes())
         weakref.finalize(held, _allocate, -held.nbytes())
@@ -204,42 +243,50 @@ def _run(operator, *args, **kwargs):
     if operator.is_view:
         return operator._op_dk(_CPU_KERNEL, *args, **kwargs)
     originals = {}
+    cards = {getattr(kwargs.get("device"), "index", None) or 0}
 
     def lower(value):
         lowered = _on_host(value)
         if _is_ours(value):
             originals[id(lowered)] = value, lowered
+            cards.add(_card_of(value))
         return lowered
 
     def lift(value):
         if id(value) in originals:
             return originals[id(value)][0]
         if isinstance(value, torch.Tensor):
-            return _point_at(torch._C._acc.create_empty_tensor((0,), value.dtype), value)
+            empty = torch._C._acc.create_empty_tensor((0,), value.dtype)
+            return _point_at(empty, value, max(cards))
         return value
 
     result = operator(*_map(lower, args), **_map(lower, kwargs))
     for tensor, host in originals.values():
         if (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
-            _point_at(tensor, host)
+            _point_at(tensor, host, _card_of(tensor))
     name = operator._schema.name.removeprefix("aten::")
+    own = streams[max(cards)]
     if name not in _NO_KERNEL:
-        stream.launch(stream.costs_s.get(name, stream.operator_s))
+        own.launch(own.costs_s.get(name, own.operator_s))
     if name in _WAIT_FOR_THE_QUEUE:
-        stream.drain()
+        own.drain()
     return _map(lift, result)
 
 
 def _copy(source, target, non_blocking=False):
     _on_host(target).copy_(_on_host(source))
+    own = streams[_card_of(target if _is_ours(target) else source)]
     if _is_ours(source) and _is_ours(target):
-        stream.launch(stream.operator_s)
+        own.free_at = max(
+            own.free_at, streams[_card_of(source)].free_at
+        )  # It waits for its source.
+        own.launch(own.operator_s)
         return target
     if _is_ours(target):
-        per_byte_s = stream.copy_s_per_byte["pinned" if source.is_pinned() else "pageable"]
-        stream.launch(stream.copy_s + per_byte_s * source.nbytes)
+        per_byte_s = own.copy_s_per_byte["pinned" if source.is_pinned() else "pageable"]
+        own.launch(own.copy_s + per_byte_s * source.nbytes)
     if not non_blocking:
-        stream.drain()
+        own.drain()
     return target
 
 

@@ -59,6 +59,7 @@ PINNED = 2
 BLOCKING = 1
 
 # What a thread was doing when its stack was sampled.
+WAITS_FOR_THE_GIL = -2  # Another of the job's threads held it.
 HELD_UP = -1  # In one native call for most of a millisecond. Checked only in jobs on a device.
 BLOCKED = 0  # Asleep in the kernel. Checked only outside the model.
 IN_NATIVE_CODE = 1  # It had released the GIL.
@@ -94,6 +95,9 @@ FSDP_REDUCE = "fsdp_reduce"
 
 # The shortest time without a mark that can count as a hang.
 HANG_AFTER_S = 20.0
+
+# Stands for `pending_us` in the first device time after the clock has moved to another card.
+NEW_CARD = -1
 
 # The one hook whose failure changes how the rest of a journal is read.
 DEVICE_CLOCK_HOOK = "the device clock"

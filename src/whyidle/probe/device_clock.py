@@ -27,7 +27,7 @@ EXIT_WAIT_S = 0.5
 class EventClock:
     """Records one thread's events, and turns those that have completed into device times."""
 
-    def __init__(self, device: torch.device, thread: ThreadRecord) -> None:
+    def __init__(self, device: torch.device, thread: ThreadRecord, is_a_new_card: bool) -> None:
         self._device = device
         self._thread = thread
         self._backend = backend(device)
@@ -38,6 +38,7 @@ class EventClock:
         self._previous: Any = None
         self._device_us = 0.0
         self._pending_us = 0  # How long after its mark the oldest event was last seen pending.
+        self._is_a_new_card = is_a_new_card
 
     def follow_stream(self) -> None:
         """Record on the model's stream, so that work hidden on a side stream is not blamed."""
@@ -72,6 +73,8 @@ class EventClock:
                 # Summed event by event: float32 milliseconds since the start would lose precision.
                 self._device_us += previous.elapsed_time(event) * 1000
                 self._spare_events.append(previous)
+            elif self._is_a_new_card:
+                self._pending_us = marks.NEW_CARD
             self._thread.device_times += (mark_index, round(self._device_us), self._pending_us)
             self._pending_us = 0
 
@@ -129,7 +132,13 @@ class DeviceClock:
         self._clock: EventClock | None = None
         # Each thread keeps its clock, since its device times must share one origin.
         self._by_thread: dict[int, EventClock | None] = {}
+        self._has_moved = False
         self._guard = Guard(marks.DEVICE_CLOCK_HOOK)
+
+    def forget_events(self) -> None:
+        """Prepare for a move to another card. Events of two cards cannot be compared."""
+        self._by_thread.clear()
+        self._has_moved = True
 
     def attach(self, thread: ThreadRecord) -> None:
         """Make this the training thread, and record events at its marks if there is a device."""
@@ -138,7 +147,8 @@ class DeviceClock:
         self.trainer = thread
         if self.device is not None and has_events(self.device):
             if thread.number not in self._by_thread:
-                self._by_thread[thread.number] = self._guard.run(EventClock, self.device, thread)
+                clock = self._guard.run(EventClock, self.device, thread, self._has_moved)
+                self._by_thread[thread.number] = clock
             self._clock = self._by_thread[thread.number]
             self.follow_stream()
             thread.device_clock = self

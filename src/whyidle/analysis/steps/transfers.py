@@ -8,20 +8,26 @@ lead would have covered it.
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import numpy as np
 
+from whyidle.analysis.arrays import latest
 from whyidle.analysis.stacks.hotspots import totals, where_of
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.analysis.steps import phases
+from whyidle.analysis.steps.backward_waits import unseen_idle_ms, while_the_device_is_busy
 from whyidle.analysis.steps.device_idle import DeviceIdle
+from whyidle.analysis.steps.optimizers import in_updates_of, optimizers_of
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
 from whyidle.model.run import Floats, Ints, Mask, Process, Timeline
 
 # A sync that waits less than this found the queue already drained by the one before it.
 NO_WAIT_US = 100
+# So, in effect, did one that waits this share of what that one did: only a few kernels lie between.
+FOLLOWER_WAIT_SHARE = 0.1
 # Below this share of the step, a few samples at an indexing or a cast prove nothing.
 MIN_SAMPLED_WAIT_SHARE = 0.1
 # Without a sync, a lead that one step does not use up is there for the next. But the launch queue
@@ -47,7 +53,7 @@ class CopyCost:
 def slowest_copies(table: StepTable, process: Process) -> CopyCost | None:
     """Return the copies of the line that spends longest on them in the steady state."""
     timeline = table.timeline
-    begins = timeline.begins(marks.H2D) & table.in_steady & ~table.validation
+    begins = timeline.begins(marks.H2D) & table.in_steady & ~table.not_training
     # Those that a span marks have no line, and older runs have none at all.
     begins &= ~timeline.has(marks.WEIGHTS) & (timeline.key > 0)
     if not begins.any():
@@ -64,12 +70,21 @@ def slowest_copies(table: StepTable, process: Process) -> CopyCost | None:
     )
 
 
+class Origin(IntEnum):
+    """What makes the host wait. Each needs another fix."""
+
+    CALL = 0
+    COPY = 1
+    BACKWARD = 2  # A call in a gradient hook or a custom backward.
+    SCALER = 3  # GradScaler's check for overflow.
+
+
 @dataclass(frozen=True)
 class SyncCost:
     """What one line's syncs or blocking copies cost. All times are per step."""
 
     where: str | None
-    is_a_copy: bool
+    origin: Origin
     idle_ms: float  # The estimate of the device's idle time that it causes.
     least_ms: float  # That time outside the model, which is certain.
     most_ms: float  # Its upper bound.
@@ -78,7 +93,17 @@ class SyncCost:
     method: str | None = None
     before_input_ms: float = 0.0  # The part of `idle_ms` that is spent loading a batch.
     in_model_ms: float = 0.0
+    in_optimizer_ms: float = 0.0
     followers: tuple[str, ...] = ()  # Syncs right behind it, which would wait in its place.
+
+    @property
+    def is_a_copy(self) -> bool:
+        return self.origin is Origin.COPY
+
+    @property
+    def precedes_the_update(self) -> bool:
+        """Return whether it is a call, and most of the idle time after it is the optimizer's."""
+        return not self.is_a_copy and self.in_optimizer_ms > self.idle_ms / 2
 
 
 def find_sync_costs(
@@ -99,7 +124,18 @@ def find_sync_costs(
     costs += _sampled_sync_costs(
         table, idle, samples, waits_ms, sum(cost.idle_ms for cost in costs)
     )
+    costs = [_with_the_rest_of_its_hook(cost, table, idle, samples) for cost in costs]
     return sorted(costs, key=lambda cost: -cost.idle_ms)
+
+
+def _with_the_rest_of_its_hook(
+    cost: SyncCost, table: StepTable, idle: DeviceIdle, samples: StackSamples
+) -> SyncCost:
+    if cost.origin is not Origin.BACKWARD:
+        return cost
+    idle_ms = cost.idle_ms + unseen_idle_ms(table, idle, samples, cost.where)
+    idle_ms = min(idle_ms, cost.waited_ms)
+    return replace(cost, idle_ms=idle_ms, most_ms=max(cost.most_ms, idle_ms))
 
 
 def _hooked_sync_costs(
@@ -113,10 +149,11 @@ def _hooked_sync_costs(
     at = np.flatnonzero(idle.drains)
     if not len(at):
         return []
-    is_a_copy = timeline.about(marks.H2D)[at]
+    origin = _origins(timeline, process, at)
+    is_a_copy = origin == Origin.COPY
     line = np.where(is_a_copy, timeline.key[at] // COPY_KEYS_PER_LINE, timeline.key[at])
     changes_kind = np.append(True, is_a_copy[1:] != is_a_copy[:-1])
-    starts_a_group = (idle.waited_us[at] > NO_WAIT_US) | changes_kind
+    starts_a_group = _really_waits(idle.waited_us[at]) | changes_kind
     group_of = np.cumsum(starts_a_group) - 1
     first = at[starts_a_group]
     lead_us = np.bincount(group_of, idle.waited_us[at])
@@ -133,23 +170,22 @@ def _hooked_sync_costs(
         "waited_ms": lead_us,
         "before_input_ms": until_the_next_sync(idle.estimate_us, table.phase == phases.INPUT),
         "in_model_ms": until_the_next_sync(idle.estimate_us, idle.in_model),
+        "in_optimizer_ms": until_the_next_sync(idle.estimate_us, table.phase == phases.OPTIMIZER),
     }
-    counted = table.in_steady[first] & ~table.validation[first]
-    sites = (
-        line[starts_a_group] * 2 + is_a_copy[starts_a_group]
-    )  # The line, with the kind in the lowest bit.
+    counted = table.in_steady[first] & ~table.not_training[first]
+    sites = line[starts_a_group] * len(Origin) + origin[starts_a_group]
     costs = []
     for site in np.unique(sites[counted]):
         own = counted & (sites == site)
-        line_key, site_copies = divmod(site, 2)
+        line_key, site_origin = divmod(site, len(Origin))
         lines_in_groups = line[own[group_of]]
         method = None
-        if not site_copies:
+        if site_origin != Origin.COPY:
             method = _sync_method(timeline, first[own][0])
         costs.append(
             SyncCost(
                 where=process.lines.get(int(line_key)),
-                is_a_copy=bool(site_copies),
+                origin=Origin(site_origin),
                 calls=np.count_nonzero(lines_in_groups == line_key) / table.timed_count,
                 method=method,
                 followers=_commonest_lines(lines_in_groups[lines_in_groups != line_key], process),
@@ -160,6 +196,26 @@ def _hooked_sync_costs(
             )
         )
     return costs
+
+
+def _origins(timeline: Timeline, process: Process, at: Ints) -> Ints:
+    """Return the `Origin` of each of these marks."""
+    origin = np.full(len(at), Origin.CALL)
+    origin[timeline.activity[at] == marks.BACKWARD] = Origin.BACKWARD
+    scaled = [optimizer for optimizer in optimizers_of(process) if optimizer.is_scaled]
+    if scaled:  # The scaler reads its flag before it calls the optimizer.
+        updates = timeline.about(marks.OPTIMIZER)
+        is_the_first = latest(updates | timeline.about(marks.SYNC), updates)[at - 1]
+        origin[in_updates_of(timeline, scaled)[at] & is_the_first] = Origin.SCALER
+    origin[timeline.about(marks.H2D)[at]] = Origin.COPY
+    return origin
+
+
+def _really_waits(waited_us: Floats) -> Mask:
+    waits: Mask = waited_us > NO_WAIT_US
+    at = np.flatnonzero(waits)
+    waits[at[1:]] = waited_us[at[1:]] > FOLLOWER_WAIT_SHARE * waited_us[at[:-1]]
+    return waits
 
 
 def _sync_method(timeline: Timeline, mark: int) -> str | None:
@@ -179,9 +235,10 @@ def sampled_waits_ms(
 ) -> float:
     """Return the time per step in syncs that only the samples show, each sample weighted.
 
-    These waits lie inside the idle bounds, though the device was busy.
+    These waits, and the launches before them in backward, lie inside the idle bounds, though
+    the device was busy.
     """
-    chosen = samples.in_a_hidden_sync
+    chosen = while_the_device_is_busy(table, samples)
     return table.per_step_ms((samples.own_us * share_of_samples)[chosen].sum())
 
 
@@ -197,7 +254,7 @@ def _sampled_sync_costs(
     def idle_ms(time_us: Floats) -> float:
         at = samples.segment
         busy_share = time_us[at] * idle.in_model[at] / np.maximum(idle.host_us[at], 1)
-        total_ms = table.mean(time_us, ~table.validation) / 1000
+        total_ms = table.mean(time_us, ~table.not_training) / 1000
         return max(total_ms - sampled_waits_ms(table, samples, busy_share) - charged_ms, 0)
 
     if not waits_ms:
@@ -209,10 +266,16 @@ def _sampled_sync_costs(
         "most_ms": idle_ms(idle.bound_us * (table.phase != phases.H2D)),
         "before_input_ms": idle_ms(outside_us * (table.phase == phases.INPUT)),
         "in_model_ms": idle_ms(idle.estimate_us * idle.in_model),
+        "in_optimizer_ms": idle_ms(idle.estimate_us * (table.phase == phases.OPTIMIZER)),
     }
+    in_backward = samples.in_a_hidden_sync & (samples.phase == phases.BACKWARD)
+    in_backward_us = totals(samples.weights(in_backward), where_of)
     costs = []
     for where, waited_ms in waits_ms.items():
+        origin = Origin.CALL
+        if table.per_step_ms(in_backward_us[where]) > waited_ms / 2:
+            origin = Origin.BACKWARD
         share = waited_ms / sum(waits_ms.values())
         times_ms = {name: min(ms * share, waited_ms) for name, ms in totals_ms.items()}
-        costs.append(SyncCost(where, False, waited_ms=waited_ms, calls=None, **times_ms))  # type: ignore[arg-type]
+        costs.append(SyncCost(where, origin, waited_ms=waited_ms, calls=None, **times_ms))  # type: ignore[arg-type]
     return costs

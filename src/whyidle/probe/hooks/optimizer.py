@@ -13,6 +13,8 @@ from whyidle.journal import marks
 from whyidle.probe.device_clock import captures, device_clock
 from whyidle.probe.hooks.wrap import Args, Hook, Kwargs, is_tracing, never_compile, run_after, timed
 from whyidle.probe.metadata.loss_values import losses
+from whyidle.probe.metadata.optimizers import guard as optimizers_guard
+from whyidle.probe.metadata.optimizers import optimizers
 from whyidle.probe.pickling import PicklesAsOriginal
 from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.safe_inspect import Tags
@@ -34,10 +36,15 @@ class Update(Hook):
     def describe(
         self, thread: ThreadRecord, args: Args, kwargs: Kwargs
     ) -> tuple[int, int, int] | None:
+        return self.describe_update(thread, args[0], False)
+
+    def describe_update(
+        self, thread: ThreadRecord, optimizer: Any, is_scaled: bool
+    ) -> tuple[int, int, int] | None:
         if torch._C._current_graph_task_id() != -1:  # An optimizer that runs inside backward.
             return None
-        optimizer = args[0]
         key = _keys.get(optimizer)
+        is_new = key is None
         if key is None:
             key = _keys.put(optimizer, recorder.new_key())
         if captures:
@@ -47,6 +54,8 @@ class Update(Hook):
         if training.role < UPDATED_WEIGHTS or thread is not device_clock.trainer:
             training.observe_role(thread, UPDATED_WEIGHTS)
         if thread.device_clock is not None:
+            if is_new:
+                optimizers_guard.run(optimizers.note, optimizer, key, is_scaled)
             device_clock.follow_stream()
         return 0, key, 0
 
@@ -62,9 +71,11 @@ class ScaledUpdate(Update):
     def describe(
         self, thread: ThreadRecord, args: Args, kwargs: Kwargs
     ) -> tuple[int, int, int] | None:
-        if args[0].is_enabled():
+        is_enabled = args[0].is_enabled()
+        if is_enabled:
             losses.note_scaling()
-        return super().describe(thread, args[1:] or (kwargs["optimizer"],), {})
+        optimizer, *_ = args[1:] or (kwargs["optimizer"],)
+        return self.describe_update(thread, optimizer, is_enabled)
 
 
 class Clip(Hook):
@@ -84,14 +95,15 @@ def install() -> None:
     def profile_hook_step(step: Callable[..., Any]) -> Any:
         return _timed_step(profile(step), update)
 
-    def time_an_unpickled_class(optimizer: Any) -> None:
-        """Time a class that arrived already hooked, which torch does not hook again."""
+    def on_construction(optimizer: Any) -> None:
+        # An unpickled class may arrive already hooked, and torch does not hook it again.
         _time_in_place(type(optimizer).step, update)
+        _note_the_first_optimizer()
 
     base.profile_hook_step = staticmethod(functools.wraps(profile)(profile_hook_step))
     for kind in _subclasses(base):
         _time_in_place(vars(kind).get("step"), update)
-    run_after(base, "_patch_step_function", update.guard, time_an_unpickled_class)
+    run_after(base, "_patch_step_function", update.guard, on_construction)
 
     scaler: Any = torch.amp.GradScaler
     scaler.step = timed(scaler.step, ScaledUpdate())
@@ -101,6 +113,12 @@ def install() -> None:
         clipper = timed(getattr(torch.nn.utils, name), clip)
         for namespace in (torch.nn.utils, torch.nn.utils.clip_grad):  # Both, so that it pickles.
             setattr(namespace, name, clipper)
+
+
+@functools.cache
+def _note_the_first_optimizer() -> None:
+    """Record that the job means to train, so that evaluating first is not taken for its steps."""
+    recorder.note("optimizer_built")
 
 
 def _timed_step(original: Callable[..., Any], update: Update) -> Callable[..., Any]:

@@ -48,11 +48,18 @@ def _gpu_properties(device: torch.device) -> list[Any]:
     module = backend(device)
     if not hasattr(module, "get_device_properties"):
         return []
-    indices = [device.index or 0]
-    if device.type == "cuda":
-        # A model may be spread over several GPUs. Asking the allocator creates no context.
-        indices += [i for i in range(module.device_count()) if module.memory_reserved(i)]
+    indices = [device.index or 0, *_indices_with_memory(module)]
     return [module.get_device_properties(i) for i in dict.fromkeys(indices)]
+
+
+def _indices_with_memory(module: Any) -> list[int]:
+    """Return the GPUs that hold some of the job's memory. Asking creates no context."""
+    if not hasattr(module, "memory_reserved"):
+        return []
+    try:
+        return [i for i in range(module.device_count()) if module.memory_reserved(i)]
+    except RuntimeError:  # A pluggable allocator, such as RMM's, keeps no statistics.
+        return []
 
 
 def declare_backend(device: torch.device) -> None:

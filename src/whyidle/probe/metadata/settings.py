@@ -12,6 +12,7 @@ from whyidle.probe.guard import Guard
 from whyidle.probe.metadata import conditions
 from whyidle.probe.recorder import recorder
 from whyidle.probe.stacks import frames
+from whyidle.probe.trained_card import CALLED_WITH_GRADIENTS, trained_card
 
 # The settings are read at a period of the time so far divided by PERIODS_SO_FAR, within limits.
 MIN_PERIOD_NS = 100_000_000
@@ -76,6 +77,8 @@ class Settings:
         if self._models > MAX_MODELS:
             return
         weights = [p for p in torch.nn.Module.parameters(module) if type(p) is torch.nn.Parameter]
+        if torch.is_grad_enabled():
+            trained_card.observe([*weights], CALLED_WITH_GRADIENTS)
         recorder.note(
             "model",
             float32_weights=sum(p.numel() for p in weights if p.dtype == torch.float32),

@@ -101,7 +101,7 @@ class Contents:
                 host_us, code, key, size = columns
                 marks_kept = range(first_row, first_row + len(host_us))
                 device_rows = self._rows(thread, journal.DEVICE_TIMES, marks_kept)
-                on_device = None if device_rows is None else DeviceMarks(*device_rows)
+                on_device = _device_marks(device_rows)
                 tables.timeline = Timeline(
                     host_us, code, key, size, on_device, thread=thread, trimmed=trimmed
                 )
@@ -140,6 +140,14 @@ def check_version(contents: Contents, path: Path) -> None:
     version = contents.last("header").get("version", journal.VERSION)
     if version > journal.VERSION:
         raise UnreadableError(f"{path}: recorded by a newer whyidle (format {version}); upgrade")
+
+
+def _device_marks(rows: Ints | None) -> DeviceMarks | None:
+    """Return the events of the last card that was timed. An earlier one's have another origin."""
+    if rows is None:
+        return None
+    moves = np.flatnonzero(DeviceMarks(*rows).pending_us == marks.NEW_CARD)
+    return DeviceMarks(*rows[:, moves.max(initial=0) :])
 
 
 def _mark_columns(bodies: list[bytes], next_row: int) -> list[Any]:

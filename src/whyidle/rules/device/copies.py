@@ -13,9 +13,11 @@ from whyidle.analysis.traces.totals import DeviceTotals
 from whyidle.changes import NON_BLOCKING, Changes
 from whyidle.model.claims import Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import DEBUG_MODE, H2D_BOUND
+from whyidle.rules.device.idle_limit import idle_limit_ms, within
 from whyidle.rules.device.syncs import capped_idle_ms, sync_evidence, traced_sync_evidence
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.explanation import Explanation, loss_claim
+from whyidle.rules.input.loader_terms import loader_call, option_name
 from whyidle.rules.wording import at, of_the_step, of_the_traced_step
 from whyidle.units import number, size
 
@@ -24,10 +26,13 @@ MIN_H2D_SHARE = 0.15
 # A copy this small takes as long as an empty one, whatever memory it comes from.
 SMALL_COPY_KIB = 64
 MANY_COPIES = 4
+# Shares of a pageable copy's time. Pinning makes it 1.5 to 3 times as fast, and uint8 a quarter of
+# that, where the data allow. The usual share lies between pinning alone and both.
+LEAST_PINNING_GAIN = 0.33
+USUAL_PINNING_GAIN = 0.75
 
 _COPYING = "goes to copying data to the GPU"
 _FEWER_BYTES = "send fewer bytes: copy uint8 and convert on the GPU"
-_PIN = f"Use pin_memory=True with .to(device, non_blocking=True), and {_FEWER_BYTES}."
 
 
 def h2d_bound(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
@@ -53,16 +58,24 @@ def _recorded(copying: Loss, rank: RankFacts, earlier: Earlier) -> Iterator[Clai
 
 
 def _idle_after_a_copy(idle: Loss, rank: RankFacts, copy: SyncCost) -> Claim:
-    text = f"Pass non_blocking=True{at(copy.where)}, and pin_memory=True to the DataLoader."
+    text = f"Pass non_blocking=True{at(copy.where)}."
+    if not (rank.copies and rank.copies.pinned):
+        pinning = loader_call(rank, {"pin_memory": True})
+        text = f"Pass non_blocking=True{at(copy.where)}, and use {pinning}."
     explanation = Explanation(
         sync_evidence(copy, "A blocking copy", idle.ms),
         (Fix(text, _changes(rank)),),
         "blocking",
         copy.where,
-        Gain(idle.ms, copy.least_ms, copy.most_ms),
+        within(Gain(idle.ms, copy.least_ms, copy.most_ms), idle_limit_ms(rank)),
     )
     what = "is GPU idle time after a blocking copy"
     return loss_claim(H2D_BOUND, idle, what, explanation, {Bucket.LAUNCHES: copy.in_model_ms})
+
+
+def _pin(rank: RankFacts | None) -> str:
+    option = option_name(rank, "pin_memory")
+    return f"Use {option}=True with .to(device, non_blocking=True), and {_FEWER_BYTES}."
 
 
 def _changes(rank: RankFacts) -> Changes:
@@ -82,10 +95,14 @@ def explain(rank: RankFacts, copy_ms: float) -> Explanation:
     # Pinned memory roughly halves a copy. Only overlap or fewer bytes remove the rest.
     gain = Gain(copy_ms, least_ms=copy_ms / 2)
     if copies is None:
-        return Explanation(f"Copying takes {of_the_step(rank, copy_ms)}.", (Fix(_PIN),), gain=gain)
+        evidence = f"Copying takes {of_the_step(rank, copy_ms)}."
+        return Explanation(evidence, (Fix(_pin(rank)),), gain=gain)
 
-    def explained(cause: str, evidence: str, fix: str) -> Explanation:
-        return Explanation(evidence, (Fix(fix, _changes(rank)),), cause, copies.where, gain)
+    line_ms = min(copies.time_ms, copy_ms)  # The fix is for this line's copies alone.
+
+    def explained(cause: str, evidence: str, text: str, own: Gain | None = None) -> Explanation:
+        fix = Fix(text, _changes(rank), own or Gain(line_ms, line_ms / 2))
+        return Explanation(evidence, (fix,), cause, copies.where, gain)
 
     takes = f"{at(copies.where)} takes {of_the_step(rank, copies.time_ms)}"
     if copies.size_kib / copies.count < SMALL_COPY_KIB and copies.count >= MANY_COPIES:
@@ -96,7 +113,8 @@ def explain(rank: RankFacts, copy_ms: float) -> Explanation:
         rate_gb_per_s = copies.size_kib * 1024 / max(copies.time_ms, 1e-6) / 1e6
         evidence = f"Copying {size(copies.size_kib * 1024)}{takes}, at {number(rate_gb_per_s)} GB/s"
     if not copies.pinned:
-        return explained("pageable", f"{evidence}, from pageable memory.", _PIN)
+        pinning = Gain(USUAL_PINNING_GAIN * line_ms, LEAST_PINNING_GAIN * line_ms, line_ms)
+        return explained("pageable", f"{evidence}, from pageable memory.", _pin(rank), pinning)
     if copies.blocking:
         fix = f"Pass non_blocking=True, copy the next batch on a side stream, and {_FEWER_BYTES}."
         return explained("blocking", f"{evidence}. It is pinned, but the host waits for it.", fix)
@@ -132,7 +150,7 @@ def _traced(loss: Loss, device: DeviceTotals) -> Iterator[Claim]:
     if slowest["pageable"] and not is_mostly_idle:
         cause = "pageable"
         evidence += " The memory is pageable."
-        fix = _PIN
+        fix = _pin(None)
     elif blocking.count * 2 >= slowest["count"]:
         cause = "blocking"
         fix = "Pass non_blocking=True, and pin_memory=True to the DataLoader."

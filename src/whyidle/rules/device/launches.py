@@ -11,9 +11,11 @@ from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_idle import UNCLEAR_IDLE_SHARE
 from whyidle.analysis.steps.host_device_overlap import LOW_IDLE_SHARE, idle_between_kernels
+from whyidle.analysis.steps.optimizers import optimizers_of
 from whyidle.analysis.traces.totals import DeviceTotals
 from whyidle.model.claims import Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import LAUNCH_BOUND
+from whyidle.rules.device.idle_limit import busy_ms, within
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.explanation import Explanation, claim_of, loss_claim
 from whyidle.rules.wording import mostly_in, of_the_step, of_the_traced_step, per_traced_step
@@ -23,11 +25,16 @@ from whyidle.units import microseconds
 MIN_STARVED_SHARE = 0.25
 # One phase can look starved because it ends in a sync, so most of the model's time must.
 MIN_STARVED_SHARE_OF_MODEL = 0.5
+# A GPU on which the driver saw less idle time has too little to gain. It is the threshold of syncs.
+MIN_DRIVER_IDLE_SHARE = 0.15
+# With most of the starved time in the optimizer, a change to the model gains little.
+MIN_OPTIMIZER_SHARE = 0.5
 
 
 def launch_bound(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
     """Raise LAUNCH_BOUND when the device has no kernel queued for 25% of a step or more."""
-    for starved in earlier.unexplained(Bucket.LAUNCHES, MIN_STARVED_SHARE):
+    for whole in facts.breakdown.of(Bucket.LAUNCHES):
+        starved = replace(whole, ms=whole.ms - earlier.explained_ms(Bucket.LAUNCHES))
         if isinstance(starved.measured_on, RankFacts):
             yield from _estimated(starved, starved.measured_on, earlier)
         elif isinstance(starved.measured_on, DeviceTotals):
@@ -40,6 +47,12 @@ def _estimated(starved: Loss, rank: RankFacts, earlier: Earlier) -> Iterator[Cla
     unclear_ms = rank.overlap.unclear_ms
     in_forward_ms = earlier.explained_ms(Bucket.FORWARD)
     starved_ms = starved.ms - in_forward_ms
+    kernels_ms = busy_ms(rank, rank.cards)
+    if kernels_ms is not None:  # The driver tells whether a host that is held up waits for a GPU.
+        starved_ms += rank.overlap.held_up_ms
+        unclear_ms -= rank.overlap.held_up_ms
+    elif len(rank.process.gpu_uuids) > 1:  # The card that is timed may be waiting for another.
+        return
     model_ms = rank.steady.model_ms - in_forward_ms - earlier.explained_ms(Bucket.LAUNCHES)
     short_of_work_ms = starved_ms + UNCLEAR_IDLE_SHARE * unclear_ms
     if short_of_work_ms < MIN_STARVED_SHARE_OF_MODEL * model_ms:
@@ -49,20 +62,39 @@ def _estimated(starved: Loss, rank: RankFacts, earlier: Earlier) -> Iterator[Cla
 
     least_ms = LOW_IDLE_SHARE * starved_ms
     idle_ms = idle_between_kernels(starved_ms, unclear_ms)
-    if rank.gpu_util_pct is not None:  # The driver has counted the kernels' time.
-        gaps_ms = model_ms - rank.gpu_util_pct / 100 * rank.step.ms
-        idle_ms = min(max(gaps_ms, least_ms), short_of_work_ms)
+    gain = Gain(idle_ms, least_ms, 0.95 * (starved_ms + unclear_ms))
+    if kernels_ms is not None:
+        idle_ms = min(max(model_ms - kernels_ms, least_ms), short_of_work_ms)
+        gain = within(replace(gain, ms=idle_ms), rank.step.ms - kernels_ms)
+        if not rank.step.matters(rank.step.ms - kernels_ms, MIN_DRIVER_IDLE_SHARE):
+            return
 
     evidence = f"For {of_the_step(rank, starved_ms)}, the GPU has no kernel queued behind the last."
-    where = None
+    headline = "the GPU finishes kernels faster than Python launches them."
+    explanation = _explain(rank, evidence, gain)
+    yield claim_of(LAUNCH_BOUND, replace(starved, ms=gain.ms), headline, explanation)
+
+
+def _explain(rank: RankFacts, evidence: str, gain: Gain) -> Explanation:
+    table = rank.sampled.table
+    idle = rank.sampled.idle
+    in_optimizer_us = table.mean(idle.bound_us, idle.starved & (table.phase == phases.OPTIMIZER))
+    share = in_optimizer_us / max(table.mean(idle.bound_us, idle.starved), 1)
+    optimizers = optimizers_of(rank.process)
+    if optimizers and share > MIN_OPTIMIZER_SHARE:
+        optimizer = optimizers[0]
+        text = "Update all weights in a few kernels, with torch._foreach or torch.compile on step."
+        if len(optimizers) == 1 and optimizer.can_fuse:
+            text = f"Pass fused=True to {optimizer.title}."
+        own_gain = Gain(share * gain.ms, share * (gain.least_ms or 0), in_optimizer_us / 1000)
+        fix = Fix(text, gain=within(own_gain, gain.most_ms or gain.ms))
+        evidence += f" {share:.0%} of that is in the optimizer's step."
+        return Explanation(evidence, (fix, _fix(rank)), where=optimizer.where, gain=gain)
     spot = rank.hottest_in(phases.FORWARD)
     if spot and spot.where and spot.share >= 0.5:
-        where = spot.where
-        evidence += f" Most of forward's launches come from {where}."
-    gain = Gain(idle_ms, least_ms, 0.95 * (starved_ms + unclear_ms))
-    explanation = Explanation(evidence, (_fix(rank),), where=where, gain=gain)
-    headline = "the GPU finishes kernels faster than Python launches them."
-    yield claim_of(LAUNCH_BOUND, replace(starved, ms=idle_ms), headline, explanation)
+        evidence += f" Most of forward's launches come from {spot.where}."
+        return Explanation(evidence, (_fix(rank),), where=spot.where, gain=gain)
+    return Explanation(evidence, (_fix(rank),), gain=gain)
 
 
 def _fix(rank: RankFacts) -> Fix:
@@ -78,7 +110,7 @@ def _fix(rank: RankFacts) -> Fix:
 
 def _traced(loss: Loss, device: DeviceTotals) -> Iterator[Claim]:
     work = device.work
-    if work.median_kernel_us is None:
+    if work.median_kernel_us is None or not loss.baseline.matters(loss.ms, MIN_STARVED_SHARE):
         return
     blame = device.blames["launching"]
     evidence = (

@@ -8,10 +8,12 @@ from dataclasses import replace
 from whyidle.analysis.breakdown import Loss
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import RankFacts
-from whyidle.analysis.steps.transfers import SyncCost
+from whyidle.analysis.steps.optimizers import optimizers_of
+from whyidle.analysis.steps.transfers import Origin, SyncCost
 from whyidle.analysis.traces.totals import DeviceTotals, TracedSyncs
 from whyidle.model.claims import Bucket, Claim, Fix, Gain
-from whyidle.model.kinds import DEBUG_MODE, INPUT_BOUND, RESIDUAL_HEAVY, SYNC_BOUND
+from whyidle.model.kinds import DEBUG_MODE, INPUT_BOUND, OPTIMIZER_BOUND, RESIDUAL_HEAVY, SYNC_BOUND
+from whyidle.rules.device.idle_limit import idle_limit_ms, within
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.explanation import Explanation, loss_claim
 from whyidle.rules.wording import at, of_the_traced_step, per_traced_step
@@ -21,6 +23,8 @@ from whyidle.units import milliseconds
 MIN_SYNC_SHARE = 0.15
 # Each sync after the costliest gets a finding if it takes this much.
 MIN_FURTHER_SYNC_SHARE = 0.05
+# The compute capability of Ampere, the first with bfloat16.
+BF16_SINCE = 8
 
 _READ_RARELY = Fix("Keep the value on the GPU, and read it back only every few dozen steps.")
 
@@ -38,20 +42,61 @@ def sync_bound(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
 
 
 def _by_line(all_syncs: Loss, rank: RankFacts, earlier: Earlier) -> Iterator[Claim]:
+    limit_ms = idle_limit_ms(rank)
+    if not rank.step.matters(limit_ms, MIN_SYNC_SHARE):
+        return
     syncs = [sync for sync in rank.sync_costs if not sync.is_a_copy]
+    if earlier.has(OPTIMIZER_BOUND):  # It cannot do without its gradients.
+        syncs = [sync for sync in syncs if not sync.precedes_the_update]
     for sync in syncs:
         if sync is not syncs[0] and not rank.step.matters(sync.idle_ms, MIN_FURTHER_SYNC_SHARE):
             return
         loss = replace(all_syncs, ms=capped_idle_ms(rank, sync, earlier))
-        subject, fixes = _words_for(sync.method)
+        subject, fixes = _words_for_the_origin(sync, rank)
         explanation = Explanation(
             sync_evidence(sync, subject, loss.ms),
-            fixes,
+            (_with_the_followers(fixes[0], sync), *fixes[1:]),
             where=sync.where,
-            gain=Gain(loss.ms, sync.least_ms, sync.most_ms),
+            gain=within(Gain(loss.ms, sync.least_ms, sync.most_ms), limit_ms),
         )
         explains = {Bucket.LAUNCHES: sync.in_model_ms}
         yield loss_claim(SYNC_BOUND, loss, "is GPU idle time after a sync", explanation, explains)
+
+
+def _with_the_followers(fix: Fix, sync: SyncCost) -> Fix:
+    """Make the fix worth its forecast: with only the first sync gone, the next would wait."""
+    if not sync.followers:
+        return fix
+    return Fix(f"{fix.text} The syncs that follow it must go too, or they wait in its place.")
+
+
+def _words_for_the_origin(sync: SyncCost, rank: RankFacts) -> tuple[str, tuple[Fix, ...]]:
+    if sync.origin is Origin.SCALER:
+        return "GradScaler's check for overflow", _scaler_fixes(rank)
+    subject, fixes = _words_for(sync.method)
+    if sync.origin is not Origin.BACKWARD:
+        return subject, fixes
+    if sync.where is None:
+        fix = Fix("Turn off what a library reads in its hooks, such as a log of gradients.")
+        return f"{subject} in a library's backward code", (fix,)
+    if sync.method is None:
+        fix = Fix(
+            "Do not wait for the GPU in a hook or a custom backward. Order streams by events."
+        )
+        fixes = (fix, *fixes)
+    return f"{subject} during backward", fixes
+
+
+def _scaler_fixes(rank: RankFacts) -> tuple[Fix, ...]:
+    """Return the ways to do without the check. Fused optimizers make it on the GPU."""
+    scaled = [optimizer for optimizer in optimizers_of(rank.process) if optimizer.is_scaled]
+    bf16: tuple[Fix, ...] = ()
+    if (rank.process.compute_capability or BF16_SINCE) >= BF16_SINCE:
+        bf16 = (Fix("Use bfloat16 in autocast and drop the GradScaler, which it does not need."),)
+    if all(optimizer.can_fuse for optimizer in scaled):
+        names = " and ".join(dict.fromkeys(optimizer.title for optimizer in scaled))
+        return Fix(f"Pass fused=True to {names}: the check then stays on the GPU."), *bf16
+    return *bf16, Fix("Use Adam, AdamW or SGD with fused=True: the check then stays on the GPU.")
 
 
 def _words_for(method: str | None) -> tuple[str, tuple[Fix, ...]]:
@@ -74,8 +119,10 @@ def _words_for(method: str | None) -> tuple[str, tuple[Fix, ...]]:
 def capped_idle_ms(rank: RankFacts, sync: SyncCost, earlier: Earlier) -> float:
     """Cap a sync's idle time at the gain of the work that it exposes, where that is to be cured.
 
-    Both fixes recover the same idle time, and noise must not put the sync first.
+    Both fixes recover the same idle time, and noise must not put the sync first. Nor can it pass
+    what the driver saw.
     """
+    idle_ms = min(sync.idle_ms, idle_limit_ms(rank))
     for finding in earlier.findings:
         if finding.kind is INPUT_BOUND:
             is_the_cure = sync.is_a_copy and sync.before_input_ms > sync.idle_ms / 2
@@ -83,8 +130,8 @@ def capped_idle_ms(rank: RankFacts, sync: SyncCost, earlier: Earlier) -> float:
             is_the_cure = finding.kind is RESIDUAL_HEAVY and finding.claim.cause != "user_code"
         gain_ms = finding.gained_share * rank.step.ms
         if is_the_cure and gain_ms > sync.idle_ms / 2:
-            return min(sync.idle_ms, gain_ms)
-    return sync.idle_ms
+            return min(idle_ms, gain_ms)
+    return idle_ms
 
 
 def sync_evidence(sync: SyncCost, subject: str, idle_ms: float) -> str:
