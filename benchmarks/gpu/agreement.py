@@ -17,9 +17,8 @@ from results import ROW
 
 from whyidle import journal
 from whyidle.analysis.ranks.selection import select_ranks
-from whyidle.analysis.steps.device_idle import DeviceIdle
-from whyidle.analysis.steps.host_device_overlap import idle_between_kernels
-from whyidle.analysis.steps.step_stats import step_table_of
+from whyidle.analysis.steps.host_device_overlap import idle_between_kernels, measure_overlap
+from whyidle.analysis.steps.step_stats import with_samples
 from whyidle.model.run import Run
 from whyidle.model.summary import Report
 from whyidle.pipeline import diagnose_run, report_on
@@ -47,7 +46,7 @@ def record(name: str, stage: Path, is_a_rehearsal: bool) -> int:
     words = ["-m", "whyidle", "run", "--out", stage / name, "--profile-after", steps]
     if job.ranks > 1:
         words += ["--nproc-per-node", job.ranks]
-    words += [Path(__file__).with_name("jobs.py"), name, steps + PROFILED_STEPS, photos]
+    words += [Path(__file__).with_name(job.script), name, steps + PROFILED_STEPS, photos]
     if is_a_rehearsal:
         words.append("--rehearsal")
     return subprocess.run([sys.executable, *map(str, words)]).returncode
@@ -56,16 +55,14 @@ def record(name: str, stage: Path, is_a_rehearsal: bool) -> int:
 def live_idle_share(run: Run) -> float | None:
     """Return the estimate for the rank that sets the pace, or None on the host's clock."""
     stats = select_ranks(run).pace_setter
-    table = stats and step_table_of(stats.process)
-    if not table or table.device is None or not table.steady_us:
+    sampled = stats and with_samples(stats).sampled
+    overlap = sampled and measure_overlap(sampled)
+    if not overlap:
         return None
-    idle = DeviceIdle(table)
-
-    def share(time_us: np.ndarray, segments: np.ndarray) -> float:
-        return float(time_us[segments & table.in_steady].sum() / table.steady_us)
-
-    starved, unclear = share(idle.bound_us, idle.starved), share(idle.bound_us, idle.unclear)
-    return idle_between_kernels(starved, unclear) + share(idle.estimate_us, ~idle.in_model)
+    table, idle = sampled.table, sampled.idle
+    idle_ms = idle_between_kernels(overlap.starved_ms, overlap.unclear_ms)
+    idle_ms += table.mean(idle.estimate_us, ~idle.in_model) / 1000
+    return idle_ms / table.per_step_ms(table.steady_us)
 
 
 def true_idle_shares(traced: Report, step_ms: float) -> tuple[float | None, float | None]:
@@ -90,7 +87,8 @@ def compare(name: str, folder: Path, is_a_rehearsal: bool) -> tuple[list[str], l
     step_ms = live["steps"]["time_ms"]["mean"] or float("nan")
     idle, (true_idle, profiled_idle) = live_idle_share(run), true_idle_shares(traced, step_ms)
 
-    faults = [f"{hook} failed" for process in run.processes for hook in process.failed_hooks]
+    failed = [hook for process in run.processes for hook in process.failed_hooks]
+    faults = [f"{hook} failed" for hook in failed if hook not in job.failing_hooks]
     steps = (REHEARSED_STEPS if is_a_rehearsal else job.steps) + PROFILED_STEPS
     if live["steps"]["count"] != steps:
         faults.append(f"{live['steps']['count']} steps, not {steps}")
@@ -112,6 +110,12 @@ def write_row(folder: Path, cells: list[str]) -> None:
     (folder / ROW).write_text(f"| {' | '.join(cells)} |\n")
 
 
+def visible_cards() -> int:
+    import torch  # It takes seconds, and only one job asks.
+
+    return torch.cuda.device_count()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=JOBS)
@@ -119,6 +123,10 @@ def main() -> int:
     parser.add_argument("--rehearsal", action="store_true")
     options = parser.parse_args()
     folder = options.stage / options.name
+    cards = JOBS[options.name].cards
+    if cards > 1 and not options.rehearsal and visible_cards() < cards:
+        write_row(folder, [options.name, *"-" * 6, f"not run: it needs {cards} GPUs"])
+        return 0
     write_row(folder, [options.name, *"-" * 6, "NO: it did not finish"])
     if status := record(options.name, options.stage, options.rehearsal):
         return status
