@@ -88,18 +88,17 @@ def _trim_whole_steps(table: StepTable, mark_count: int) -> tuple[int, Trimmed]:
     pauses_us = np.diff(timeline.host_us[first_settled_mark : mark_count + 1])
 
     totals = _totals_after_trimming(timeline, mark_count)
-    if table.trains and not totals.trains:  # What came before was evaluation.
-        totals = replace(totals, steps=0, warmup_steps=0, collective_steps=0, trains=True)
     if totals.trains and not table.trains:  # The window holds only a long validation.
         return mark_count, totals
-    warmup_steps = totals.warmup_steps
+    warmup_steps = table.trimmed.warmup_steps
     if step_count and not warmup_steps:
         warmup_steps = table.warmup_count
     return mark_count, replace(
         totals,
-        steps=totals.steps + step_count,
+        steps=table.trimmed.steps + step_count,
+        trains=table.trains,
         warmup_steps=warmup_steps,
-        collective_steps=totals.collective_steps + len(np.unique(table.step_of(collectives))),
+        collective_steps=table.trimmed.collective_steps + len(np.unique(table.step_of(collectives))),
         longest_pause_us=max(totals.longest_pause_us, int(pauses_us.max(initial=0))),
     )
 

@@ -101,5 +101,5 @@ def align_steps(table: StepTable, process: Process) -> AlignedSteps | None:
         call_kind=kind.astype(np.int32),
         call_kib=timeline.size[at] + timeline.size[at + 1] * closes,
         kinds=[process.collectives.get(key, _UNKNOWN) for key in keys],
-        first=timeline.trimmed.collective_steps,
+        first=table.trimmed.collective_steps,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -98,6 +98,8 @@ def find_last_position(packed: Process, offset_s: float) -> LastPosition | None:
         waits_in = process.collectives.get(int(timeline.key[held]))
     key = timeline.key[held or at]
     trimmed = timeline.trimmed
+    if step_ends.trains and not trimmed.trains:  # Those were batches of an evaluation.
+        trimmed = replace(trimmed, steps=0)
     return LastPosition(
         process=packed,
         steps=len(step_ends.at) + trimmed.steps,

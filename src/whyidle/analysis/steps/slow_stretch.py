@@ -24,12 +24,13 @@ MIN_STEP_GROWTH = 1.25
 # This share of the stretch's blocks are slow, and it holds this share of all the slow ones.
 MIN_SLOW_SHARE = 0.8
 MIN_HELD_SHARE = 0.7
-# This share of the growth comes at the stretch's start. Less is a gradual rise.
-MIN_JUMP_SHARE = 0.6
-# The rise is this many median deviations of the other blocks: four standard ones, for normal noise.
-MIN_DEVIATIONS = 6
-# A block that takes this many times the stretch's level holds a pause, such as a checkpoint.
-PAUSE_FACTOR = 3
+# This share of the growth comes within this many blocks of the start. Less is a gradual rise.
+MIN_JUMP_SHARE = 0.65
+JUMP_BLOCKS = 3
+# The rise is this many standard errors. Simulated noise then passes in about 1% of short runs.
+MIN_STANDARD_ERRORS = 8
+# A block that exceeds its level by this many slow ones holds a pause, such as a checkpoint.
+PAUSE_FACTOR = 2
 # Wider blocks place the change less well, so they must find this many times the loss.
 WIDER_GAIN = 1.5
 
@@ -66,8 +67,11 @@ def _candidates(times: Floats, width: int) -> Iterator[SlowStretch]:
     for threshold in np.geomspace(levels.min(), levels.max(), THRESHOLDS + 2)[1:-1]:
         slow = blocks > threshold
         first, stop = _densest(slow)
-        if _is_a_jump(blocks, first, stop) and _stands_alone(slow, first, stop):
-            stretch = _placed(times, edges, blocks, first, stop)
+        if not (_is_a_jump(blocks, first, stop) and _stands_alone(slow, first, stop)):
+            continue
+        is_plain = _without_pauses(blocks, first, stop)
+        if _is_beyond_chance(blocks, is_plain, first, stop):
+            stretch = _placed(times, edges, blocks, is_plain, first, stop)
             if _is_long_enough(stretch, len(times)):
                 yield stretch
 
@@ -87,12 +91,10 @@ def _is_a_jump(blocks: Floats, first: int, stop: int) -> bool:
         return False
     usual = np.median(blocks[:first])
     slow = np.median(blocks[first:stop])
-    just_before = np.median(blocks[first - LEVEL_BLOCKS : first])
-    just_after = np.median(blocks[first : first + LEVEL_BLOCKS])
+    just_before = np.median(blocks[first - JUMP_BLOCKS : first])
+    just_after = np.median(blocks[first : first + JUMP_BLOCKS])
     is_sudden = just_after - just_before >= MIN_JUMP_SHARE * (slow - usual)
-    deviation = np.median(np.abs(np.delete(blocks, slice(first, stop)) - usual))
-    is_clear = slow - usual >= MIN_DEVIATIONS * deviation
-    return bool(is_sudden and is_clear and slow >= MIN_STEP_GROWTH * usual)
+    return bool(is_sudden and slow >= MIN_STEP_GROWTH * usual)
 
 
 def _stands_alone(slow: Mask, first: int, stop: int) -> bool:
@@ -104,10 +106,28 @@ def _stands_alone(slow: Mask, first: int, stop: int) -> bool:
     return bool(lasting[first:stop].sum() >= MIN_HELD_SHARE * lasting.sum())
 
 
-def _placed(times: Floats, edges: Ints, blocks: Floats, first: int, stop: int) -> SlowStretch:
-    """Return the stretch of these blocks, with its ends found to the step."""
+def _without_pauses(blocks: Floats, first: int, stop: int) -> Mask:
     slow = np.median(blocks[first:stop])
-    middle = (np.median(blocks[:first]) + slow) / 2
+    levels = np.full(len(blocks), np.median(blocks[:first]))
+    levels[first:stop] = slow
+    is_plain: Mask = blocks - levels < PAUSE_FACTOR * slow
+    return is_plain
+
+
+def _is_beyond_chance(blocks: Floats, is_plain: Mask, first: int, stop: int) -> bool:
+    inside = np.zeros(len(blocks), dtype=bool)
+    inside[first:stop] = True
+    slow = blocks[inside & is_plain]
+    others = blocks[~inside & is_plain]
+    standard_error = others.std(ddof=1) * np.sqrt(1 / len(slow) + 1 / len(others))
+    return bool(slow.mean() - others.mean() >= MIN_STANDARD_ERRORS * standard_error)
+
+
+def _placed(
+    times: Floats, edges: Ints, blocks: Floats, is_plain: Mask, first: int, stop: int
+) -> SlowStretch:
+    """Return the stretch of these blocks, with its ends found to the step."""
+    middle = (np.median(blocks[:first]) + np.median(blocks[first:stop])) / 2
     excess = np.append(0, np.cumsum(times - middle))
     start = int(edges[first])
     end = int(edges[stop])
@@ -115,10 +135,9 @@ def _placed(times: Floats, edges: Ints, blocks: Floats, first: int, stop: int) -
         start = int(edges[first - 1] + excess[edges[first - 1] : edges[first + 1]].argmin())
         if stop < len(blocks):
             end = int(edges[stop - 1] + excess[edges[stop - 1] : edges[stop + 1] + 1].argmax())
-    is_plain = np.repeat(blocks < PAUSE_FACTOR * slow, np.diff(edges))
-    is_plain_before = np.repeat(blocks < slow, np.diff(edges))
-    before = np.flatnonzero(is_plain_before[:start])
-    during = start + np.flatnonzero(is_plain[start:end])
+    is_a_plain_step = np.repeat(is_plain, np.diff(edges))
+    before = np.flatnonzero(is_a_plain_step[:start])
+    during = start + np.flatnonzero(is_a_plain_step[start:end])
     lost = (times[during].mean() - times[before].mean()) * (end - start)
     return SlowStretch(start, end, before, during, float(lost))
 

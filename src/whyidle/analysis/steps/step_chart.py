@@ -29,7 +29,7 @@ def chart_steps(
     bounds = np.append(starts, len(phases_us))
     means_ms = np.add.reduceat(phases_us, starts) / np.diff(bounds)[:, None] / 1000
     in_a_checkpoint = samples.where(lambda stack: classify.direct_cause(stack) == "checkpoint")
-    trimmed_steps = table.timeline.trimmed.steps
+    trimmed_steps = table.trimmed.steps
     warmup_count = table.warmup_count
     if trimmed_steps:  # The warm-up was among the steps that a live view has dropped.
         warmup_count = 0
