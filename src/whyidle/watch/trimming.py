@@ -98,7 +98,8 @@ def _trim_whole_steps(table: StepTable, mark_count: int) -> tuple[int, Trimmed]:
         steps=table.trimmed.steps + step_count,
         trains=table.trains,
         warmup_steps=warmup_steps,
-        collective_steps=table.trimmed.collective_steps + len(np.unique(table.step_of(collectives))),
+        collective_steps=table.trimmed.collective_steps
+        + len(np.unique(table.step_of(collectives))),
         longest_pause_us=max(totals.longest_pause_us, int(pauses_us.max(initial=0))),
     )
 
