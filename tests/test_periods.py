@@ -42,7 +42,7 @@ LOOP = """
     ("when", "ms", "words"),
     [
         ("step in (4, 9, 23, 27, 36)", 100, "in each of 5 steps, at no fixed period"),
-        ("step <= 20", 50, "in each step from step 6 to 20"),
+        ("step <= 20", 50, "in each step up to step 20"),
         ("step == 17", 500, "once, in step 17"),
     ],
 )

@@ -112,7 +112,9 @@ def explain(rank: RankFacts, work: HostWork) -> Explanation:
 def _how_it_recurs(work: HostWork) -> str:
     recurrence = work.recurrence
     each_time = milliseconds(work.ms * recurrence.steps_each_time)
-    from_to = f"from step {recurrence.first_step:,} to {recurrence.last_step:,}"
+    from_to = f"up to step {recurrence.last_step:,}"
+    if recurrence.first_step:
+        from_to = f"from step {recurrence.first_step:,} to {recurrence.last_step:,}"
     if recurrence.pattern is Pattern.ONCE:
         return f": {each_time}, once, in step {recurrence.first_step:,}"
     if recurrence.pattern is Pattern.STRETCH:

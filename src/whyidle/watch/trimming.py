@@ -75,6 +75,8 @@ def _trim_whole_steps(table: StepTable, mark_count: int) -> tuple[int, Trimmed]:
     timeline = table.timeline
     edges = table.steps.edges
     step_count = min(int(np.searchsorted(edges, mark_count)), len(table.steps))
+    if step_count == len(table.steps) and mark_count <= edges[-1]:
+        step_count -= 1  # The last step's end would stay, and be counted again.
     if 0 < step_count < len(table.steps):
         mark_count = int(edges[step_count])
         if table.steps.found_by == BY_HAND and table.steps.last_is_whole:

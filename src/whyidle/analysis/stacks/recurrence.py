@@ -39,7 +39,7 @@ class Recurrence:
     times: int = 1
     steps_each_time: float = 1.0  # The timed steps divided by `times`, or else the period.
     every_steps: float | None = None  # Only where there is a period.
-    first_step: int = 0
+    first_step: int | None = None  # None too for a stretch that began before the timed steps.
     last_step: int = 0
     is_throughout: bool = True  # It neither begins late nor stops early.
 
@@ -54,8 +54,11 @@ def find_recurrence(steps: Ints, timed: Ints) -> Recurrence:
     last = int(steps[-1])
     spanned = np.count_nonzero((timed >= first) & (timed <= last))
     if len(steps) >= max(EVERY_STEP_SHARE * spanned, MIN_STRETCH_STEPS):
+        began = None
+        if first > timed[0]:
+            began = first
         return Recurrence(
-            Pattern.STRETCH, len(steps), len(timed) / len(steps), None, first, last, False
+            Pattern.STRETCH, len(steps), len(timed) / len(steps), None, began, last, False
         )
     # Work in a few steps in a row, or across the edge of two, happens once.
     starts = steps[np.diff(steps, prepend=first - 2) > 1]

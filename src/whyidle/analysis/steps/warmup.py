@@ -54,7 +54,8 @@ def _slow_for_their_size(step_us: Floats, elements: Floats, early_count: int) ->
         return np.zeros_like(explained)
     exponent = 1.0
     if np.ptp(elements[1:]):
-        slope = np.polyfit(np.log(elements[1:]), np.log(step_us[1:]), 1)[0]
+        # Weighted, since the fixed costs of a step flatten the curve among the small ones.
+        slope = np.polyfit(np.log(elements[1:]), np.log(step_us[1:]), 1, w=step_us[1:])[0]
         exponent = float(np.clip(slope, 0, MODEL_EXPONENT))
     # The very first steps may be both large and cold, so each is held against those after it.
     for step in np.flatnonzero(explained[:EARLY_STEPS]):
