@@ -169,6 +169,8 @@ class Facts:
     def log(self) -> LogFacts | None:
         """Return what the logs show. A machine that was watched with no job is one more log."""
         logs = list(self.sources.logs)
+        if self.run:
+            logs = readings.without_others_gpus(logs, self.run)
         machine = self.sources.watched_machine
         if machine:
             log = Log("a machine's readings", machine.gpus, gaps=machine.gaps)

@@ -11,7 +11,7 @@ from whyidle.rules import (
     slow_start,
     trends,
 )
-from whyidle.rules.device import copies, launches, syncs
+from whyidle.rules.device import copies, launches, optimizer, syncs
 from whyidle.rules.engine import Rule
 from whyidle.rules.input import input_bound
 from whyidle.rules.machine import cpu_contention, gpu_health, host_pressure, memory, utilization
@@ -40,6 +40,7 @@ RULES: tuple[Rule, ...] = (
     rollouts.rollout_bound,
     input_bound.input_bound,
     host_work.residual_heavy,
+    optimizer.optimizer_on_cpu,
     syncs.sync_bound,
     copies.h2d_bound,
     launches.launch_bound,
