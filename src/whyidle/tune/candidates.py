@@ -131,9 +131,13 @@ def _more_workers(trial: TrialResult, waits: LoaderWaits) -> Iterator[Candidate]
 def _for_the_cores(trial: TrialResult) -> Iterator[Candidate]:
     """Yield fewer threads and fewer workers, whichever of them a finding blames."""
     cores = trial.rank.cores
-    contention = next(
-        (finding for finding in trial.findings if finding.kind is CPU_CONTENTION), None
+    contentions = (
+        finding
+        for finding in trial.findings
+        # Fewer threads or workers cure neither of these.
+        if finding.kind is CPU_CONTENTION and finding.claim.cause not in ("gil", "neighbours")
     )
+    contention = next(contentions, None)
     if contention is None or cores is None:
         return
     forecast = contention.forecast.speedup if contention.forecast else None

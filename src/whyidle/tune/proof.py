@@ -1,4 +1,8 @@
-"""Confirms a change on fresh runs, since the winner of many noisy trials was partly lucky."""
+"""Confirms a change on fresh runs, since the winner of many noisy trials was partly lucky.
+
+Those runs time whole steps and no more, so that the gain is the one that the job has without
+whyidle. Losses, samples and the diagnosis come from the search's own trials.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,10 @@ def confirm(
     """Return the proven change, if any, and the trial that shows what is still wrong."""
     first = log.baselines[0]
     name = describe_changes(winner.changes)
+    flaw = soundness.flaw(log.baselines, [winner])
+    if flaw:
+        log.warnings.append(f"{name} is not kept: {flaw}.")
+        return None, first
     before: list[TrialResult] = []
     after: list[TrialResult] = []
     speedup = 1.0
@@ -50,15 +58,11 @@ def confirm(
     if interval is None:
         log.warnings.append(f"No time was left to confirm {name}. Give a larger --budget.")
         return None, first
-    flaw = soundness.flaw(before, after)
-    if flaw:
-        log.warnings.append(f"{name} is not kept: {flaw}.")
-        return None, first
     if speedup < MIN_SPEEDUP or interval[0] < SURE_SPEEDUP:
         log.warnings.append(_unconfirmed_warning(name, speedup, interval, len(after)))
         return None, first
-    diff, by_hand, diff_warnings = edits_for(after[0], first.loader_line)
-    log.warnings += [*soundness.caveats(before, after), *diff_warnings]
+    diff, by_hand, diff_warnings = edits_for(winner, first.loader_line)
+    log.warnings += [*soundness.caveats(log.baselines, [winner]), *diff_warnings]
     best = Best(
         changes=winner.changes,
         speedup=speedup,
@@ -67,11 +71,11 @@ def confirm(
         pairs=len(after),
         before_ms=fmean(trial.step_ms for trial in before),
         after_ms=fmean(trial.step_ms for trial in after),
-        losses_agree=soundness.loss_agreement(before, after),
+        losses_agree=soundness.loss_agreement(log.baselines, [winner]),
         diff=diff,
         by_hand=by_hand,
     )
-    return best, after[-1]
+    return best, winner
 
 
 def _run_pair(

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, cast
 
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.steps.step_stats import trainer_of
 from whyidle.changes import TRIAL_HOOKS, Changes
 from whyidle.model.claims import Finding
 from whyidle.model.run import Run
@@ -27,13 +28,20 @@ from whyidle.tune.sandbox.scratch import (
 )
 
 
+# The hooks that a trial needs to find its steps, by what ended those of the first trial.
+_ALWAYS_HOOKED = ["loader", "optimizer", "compiling", "graphs"]
+_STEP_HOOKS = {"optimizer": _ALWAYS_HOOKED, "backward": [*_ALWAYS_HOOKED, "backward"]}
+_INFERENCE_HOOKS = [*_ALWAYS_HOOKED, "forward", "compiled", "generation"]
+
+
 @dataclass(frozen=True)
 class Length:
-    """How long a trial runs. The times leave out the job's start-up."""
+    """How long a trial runs, and what it measures. The times leave out the job's start-up."""
 
     steps: int
     least_s: float
     most_s: float  # After this it stops even with fewer steps.
+    times_only: bool = False  # It times whole steps, and leaves all the rest of the probe out.
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,9 @@ class Job:
             plan["indices"] = first.indices
             plan["sharded"] = first.sharded
             plan["steps"] += _prefetched_steps(first, changes)
+        if first and length.times_only:
+            _, step_ends = trainer_of(first.rank.stats.process.unpacked())
+            plan["only_hooks"] = _STEP_HOOKS.get(step_ends.found_by, _INFERENCE_HOOKS)
         with trial(self.command, plan, self.sandbox, may_go_on) as ended:
             return _analyse(ended, changes, first)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 from time import monotonic
 
@@ -78,8 +79,9 @@ class TrialLog:
             return self.spent_s() < deadline_s
 
         first = next(iter(self.baselines), None)
+        length = replace(self._length, times_only=stage == "confirmation")
         try:
-            measured = self._job.measure(changes, self._length, first, may_go_on)
+            measured = self._job.measure(changes, length, first, may_go_on)
         except TrialFailedError as error:
             record["rejected"] = _describe_failure(error)
             raise

@@ -60,7 +60,7 @@ class WorkDone:
 def measure_work(table: StepTable, process: Process) -> WorkDone:
     """Return the work of a table that has at least one timed step."""
     timeline = table.timeline
-    fetches = timeline.completes(marks.INPUT) & ~np.roll(table.validation, 1)
+    fetches = timeline.completes(marks.INPUT) & ~np.roll(table.not_training, 1)
     fetches &= ~timeline.has(marks.OPENING)
     calls = _training_calls(table)
     first_calls = calls & _opens_a_micro_batch(table, calls)
@@ -117,7 +117,7 @@ def _declared_counts(table: StepTable, counts: Ints) -> Floats:
 def _training_calls(table: StepTable) -> Mask:
     """Return the marks that begin a model call on the steps' own batches."""
     timeline = table.timeline
-    calls = main_model_calls(timeline) & timeline.begins(*MODEL) & ~table.validation
+    calls = main_model_calls(timeline) & timeline.begins(*MODEL) & ~table.not_training
     with_grad = calls & timeline.has(marks.GRAD)
     if with_grad.any() and timeline.about(marks.BACKWARD).any():
         return with_grad  # Not a teacher's batch, or the one state that an agent acts on.

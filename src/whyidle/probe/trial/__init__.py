@@ -15,9 +15,15 @@ def begin() -> None:
     Unlike the rest of the probe, this ends the job if it fails, since nothing may run unguarded.
     """
     _install("file_calls", "trackers", "sockets")
-    when_imported(
-        "torch", lambda _: _install("start_and_stop", "loaders", "record_batches", "loop_patches")
-    )
+    from whyidle.probe.hooks import MEASURES
+    from whyidle.probe.trial.plan import plan
+
+    observer = "record_batches"
+    if plan["only_hooks"]:
+        observer = "timing_only"
+        for hook in MEASURES.keys() - plan["only_hooks"]:
+            del MEASURES[hook]
+    when_imported("torch", lambda _: _install("start_and_stop", "loaders", observer, "loop_patches"))
 
 
 def _install(*modules: str) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import builtins
 import functools
 import io
+import linecache
 import os
 import sys
 from collections.abc import Callable, Iterator
 from os import getcwd, readlink, scandir
 from os import open as os_open
+from os import stat as os_stat
 from typing import Any
 
 from whyidle.probe.import_hook import when_imported
@@ -17,6 +19,7 @@ from whyidle.probe.trial.overlay import Access
 from whyidle.probe.trial.plan import cache_overlay, overlay
 
 READ, READ_NO_FOLLOW, CREATE, REMOVE, REPLACE, MODIFY = Access
+_CHECK_SOURCES = linecache.checkcache.__code__
 
 # The position, keyword and access of each path that a function takes.
 PathArguments = tuple[tuple[int, str, Access], ...]
@@ -87,6 +90,19 @@ class _BuiltinReplacement:
 
     def __reduce__(self) -> str:
         return self._name
+
+
+class _StatReplacement(_BuiltinReplacement):
+    """Replaces os.stat, except for linecache's look at whether a source file has changed.
+
+    Anomaly detection causes one for each operator and file, and the overlay would double its cost.
+    """
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe().f_back
+        if caller and caller.f_code is _CHECK_SOURCES:
+            return os_stat(*args, **kwargs)
+        return self._call(*args, **kwargs)
 
 
 def _redirect_paths(original: Callable[..., Any], paths: PathArguments) -> Callable[..., Any]:
@@ -241,7 +257,10 @@ def _redirect_sqlite(_import_s: object) -> None:
 
 def _redirect_os_function(name: str) -> None:
     original = getattr(os, name)
-    replacement = _BuiltinReplacement(os, name, _redirect_paths(original, _OS_FUNCTIONS[name]))
+    kind = _BuiltinReplacement
+    if name == "stat":
+        kind = _StatReplacement
+    replacement = kind(os, name, _redirect_paths(original, _OS_FUNCTIONS[name]))
     # It is left out of os.supports_dir_fd, so that shutil.rmtree works with paths.
     for supported in (os.supports_follow_symlinks, os.supports_effective_ids, os.supports_fd):
         if original in supported:

@@ -50,12 +50,16 @@ class TrainingLoop:
             self._has_model = True
             _guard.run(_apply_model_changes, module, weights.device.type)
 
-    def call_ended(self, role: int, key: int, trains: bool) -> None:
-        """Count a forward, backward or optimizer call. After the last step, this never returns."""
+    def begin(self) -> None:
+        """Make the changes that go before the loop, unless they have been made."""
         if not self.has_begun:
             self.has_begun = True
             for callback in self.start_callbacks:
                 _guard.run(callback)
+
+    def call_ended(self, role: int, key: int, trains: bool) -> None:
+        """Count a forward, backward or optimizer call. After the last step, this never returns."""
+        self.begin()
         if not self._step_count.ends_a_step(role, key, trains):
             return
         if self._should_stop(self._step_count.steps):

@@ -159,6 +159,7 @@ def trial(
         plan_path = Path(scratch, "plan")
         cache_root = caches.overlay_root(sandbox.cache_folder)
         plan = {
+            "only_hooks": [],
             **plan,
             "overlay": overlay_options,
             "cache_overlay_root": cache_root,
@@ -181,7 +182,9 @@ def trial(
             "writable": writable,
             "guards": asdict(sandbox.guards),
         }
-        returncode = _run_supervised(request, recording, events_path, sandbox.on_refusal, may_go_on)
+        returncode = _run_supervised(
+            request, recording, events_path, sandbox.on_refusal, may_go_on, not plan["only_hooks"]
+        )
         output = _tail(log_path).replace(overlay.root, "").replace(cache_root, "")
         events = _read_records(events_path)
         batches = _read_records(batches_path)
@@ -205,6 +208,7 @@ def _run_supervised(
     events_path: Path,
     on_refusal: Callable[[str], None],
     may_go_on: Callable[[], bool],
+    samples_the_machine: bool,
 ) -> int | None:
     """Have a supervisor run the trial. Return the job's exit status, or None if it was stopped."""
     returncode = None
@@ -217,7 +221,8 @@ def _run_supervised(
     ) as process:
         assert process.stdin and process.stdout
         print(json.dumps(request), file=process.stdin, flush=True)
-        recording.sample(process.pid, request["command"])
+        if samples_the_machine:
+            recording.sample(process.pid, request["command"])
         try:
             while True:
                 event_names = _poll_events(events_path, on_refusal)
