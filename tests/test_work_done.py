@@ -167,7 +167,7 @@ SEQUENCES = """
             y = (call or modules[0])(*batch)
             while isinstance(y, tuple):
                 y = y[0]
-            y.sum().backward()
+            (0 * y).sum().backward()
             compute(10)
             optimizer.step()
 

@@ -8,9 +8,11 @@ from statistics import fmean
 
 import numpy as np
 
+from whyidle.compare.unit import are_real_tokens
+from whyidle.model.comparison import Unit
 from whyidle.model.kinds import FAILING, Role, kind_named
 from whyidle.model.summary import Report
-from whyidle.report.throughput import rank_count
+from whyidle.report.throughput import rate_per_s
 
 FEWEST_POINTS = 6
 # The curves are compared in this many consecutive parts.
@@ -50,10 +52,20 @@ def was_interrupted(report: Report) -> bool:
     return by_ctrl_c and kind_named(report["verdict"]["kind"]).role is not Role.STOP
 
 
-def _global_batch(report: Report) -> float:
-    """Return a number that is proportional to the samples in a step, over all ranks."""
-    steps = report["steps"]
-    return (steps["samples_per_s"] or 0) * (steps["time_ms"]["mean"] or 0) * rank_count(report)
+def _global_batch(report: Report, unit: Unit) -> float:
+    """Return a number that is proportional to the samples or tokens in a step, over all ranks."""
+    return (rate_per_s(report, unit) or 0) * (report["steps"]["time_ms"]["mean"] or 0)
+
+
+def _batches_differ(reports: list[Report]) -> bool:
+    """Return whether the steps, or the backward passes, hold different amounts of data."""
+    amounts = [[_global_batch(report, "sample") for report in reports]]
+    works = [report["work"] for report in reports if report["work"]]
+    if len(works) == len(reports):
+        amounts.append([work["backward_passes_per_step"] or 0 for work in works])
+    if are_real_tokens(reports):
+        amounts.append([_global_batch(report, "token") for report in reports])
+    return any(max(each) > (1 + BATCH_SHARE) * min(each) for each in amounts)
 
 
 def losses_agree(
@@ -71,8 +83,7 @@ def losses_agree(
     passes = sorted(set.intersection(*map(set, curves)))
     if len(passes) < FEWEST_POINTS:
         return None, "The loss curves were not compared: too few losses were recorded."
-    batches = list(map(_global_batch, reports))
-    if max(batches) > (1 + BATCH_SHARE) * min(batches):
+    if _batches_differ(reports):
         return None, "The loss curves were not compared: the batch size differs. Check the quality."
 
     table = np.clip([[curve[number] for number in passes] for curve in curves], -1e100, 1e100)

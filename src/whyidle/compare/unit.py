@@ -43,7 +43,7 @@ def unit_of(reports: list[Report]) -> WorkUnit:
         if has_samples:
             return _with_older_summaries(reports, works)
         return WorkUnit("step")
-    if all(work["samples_from"] == BY_HAND for work in works) and not _are_tokens(reports):
+    if all(work["samples_from"] == BY_HAND for work in works) and not are_real_tokens(reports):
         return WorkUnit("sample")
     if all(work["tokens_from"] not in (None, BY_HAND) for work in works):
         return _by_counted_tokens(reports, works)
@@ -66,7 +66,7 @@ def _declares_tokens(report: Report) -> bool:
     return work["tokens_from"] == BY_HAND
 
 
-def _are_tokens(reports: list[Report]) -> bool:
+def are_real_tokens(reports: list[Report]) -> bool:
     """Return whether every run's tokens are known to be real ones: counted, or with no padding."""
     for report in reports:
         work = report["work"]
@@ -111,7 +111,7 @@ def _by_samples(reports: list[Report], works: list[Work]) -> WorkUnit:
     chance_share = _chance_share(work["elements_error"] for work in works)
     if not is_packed_in_some and not _differ(sizes, chance_share):
         return WorkUnit("sample", _doubt_about_acting(reports, works))
-    if _are_tokens(reports):
+    if are_real_tokens(reports):
         return WorkUnit("token")
     if all(map(tokens_per_sample, reports)):
         return WorkUnit(

@@ -47,9 +47,9 @@ def compare(before: list[Report], after: list[Report], limit_pct: float | None) 
 
     failures = [f"A run after {fault}." for fault in faults(after)]
     doubts = [f"A run before {fault}." for fault in faults(before)]
+    doubts += _doubts_about_the_work(before, after, speedup)
     if about_losses and agree is False:
         doubts.append(about_losses)
-    doubts += _doubts_about_the_work(before, after, speedup)
     stopped_before = _interruptions("before", before, _work_noun(before))
     stopped_after = _interruptions("after", after, _work_noun(before))
 

@@ -292,6 +292,7 @@ class Work(TypedDict):
     elements_error: float | None
     acting_batch_size: float | None
     acting_samples_per_step: float | None
+    backward_passes_per_step: float | None
 
 
 class Latency(Times):

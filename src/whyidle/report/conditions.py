@@ -127,6 +127,7 @@ def work(facts: Facts) -> Work | None:
         elements_error=done.elements_error,
         acting_batch_size=done.acting.batch_size if done.acting else None,
         acting_samples_per_step=done.acting.samples_per_step if done.acting else None,
+        backward_passes_per_step=done.backward_passes_per_step,
     )
 
 

@@ -27,7 +27,6 @@ from whyidle.tune.sandbox.scratch import (
     trial,
 )
 
-
 # The hooks that a trial needs to find its steps, by what ended those of the first trial.
 _ALWAYS_HOOKED = ["loader", "optimizer", "compiling", "graphs"]
 _STEP_HOOKS = {"optimizer": _ALWAYS_HOOKED, "backward": [*_ALWAYS_HOOKED, "backward"]}

@@ -65,7 +65,7 @@ def _scaled_up(notes: list[dict[str, Any]], batches: Mask) -> TokenCount | None:
     real = np.array([note["real"] for note in notes], dtype=float)
     if not real.sum() > 0:
         return None
-    count = np.count_nonzero(batches)
+    count = int(np.count_nonzero(batches))
     return TokenCount(
         source=notes[0]["source"],
         real=count * float(np.average(real, weights=weights)),

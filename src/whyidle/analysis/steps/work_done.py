@@ -55,6 +55,7 @@ class WorkDone:
     elements_error: float | None  # The standard error of the elements in a step, as a share.
     layout: InputLayout | None
     acting: Acting | None
+    backward_passes_per_step: float | None
 
 
 def measure_work(table: StepTable, process: Process) -> WorkDone:
@@ -78,6 +79,7 @@ def measure_work(table: StepTable, process: Process) -> WorkDone:
         timed_calls = calls & of_first_model & table.in_steady
         tokens = count_tokens(process, timeline, fetches & table.in_steady, timed_calls)
     token_count, tokens_from = _tokens_in_all_steps(table, tokens)
+    backward_passes = timeline.begins(marks.BACKWARD) & timeline.has(marks.GRAD) & table.in_steady
     steady_s = table.steady_us / 1e6
     return WorkDone(
         samples_per_s=_ratio(sample_count, steady_s),
@@ -92,10 +94,11 @@ def measure_work(table: StepTable, process: Process) -> WorkDone:
         elements_error=error_of_mean(elements) if elements.any() else None,
         layout=layout,
         acting=_acting(table, calls, first_calls),
+        backward_passes_per_step=_ratio(np.count_nonzero(backward_passes), table.timed_count),
     )
 
 
-def _ratio(amount: float, per: float) -> float | None:
+def _ratio(amount: float | np.intp, per: float) -> float | None:
     if not amount or not per:
         return None
     return float(amount / per)

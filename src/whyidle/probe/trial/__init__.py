@@ -23,7 +23,9 @@ def begin() -> None:
         observer = "timing_only"
         for hook in MEASURES.keys() - plan["only_hooks"]:
             del MEASURES[hook]
-    when_imported("torch", lambda _: _install("start_and_stop", "loaders", observer, "loop_patches"))
+    when_imported(
+        "torch", lambda _: _install("start_and_stop", "loaders", observer, "loop_patches")
+    )
 
 
 def _install(*modules: str) -> None:
