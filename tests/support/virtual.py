@@ -9,11 +9,21 @@ from support.jobs import HAS_SIMULATOR
 from whyidle.journal import marks
 from whyidle.probe.metadata import procfs
 from whyidle.probe.recorder import recorder
-from whyidle.probe.stacks import frames
+from whyidle.probe.stacks import frames, gil, walk
 from whyidle.probe.stacks import sampler as sampling
 from whyidle.probe.stacks.sampler import sampler
 
-__all__ = ["Net", "block", "collect", "compute", "learn", "simulator", "spend", "wait_for_a_core"]
+__all__ = [
+    "Net",
+    "block",
+    "collect",
+    "compute",
+    "learn",
+    "simulator",
+    "spend",
+    "wait_for_a_core",
+    "wait_for_the_gil",
+]
 
 PERIOD_US = 997  # Out of step with every loop.
 
@@ -43,6 +53,7 @@ recorder.clock_ns = lambda: clock.us * 1000
 procfs.thread_usage_us = lambda: (clock.cpu_us, clock.queue_us)
 sampling._in_native_code = lambda *_: marks.IN_NATIVE_CODE
 sampler.start = lambda: None
+gil.GilWatch.trainer_state = lambda *_: None  # It reads the threads' real clocks.
 frames.declare_library(__file__, "whyidle/tests")
 
 
@@ -66,6 +77,17 @@ def collect(ms):
 def wait_for_a_core(ms):
     clock.queue_us += round(ms * 1000)
     clock.pass_time(ms, marks.IN_NATIVE_CODE)
+
+
+_gil_totals = gil.Totals()
+
+
+def wait_for_the_gil(ms, holder):
+    """Record a wait for the thread `holder`, which must be standing at the line to blame."""
+    clock.pass_time(ms, marks.WAITS_FOR_THE_GIL)
+    stack = sampler._keys.key_of(walk.stack_of(holder.ident))
+    _gil_totals.add(round(ms * 1000), 0, False, gil.Holder(holder.name, stack))
+    _gil_totals.note()
 
 
 class Net(torch.nn.Linear):

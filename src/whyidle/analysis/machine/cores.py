@@ -9,6 +9,12 @@ import numpy as np
 from whyidle.analysis.arrays import Window, during, growth_of, last_of, mean_of
 from whyidle.model.run import Process, Series
 
+# Policies. The kernel's own work, and the error of counting in ticks, stay below both of these.
+MIN_OTHERS_CORES = 0.25
+MIN_OTHERS_SHARE = 0.1
+# With fewer of the cores busy, a thread that waits is held by a quota or by its pinning.
+FULL_SHARE = 0.7
+
 
 @dataclass(frozen=True)
 class Cores:
@@ -23,6 +29,9 @@ class Cores:
     job_waiting: float | None  # and that wanted one.
     queue_share: float  # Of the training thread's time: ready to run, and waiting for a core.
     off_core_share: float | None  # Of that time: not running, for whatever reason.
+    open: float  # The cores that any of the job's processes may use,
+    busy: float | None  # how many of those were busy, with anyone's work,
+    stolen: float  # and how many of these a hypervisor had.
 
     @property
     def usable(self) -> float:
@@ -33,6 +42,44 @@ class Cores:
     @property
     def per_rank(self) -> float:
         return self.usable / self.ranks
+
+    @property
+    def others_running(self) -> float:
+        """Return how many of the job's cores other jobs used, or 0 if that is within the noise."""
+        if self.busy is None or self.job_running is None:
+            return 0.0
+        others = self.busy - self.job_running
+        if others < max(MIN_OTHERS_CORES, MIN_OTHERS_SHARE * self.open):
+            return 0.0
+        return others
+
+    @property
+    def others_part(self) -> float:
+        """Return the share of the job's waiting for cores that would end if the others left."""
+        if (self.busy or 0) < FULL_SHARE * self.open or not self.others_running:
+            return 0.0
+        running = self.job_running or 0
+        waiting = max(self.job_waiting or 0, self.queue_share)
+        gained = min(self.others_running - self.stolen, self.usable - running, waiting)
+        if gained <= 0:
+            return 0.0
+        # The same work on more cores saves this share of the time in which it is ready to run.
+        saved_share = gained / (running + gained)
+        return saved_share / (waiting / (running + waiting))
+
+    @property
+    def own_queue_share(self) -> float:
+        """Return the part of `queue_share` that the job's own threads and limits cause."""
+        return self.queue_share * (1 - self.others_part)
+
+    @property
+    def stolen_share(self) -> float:
+        """Return the share of the training thread's time in which a hypervisor had its core."""
+        if not self.stolen or not self.busy or self.off_core_share is None:
+            return 0.0
+        running_share = 1 - self.off_core_share
+        stolen_share = running_share * self.stolen / max(self.busy - self.stolen, 1e-6)
+        return max(min(stolen_share, self.off_core_share - self.queue_share), 0)
 
 
 def measure_cores(
@@ -60,6 +107,9 @@ def measure_cores(
         job_waiting=_steady_mean(host, "job_waiting_cores", window),
         queue_share=min(_share_of_time(usage, "queue_us", window) or 0.0, 1),
         off_core_share=off_core_share,
+        open=_steady_mean(host, "open_cores", window) or allowed,
+        busy=_steady_mean(host, "busy_cores", window),
+        stolen=_steady_mean(host, "stolen_cores", window) or 0.0,
     )
 
 

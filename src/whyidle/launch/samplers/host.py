@@ -15,14 +15,19 @@ from typing import Any
 import psutil
 
 from whyidle.journal import Notes
+from whyidle.launch.samplers.busy_cores import read_busy_time
 
 # A job can have thousands of threads, and each is a file to read. Such scans are spaced so that
 # each kind uses at most this share of a core.
 MAX_CPU_SHARE = 0.005
+# A policy: a process with less than this share of the busiest one's CPU time does no work.
+WORKING_SHARE = 0.01
 
 # Each rate's name, the two counters whose increases it divides, and a scale.
 _RATES = (
     ("job_cores", "job_cpu_s", "time_s", 1),
+    ("busy_cores", "busy_s", "time_s", 1),  # Of those open to the job, by all but whyidle.
+    ("stolen_cores", "stolen_s", "time_s", 1),
     ("cpu_pct", "busy_cpu_s", "all_cpu_s", 100),
     ("io_wait_pct", "io_wait_s", "all_cpu_s", 100),
     ("disk_read_bytes_per_s", "read_bytes", "time_s", 1),
@@ -145,6 +150,8 @@ class JobProcesses:
         self._rank_pids_file = rank_pids_file
         self._queues = RunQueues()
         self._processes: list[psutil.Process] = []
+        self._cores: set[int] = set()  # Those that any of them may use.
+        self._last_cores: set[int] = set()
         self._due_s = 0.0
 
     def read(self) -> tuple[dict[str, Any], dict[str, float]]:
@@ -157,11 +164,25 @@ class JobProcesses:
             if time.monotonic() >= self._due_s:
                 began_cpu_s = time.thread_time()
                 self._processes = self._find_processes(root)
+                self._cores = _cores_open_to(self._processes)
                 self._due_s = time.monotonic() + (time.thread_time() - began_cpu_s) / MAX_CPU_SHARE
             totals["job_cpu_s"] = sum(map(_cpu_s, self._processes))
             levels.update(self._queues.read([process.pid for process in self._processes]))
             levels["usable_cores"] = _usable_cores(root)
+            totals.update(self._busy_time())
+            if self._cores:
+                levels["open_cores"] = len(self._cores)
         return levels, totals
+
+    def _busy_time(self) -> dict[str, float]:
+        """Return the busy time of the job's cores, less the launcher's."""
+        if self._cores != self._last_cores:  # A rate between other cores' counters means nothing.
+            self._last_cores = self._cores
+            return {}
+        times = read_busy_time(self._cores)
+        if times and self._pid != os.getpid():
+            times["busy_s"] -= time.process_time()
+        return times
 
     def _find_processes(self, root: psutil.Process) -> list[psutil.Process]:
         processes = _process_tree(root)
@@ -175,6 +196,17 @@ class JobProcesses:
 
 def _process_tree(root: psutil.Process) -> dict[int, psutil.Process]:
     return {process.pid: process for process in (root, *root.children(recursive=True))}
+
+
+def _cores_open_to(processes: list[psutil.Process]) -> set[int]:
+    """Return the cores that the job works on. A shell above pinned ranks does not."""
+    cores: set[int] = set()
+    times_s = list(map(_cpu_s, processes))
+    for process, time_s in zip(processes, times_s, strict=True):
+        if time_s >= WORKING_SHARE * max(times_s):
+            with contextlib.suppress(OSError, AttributeError):  # It has ended, or this is no Linux.
+                cores |= os.sched_getaffinity(process.pid)
+    return cores
 
 
 def _usable_cores(process: psutil.Process) -> int | None:

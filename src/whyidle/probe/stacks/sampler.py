@@ -13,6 +13,7 @@ from whyidle.probe.guard import Guard
 from whyidle.probe.metadata import procfs
 from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.stacks import gc_pauses, switch_interval, walk
+from whyidle.probe.stacks.gil import GilWatch
 from whyidle.probe.writer import start_hidden_thread
 
 # Short jobs need enough samples, and long ones a low cost. So the period is the time so far
@@ -43,6 +44,8 @@ class Sampler:
         self._started = False
         self._keys = walk.StackKeys()
         self._guard = Guard("stack samples")
+        self._gil = GilWatch(self._keys, _sleep_and_take_the_gil)
+        self._gil_guard = Guard("waits for the GIL")
         self._positions: list[tuple[int, int]] = []
 
     def start(self) -> None:
@@ -76,12 +79,16 @@ class Sampler:
             sample_count += 1
             period_s = (_monotonic() - started_s) / PERIODS_SO_FAR
             period_s = min(max(period_s, MIN_PERIOD_S), MAX_PERIOD_S)
-            state = _sleep_and_take_the_gil(period_s * (0.5 + jitter.random()))
+            period_s *= 0.5 + jitter.random()
+            due_us = recorder.clock_ns() // 1000 + int(period_s * 1e6)
+            state = _sleep_and_take_the_gil(period_s)
             now_us = recorder.clock_ns() // 1000
-            self.sample(state, now_us, now_us - last_us, pauses.take_us())
+            self.sample(state, now_us, now_us - last_us, pauses.take_us(), now_us - due_us)
             last_us = now_us
 
-    def sample(self, state: int, now_us: int, elapsed_us: int, gc_us: int) -> None:
+    def sample(
+        self, state: int, now_us: int, elapsed_us: int, gc_us: int, late_us: int = 0
+    ) -> None:
         """Record one sample of each watched thread. `state` is what taking the GIL revealed."""
         for ident, thread in list(recorder.threads.items()):
             if thread is not self.trainer and not thread.is_fetching:
@@ -99,6 +106,13 @@ class Sampler:
             thread_state = state
             if state == marks.IN_NATIVE_CODE:
                 thread_state = _in_native_code(ident, native_id, thread, stack)
+            if thread is self.trainer and elapsed_us:
+                own_state = self._gil_guard.run(
+                    self._gil.trainer_state, thread, state, elapsed_us, late_us
+                )
+                # A stack that is an awaited thread's goes with that thread's state.
+                if own_state is not None and native_id == thread.native_id:
+                    thread_state = own_state
             stack_key = self._keys.key_of(stack)
             thread.samples += (now_us, mark_index, stack_key, thread_state, elapsed_us, gc_us)
 
@@ -107,7 +121,7 @@ class Sampler:
         before = self._positions
         self._positions = [(id(code), at) for code, at in walk.positions_of_all_threads()]
         moved = sum(position not in before for position in self._positions)
-        if moved <= 1 or not before:
+        if (moved <= 1 or not before) and not self._gil.is_contended:
             switch_interval.shorten()
         else:
             switch_interval.restore()

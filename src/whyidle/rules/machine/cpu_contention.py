@@ -136,7 +136,7 @@ def _too_many_workers(rank: RankFacts, cores: Cores, waits: LoaderWaits) -> Iter
     if not waits.cost.is_mostly_cpu and (cores.job_running or 0) < OWN_CORES_SHARE * cores.usable:
         return
     loader = waits.loader
-    lost_ms = _exposed_ms(rank, cores.queue_share)
+    lost_ms = _exposed_ms(rank, cores.own_queue_share)
     has_a_surplus = loader.workers > MAX_WORKERS_PER_CORE * cores.per_rank
     # Where the trainer waits for the same workers, INPUT_BOUND already tells the story.
     beyond_input_ms = lost_ms - waits.waits_ms["making"]
@@ -165,7 +165,7 @@ def _too_many_workers(rank: RankFacts, cores: Cores, waits: LoaderWaits) -> Iter
 
 
 def _other_threads(rank: RankFacts, cores: Cores) -> Iterator[Claim]:
-    lost_ms = _exposed_ms(rank, cores.queue_share)
+    lost_ms = _exposed_ms(rank, cores.own_queue_share)
     if rank.step.matters(lost_ms, MIN_CONTENTION_SHARE):
         yield Claim(
             CPU_CONTENTION,
