@@ -18,6 +18,7 @@ from results import ROW
 from whyidle import journal
 from whyidle.analysis.ranks.selection import select_ranks
 from whyidle.analysis.steps.host_device_overlap import idle_between_kernels, measure_overlap
+from whyidle.analysis.steps.optimizers import find_cpu_update
 from whyidle.analysis.steps.step_stats import with_samples
 from whyidle.model.run import Run
 from whyidle.model.summary import Report
@@ -61,6 +62,8 @@ def live_idle_share(run: Run) -> float | None:
         return None
     table, idle = sampled.table, sampled.idle
     idle_ms = idle_between_kernels(overlap.starved_ms, overlap.unclear_ms)
+    if update := find_cpu_update(table, idle, sampled.samples, stats.process):
+        idle_ms = max(idle_ms, update.idle_ms)
     idle_ms += table.mean(idle.estimate_us, ~idle.in_model) / 1000
     return idle_ms / table.per_step_ms(table.steady_us)
 
