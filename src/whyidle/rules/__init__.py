@@ -14,7 +14,15 @@ from whyidle.rules import (
 from whyidle.rules.device import copies, launches, optimizer, syncs
 from whyidle.rules.engine import Rule
 from whyidle.rules.input import input_bound
-from whyidle.rules.machine import cpu_contention, gpu_health, host_pressure, memory, utilization
+from whyidle.rules.machine import (
+    cpu_contention,
+    gil,
+    gpu_health,
+    host_pressure,
+    memory,
+    neighbours,
+    utilization,
+)
 from whyidle.rules.ranks import communication, stragglers
 from whyidle.rules.stops import stopped
 
@@ -36,7 +44,9 @@ RULES: tuple[Rule, ...] = (
     stragglers.stragglers,
     stragglers.traced_straggler,
     communication.communication_bound,
+    gil.gil_contention,
     cpu_contention.cpu_contention,
+    neighbours.neighbours,
     rollouts.rollout_bound,
     input_bound.input_bound,
     host_work.residual_heavy,
