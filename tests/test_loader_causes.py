@@ -122,8 +122,9 @@ def test_advice_follows_the_cores(virtual):
     assert job.report["hardware"]["limit"] is None
 
     verdict = with_cores(job, 2).verdict
-    assert verdict["fix"].startswith("Do less work")
-    assert "num_workers=2" in verdict["fix"]
+    assert verdict["fix"].startswith("DataLoader(num_workers=2,")
+    assert "For more, do less work" in verdict["fix"]
+    assert verdict["fix_speedup"] == pytest.approx(2, rel=0.05)
     assert verdict["speedup_range"] == pytest.approx([2, 5], rel=0.05)
 
     assert "workers" not in with_cores(job, 1).verdict["fix"]
@@ -220,7 +221,7 @@ def test_a_batch_that_is_slow_to_hand_over(real):
 
 def test_workers_that_cost_more_than_they_save_are_dropped(real, monkeypatch):
     # Scaled up with the job's hand-off, so that the machine's noise decides nothing.
-    monkeypatch.setattr("whyidle.rules.input.workers.USUAL_HANDOFF_MS", 100)
+    monkeypatch.setattr("whyidle.rules.input.worker_forecast.USUAL_HANDOFF_MS", 100)
     job = real("""
         class Parcel:
             def __reduce__(self):

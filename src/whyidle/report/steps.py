@@ -136,14 +136,14 @@ def loader(facts: Facts) -> LoaderCosts | None:
         waits = facts.rank.loader_waits
     elif facts.stats:
         waits = loader_waits_of(facts.stats)
-    if waits is None:
+    if waits is None or facts.stats is None or facts.stats.steady is None:
         return None
     return LoaderCosts(
         where=waits.loader.line,
         workers=waits.loader.workers,
         batches_per_step=waits.batches_per_step,
-        made_batches_per_s=None,
-        needed_batches_per_s=None,
+        made_batches_per_s=waits.made_batches_per_s,
+        needed_batches_per_s=waits.needed_batches_per_s(facts.stats.steady),
         batch_ms={**waits.cost.stages_ms, "waiting_for_core": waits.cost.queue_ms},
         parts_ms=waits.cost.parts_ms,
         wait_ms=waits.waits_ms,

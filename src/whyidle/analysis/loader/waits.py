@@ -20,10 +20,12 @@ from whyidle.analysis.loader.batch_cost import (
     measure_batch_cost,
     ready_us,
 )
+from whyidle.analysis.loader.shards import Shares, WorkerUse, measure_worker_use, shares_by_pass
 from whyidle.analysis.stacks import classify
 from whyidle.analysis.stacks.hotspots import Hotspot, hottest, users_frames
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.analysis.steps import phases
+from whyidle.analysis.steps.steady_state import SteadyState
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
 from whyidle.model.run import Fetches, Floats, Ints, Loader, Mask, Process, Timeline, Worker
@@ -50,13 +52,45 @@ class LoaderWaits:
     batches_per_pass: float
     sampling_spot: Hotspot | None
     workers: list[Worker]
+    worker_use: WorkerUse | None  # Only of a stream, some of whose workers ran dry.
+    passes_per_step: float  # Those that start in the steady state.
+
+    @property
+    def busy_workers(self) -> float:
+        """Return how many of the workers have data to read, on average."""
+        if self.worker_use:
+            return self.worker_use.busy
+        return self.loader.workers
 
     @property
     def step_ms(self) -> float:
         """Return the shortest step that the workers could keep up with."""
         if not self.loader.workers:
             return 0.0
-        return self.batches_per_step * self.cost.ms / self.loader.workers
+        return self.batches_per_step * self.cost.ms / self.busy_workers
+
+    @property
+    def made_batches_per_s(self) -> float | None:
+        """Return the loader's pace as it is set up, were the model to take no time."""
+        making_ms = self.cost.ms + self.cost.queue_ms
+        in_trainer_ms = (
+            self.waits_ms["handoff"] + self.waits_ms["sampling"]
+        ) / self.batches_per_step
+        batch_ms = making_ms + in_trainer_ms
+        if self.loader.workers:
+            in_trainer_ms -= self.passing_handoff_ms / self.batches_per_step
+            batch_ms = max(making_ms / self.busy_workers, in_trainer_ms)
+            batch_ms += self.waits_ms["worker_startup"] / self.batches_per_step
+        if not batch_ms:
+            return None
+        return 1000 / batch_ms
+
+    def needed_batches_per_s(self, steady: SteadyState) -> float | None:
+        """Return the pace at which the loop would take batches, if it never waited for one."""
+        fed_ms = steady.mean_ms - steady.phases_ms.get("input", 0.0)
+        if fed_ms <= 0:
+            return None
+        return 1000 * self.batches_per_step / fed_ms
 
 
 class _LoaderCalls(NamedTuple):
@@ -87,17 +121,19 @@ def measure_loader_waits(
     receiving = outside_fetch & samples.where(classify.hands_a_batch_over)
     sampling = outside_fetch & ~receiving
     lasting_share = 1.0
+    shares = shares_by_pass(process, loader.workers, passes)
     if calls.timeline is not table.timeline:
         waits_us = np.zeros(len(WAITS))
         waits_us[MAKING] = table.phases_us[table.timed, phases.INPUT].sum()
     elif loader.workers:
-        waits_us, lasting_share = _split_with_workers(table, calls, workers_by_pass, loader.workers)
+        waits_us, lasting_share = _split_with_workers(table, calls, workers_by_pass, shares)
         sampler_us = samples.own_us[sampling & samples.where(_runs_user_code)].sum()
         _move_to_sampling(waits_us, sampler_us)
     else:
         receiving_us = samples.own_us[receiving].sum()
         pinning_share = receiving_us / max(samples.own_us[outside_fetch].sum(), 1)
         waits_us = _split_without_workers(table, calls, cost, pinning_share)
+    openings = calls.steady & calls.timeline.has(marks.OPENING)
     return LoaderWaits(
         loader=loader,
         batches_per_step=batch_count / table.timed_count,
@@ -107,7 +143,25 @@ def measure_loader_waits(
         batches_per_pass=batch_count / len(passes),
         sampling_spot=hottest(samples.weights(sampling)),
         workers=workers,
+        worker_use=measure_worker_use(shares, _steady_places(calls, watched)),
+        passes_per_step=np.count_nonzero(openings) / table.timed_count,
     )
+
+
+def _requests(timeline: Timeline) -> Ints:
+    """Return the marks at which a loader is asked for a batch."""
+    return np.flatnonzero(timeline.begins(marks.INPUT) & ~timeline.has(marks.OPENING))
+
+
+def _steady_places(calls: _LoaderCalls, keys: list[int]) -> dict[int, Ints]:
+    """Return, for each of these passes, the places in it of the steady state's batches."""
+    timeline = calls.timeline
+    requests = _requests(timeline)
+    places = {}
+    for key in keys:
+        of_pass = requests[timeline.key[requests] == key]
+        places[key] = np.flatnonzero(calls.delivers[of_pass]) + timeline.trimmed.fetches.get(key, 0)
+    return places
 
 
 def _find_calls(table: StepTable, process: Process, loader: Loader) -> _LoaderCalls:
@@ -174,31 +228,31 @@ def _split_with_workers(
     table: StepTable,
     calls: _LoaderCalls,
     workers_by_pass: dict[int, list[Worker | None]],
-    worker_count: int,
+    shares: dict[int, Shares],
 ) -> tuple[Floats, float]:
     """Return the exposed time by WAITS, and the share of the hand-off that idle workers need too.
 
     Busy workers also answer slowly, so not all of the hand-off would remain if they were idle.
     """
     timeline, steady, delivers = calls
-    requests = np.flatnonzero(timeline.begins(marks.INPUT) & ~timeline.has(marks.OPENING))
+    requests = _requests(timeline)
     is_first = np.zeros(len(timeline), dtype=bool)
     keys, firsts = np.unique(timeline.key[requests], return_index=True)
     is_first[requests[firsts]] = [not timeline.trimmed.fetches.get(key) for key in keys]
 
     observed_us = np.zeros((2, len(WAITS)))  # For later batches, and for each pass's first.
     handoffs_us = []
-    for at, split_us in _observed_waits(timeline, requests, workers_by_pass, worker_count):
+    for at, split_us in _observed_waits(timeline, requests, workers_by_pass, shares):
         exposure = table.duration_us[at] * delivers[at] / np.maximum(split_us.sum(axis=1), 1)
         np.add.at(observed_us, is_first[at].astype(int), split_us * exposure[:, None])
         handoffs_us += split_us[delivers[at], HANDOFF].tolist()
 
     totals_us = np.zeros(len(WAITS))
     totals_us[STARTUP] = table.duration_us[steady & ~delivers].sum()  # Starting and stopping.
-    for first, shares in enumerate(observed_us):
-        if not shares.any():
-            shares[MAKING] = 1
-        totals_us += table.duration_us[delivers & (is_first == first)].sum() * shares / shares.sum()
+    for first, parts in enumerate(observed_us):
+        if not parts.any():
+            parts[MAKING] = 1
+        totals_us += table.duration_us[delivers & (is_first == first)].sum() * parts / parts.sum()
     if not any(handoffs_us):
         return totals_us, 1.0
     lasting_share = np.quantile(handoffs_us, IDLE_HANDOFF_QUANTILE) / np.mean(handoffs_us)
@@ -209,7 +263,7 @@ def _observed_waits(
     timeline: Timeline,
     requests: Ints,
     workers_by_pass: dict[int, list[Worker | None]],
-    worker_count: int,
+    shares: dict[int, Shares],
 ) -> Iterator[tuple[Ints, Floats]]:
     """Yield, for each worker of each pass, the marks that ask for its batches, and their waits."""
     openings = np.flatnonzero(timeline.begins(marks.INPUT) & timeline.has(marks.OPENING))
@@ -224,8 +278,7 @@ def _observed_waits(
                 continue
             fetches = worker.fetches
             rows = _rows_of_a_pass(fetches, opened_us.get(key), timeline.host_us[of_pass[0]])
-            # The loader takes its workers' batches round-robin.
-            batch = fetches.index[rows] * worker_count + worker_id - (trimmed or 0)
+            batch = shares[key].place_of(worker_id, fetches.index[rows]) - (trimmed or 0)
             was_requested = (batch >= 0) & (batch < len(of_pass))
             at = of_pass[batch[was_requested]]
             yield at, _split_waits_us(timeline, at, fetches, rows[was_requested])

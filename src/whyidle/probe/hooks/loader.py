@@ -10,7 +10,7 @@ from torch.utils.data import dataloader
 from whyidle.journal import marks
 from whyidle.probe.device_clock import device_clock
 from whyidle.probe.guard import Guard
-from whyidle.probe.hooks import fetch, loader_origin, prefetch_thread
+from whyidle.probe.hooks import dry_workers, fetch, loader_origin, prefetch_thread
 from whyidle.probe.hooks.wrap import RAISED, Args, Hook, Kwargs, run_after, timed
 from whyidle.probe.metadata import conditions
 from whyidle.probe.recorder import ThreadRecord, recorder
@@ -102,6 +102,7 @@ class Opening(_Input):
             if workers:
                 pids = [worker.pid for worker in workers[: fetch.WATCHED_WORKERS]]
                 recorder.note("workers", key=key, pids=pids)
+                dry_workers.follow(result, key)
         thread.mark(self.activity, flags, key)
 
 
@@ -144,3 +145,4 @@ def install() -> None:
     run_after(loader, "__init__", Guard("the data's file system"), _remember_file_system)
     loader.__iter__ = timed(loader.__iter__, Opening())
     iterator.__next__ = timed(iterator.__next__, Fetch())
+    dry_workers.install()

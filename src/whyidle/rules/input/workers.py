@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from whyidle.analysis.loader.waits import LoaderWaits
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.changes import Changes
-from whyidle.model.claims import Fix
+from whyidle.model.claims import Fix, Gain
 from whyidle.rules.forecast import cold_start_ms
-from whyidle.rules.wording import at
+from whyidle.rules.input import worker_forecast, worker_limit
+from whyidle.rules.input.loader_terms import loader_call
+from whyidle.rules.input.worker_forecast import Demand
 
 # Workers get this much more capacity than the mean batch needs, since batches vary.
 HEADROOM = 1.15
@@ -18,9 +20,6 @@ HEADROOM = 1.15
 CROWDED_SHARE = 0.25
 # More workers are advised only if they would cut the step by this much.
 MIN_GAIN_SHARE = 0.15
-MAX_WORKERS = 64
-# Even a batch of two small tensors takes about this long to come from a worker.
-USUAL_HANDOFF_MS = 2
 # Workers that are busy for less of the step than this keep up on average.
 BUSY_SHARE = 0.6
 
@@ -48,36 +47,65 @@ def fed_step_ms(rank: RankFacts, waits: LoaderWaits) -> float:
     return max(step_ms - slowed_ms, 0.01 * rank.step.ms)
 
 
-def plan_workers(rank: RankFacts, waits: LoaderWaits) -> WorkerPlan:
-    cost = waits.cost
-    cores = rank.cores
+def demand_of(rank: RankFacts, waits: LoaderWaits) -> Demand:
+    loader = waits.loader
+    new_handoff_ms = saved_startup_ms = 0.0
+    if not loader.workers:
+        new_handoff_ms = worker_forecast.new_handoff_ms(rank, waits.batches_per_step)
+    elif not loader.persistent:
+        saved_startup_ms = waits.waits_ms["worker_startup"]
+    batches_per_pass = math.inf
+    if waits.passes_per_step:
+        batches_per_pass = max(round(waits.batches_per_pass), 1)
     fed_ms = fed_step_ms(rank, waits)
-    if not waits.loader.workers and not rank.overlap:  # A device's queue would hide the hand-off.
-        fed_ms += USUAL_HANDOFF_MS * waits.batches_per_step
+    return Demand(
+        work_ms=waits.batches_per_step * waits.cost.ms,
+        cpu_ms=waits.batches_per_step * waits.cost.cpu_ms,
+        fed_ms=fed_ms,
+        new_handoff_ms=new_handoff_ms,
+        saved_startup_ms=min(saved_startup_ms, 0.99 * fed_ms),
+        batches_per_pass=batches_per_pass,
+    )
 
-    pace_ms = fed_ms
-    if cores is not None:
-        trainer_cores = cores.threads or 1
-        if rank.process.device:  # It mostly waits, but needs a core to launch kernels from.
-            trainer_cores = 1
-        trainer_ms = fed_ms * min(trainer_cores, cores.per_rank)
-        cpu_ms = waits.batches_per_step * cost.cpu_ms
-        pace_ms = max(pace_ms, (cpu_ms + trainer_ms) / cores.per_rank)
 
-    work_ms = waits.batches_per_step * cost.ms
-    workers = min(math.ceil(HEADROOM * work_ms / pace_ms), most_useful_workers(rank, waits))
-    new_step_ms = max(pace_ms, work_ms / max(workers, 1))
-    is_crowded = cost.is_mostly_cpu and cost.queue_ms > CROWDED_SHARE * cost.ms
-    gains_little = new_step_ms > (1 - MIN_GAIN_SHARE) * rank.step.ms
-    if workers <= waits.loader.workers or is_crowded or gains_little:
+def plan_workers(rank: RankFacts, waits: LoaderWaits) -> WorkerPlan:
+    if is_crowded(waits) or has_idle_workers(waits):
         return WorkerPlan(None, rank.step.ms, keeps_up=False)
-    return WorkerPlan(workers, new_step_ms, keeps_up=new_step_ms <= HEADROOM * fed_ms)
+    return plan_for(rank, demand_of(rank, waits), waits.loader.workers)
+
+
+def plan_for(rank: RankFacts, demand: Demand, present_workers: int) -> WorkerPlan:
+    """Return as many workers as keep up and fit the machine, if they gain enough."""
+    pace_ms = max(worker_forecast.quickest_step_ms(rank, demand), 1e-6)
+    needed = math.ceil(min(HEADROOM * demand.work_ms / pace_ms, demand.batches_per_pass))
+    workers = min(needed, worker_limit.most_workers(rank, demand.is_mostly_cpu))
+    if workers > present_workers:
+        gain = gain_of(rank, demand, workers)
+        if rank.step.share(gain.ms - demand.saved_startup_ms) >= MIN_GAIN_SHARE:
+            step_ms = rank.step.ms - gain.ms
+            keeps_up = step_ms <= HEADROOM * (demand.fed_ms + demand.new_handoff_ms)
+            return WorkerPlan(workers, step_ms, keeps_up)
+    return WorkerPlan(None, rank.step.ms, keeps_up=False)
+
+
+def gain_of(rank: RankFacts, demand: Demand, workers: int) -> Gain:
+    """Return what this many workers gain, with the threads that are advised beside them."""
+    threads = worker_forecast.threads_that_leave_room(rank, demand, workers)
+    return worker_forecast.gain_with(rank, demand, workers, threads)
 
 
 def most_useful_workers(rank: RankFacts, waits: LoaderWaits) -> int:
-    if rank.cores is not None and waits.cost.is_mostly_cpu:
-        return min(max(math.floor(rank.cores.per_rank), 1), MAX_WORKERS)
-    return MAX_WORKERS
+    return worker_limit.most_workers(rank, waits.cost.is_mostly_cpu)
+
+
+def is_crowded(waits: LoaderWaits) -> bool:
+    return waits.cost.is_mostly_cpu and waits.cost.queue_ms > CROWDED_SHARE * waits.cost.ms
+
+
+def has_idle_workers(waits: LoaderWaits) -> bool:
+    """Return whether a stream keeps clearly fewer workers busy than even shards would."""
+    use = waits.worker_use
+    return use is not None and use.busy < (1 - MIN_GAIN_SHARE) * use.busy_if_even
 
 
 def keep_up_on_average(rank: RankFacts, waits: LoaderWaits) -> bool:
@@ -87,22 +115,15 @@ def keep_up_on_average(rank: RankFacts, waits: LoaderWaits) -> bool:
 
 def more_workers(rank: RankFacts, waits: LoaderWaits, workers: int) -> Fix:
     loader = waits.loader
-    text = f"DataLoader(num_workers={workers}, persistent_workers=True){at(loader.line)}"
+    demand = demand_of(rank, waits)
     changes: Changes = {"num_workers": workers, "persistent_workers": True}
+    text = loader_call(rank, changes)
     if loader.iterable and workers > 1 >= loader.workers:
         text += ", with the data set split by get_worker_info()"
-    threads = _threads_that_leave_room(rank, waits, workers)
+    elif loader.iterable and workers > 1:
+        text += f", with {workers} shards or more"
+    threads = worker_forecast.threads_that_leave_room(rank, demand, workers)
     if threads:
         text += f", and OMP_NUM_THREADS={threads}"
         changes["threads"] = threads
-    return Fix(text, changes)
-
-
-def _threads_that_leave_room(rank: RankFacts, waits: LoaderWaits, workers: int) -> int | None:
-    """Return a smaller pool for a model on the CPU, which crawls when workers take its cores."""
-    if rank.cores is None or rank.process.device or not waits.cost.is_mostly_cpu:
-        return None
-    room = max(int(rank.cores.per_rank) - workers, 1)
-    if room < (rank.cores.threads or 1):
-        return room
-    return None
+    return Fix(text, changes, gain_of(rank, demand, workers))
