@@ -132,7 +132,7 @@ def host_text(host: HostReadings | None) -> str:
     used_bytes = host["ram_used_bytes_max"]
     total_bytes = host["ram_total_bytes"]
     if used_bytes is not None and total_bytes:
-        facts.append(f"{used_bytes / GIB:.1f} of {total_bytes / GIB:.0f} GiB of RAM in use")
+        facts.append(f"RAM {used_bytes / GIB:.1f} of {total_bytes / GIB:.0f} GiB")
     # These two are nearly always 0, and would cost the report a line.
     if round((host["disk_read_bytes_per_s"] or 0) / 1e6):
         facts.append(f"disk reads {(host['disk_read_bytes_per_s'] or 0) / 1e6:.0f} MB/s")

@@ -12,7 +12,8 @@ from whyidle.probe.device_clock import device_clock
 from whyidle.probe.guard import Guard
 from whyidle.probe.hooks import dry_workers, fetch, loader_origin, prefetch_thread
 from whyidle.probe.hooks.wrap import RAISED, Args, Hook, Kwargs, run_after, timed
-from whyidle.probe.metadata import conditions
+from whyidle.probe.metadata import conditions, token_counts
+from whyidle.probe.metadata.batch_layout import layouts
 from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.safe_inspect import Tags, first_tensor
 from whyidle.probe.stacks import frames
@@ -42,6 +43,8 @@ class _Pass:
         if tensor is not None:
             leading = int(tensor.size(0))
         if self._batch_size is None:
+            if not layouts.batches_lead:  # Only the model's calls can tell.
+                return 0
             return leading
         if self._packed is None:
             self._packed = leading == 1  # Its sequences are laid end to end in one row.
@@ -126,6 +129,8 @@ class Fetch(_Input):
         thread.mark(marks.INPUT, flags, key, samples)
         if thread.last_mark_us - began_us > fetch.STALL_US:
             fetch.expect_more_stalls(thread, thread.last_mark_us - began_us)
+        if result is not RAISED:
+            token_counts.loaded.see(thread, key, result)
 
 
 def _remember_origin(loader: Any) -> None:

@@ -85,9 +85,18 @@ def explain(rank: RankFacts, lost_ms: float) -> Explanation:
     waits = rank.loader_waits
     if waits is None:
         return _inside_unseen(rank, lost_ms)
-    longest = max(waits.waits_ms, key=waits.waits_ms.__getitem__)
+    longest = _limiting_wait(rank, waits)
     explanation = explain_wait(rank, waits, longest, min(waits.waits_ms[longest], lost_ms))
     return replace(explanation, evidence=explanation.evidence + _paces(rank, waits))
+
+
+def _limiting_wait(rank: RankFacts, waits: LoaderWaits) -> str:
+    """Return the longest wait, unless the trainer would then only wait for busy workers."""
+    longest = max(waits.waits_ms, key=waits.waits_ms.__getitem__)
+    room_ms = rank.step.ms - waits.step_ms
+    if longest == "handoff" and room_ms < waits.waits_ms[longest] / 2:
+        return "making"
+    return longest
 
 
 def _paces(rank: RankFacts, waits: LoaderWaits) -> str:
