@@ -12,6 +12,7 @@ import torch
 
 from whyidle.probe.device_clock import backend, captures, device_clock, has_events
 from whyidle.probe.guard import Guard
+from whyidle.probe.leaks.search import leak_search
 from whyidle.probe.metadata import procfs
 from whyidle.probe.recorder import recorder
 
@@ -28,16 +29,23 @@ _thread_time = time.thread_time
 class Periodic:
     """A reading that is noted ever less often as the job goes on.
 
-    `slower` multiplies its period, and `delay_s` postpones the first reading.
+    `slower` multiplies its period, `delay_s` postpones the first reading, and `time_share` is the
+    most that it takes of the thread's time.
     """
 
     def __init__(
-        self, name: str, read: Callable[[], dict[str, Any]], slower: int = 1, delay_s: float = 0
+        self,
+        name: str,
+        read: Callable[[], dict[str, Any]],
+        slower: int = 1,
+        delay_s: float = 0,
+        time_share: float = MAX_TIME_SHARE,
     ) -> None:
         self._guard = Guard(name)
         self._read = read
         self._slower = slower
         self._delay_s = delay_s
+        self._time_share = time_share
         self.reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.reset)
@@ -64,8 +72,9 @@ class Periodic:
             # Journals store usage readings under this name.
             recorder.note("vitals", at_us=now_ns // 1000, **fields)
         period_s = max(so_far_s / PERIODS_SO_FAR, MIN_PERIOD_S) * self._slower
-        affordable_s = (_thread_time() - began_s) / MAX_TIME_SHARE
+        affordable_s = (_thread_time() - began_s) / self._time_share
         self._due_ns = now_ns + int(max(min(period_s, MAX_PERIOD_S), affordable_s) * 1e9)
+        leak_search.add_readings(fields, now_ns // 1000)
 
 
 _cgroup = functools.cache(procfs.Cgroup)
@@ -77,6 +86,7 @@ def _read_host_usage() -> dict[str, Any]:
         "cpu_us": cpu_us,
         "queue_us": queue_us,
         "memory_bytes": procfs.anonymous_bytes(),
+        "is_profiled": torch._C._autograd._profiler_enabled() or None,
     }
 
 
@@ -123,6 +133,12 @@ TRAINER = (
 )
 WORKER = (
     Periodic("workers' memory", lambda: {"memory_bytes": procfs.anonymous_bytes()}),
-    # This takes about 12 ms for each GiB, so short-lived workers are spared.
-    Periodic("workers' copied pages", lambda: {"private_bytes": procfs.private_bytes()}, delay_s=5),
+    # This takes about 12 ms for each GiB, so short-lived workers are spared. Most pages are
+    # copied early in a pass, so it cannot wait for long.
+    Periodic(
+        "workers' copied pages",
+        lambda: {"private_bytes": procfs.private_bytes()},
+        delay_s=2,
+        time_share=0.01,
+    ),
 )

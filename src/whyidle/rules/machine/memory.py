@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from whyidle.analysis.arrays import growth_of, last_of, max_of
+from whyidle.analysis.arrays import Window, growth_of, last_of, max_of
 from whyidle.analysis.facts import Facts
-from whyidle.analysis.loader.waits import LoaderWaits
+from whyidle.analysis.machine.creep import Creep, find_creep
+from whyidle.analysis.machine.leaks import Holder, find_holder
 from whyidle.analysis.rank_facts import RankFacts
-from whyidle.analysis.steps.trends import Creep, find_creep
 from whyidle.model.claims import Claim, Fix
 from whyidle.model.kinds import MEMORY_CREEP, MEMORY_PRESSURE
-from whyidle.model.run import Series
+from whyidle.model.run import Process, Series, Worker
 from whyidle.model.summary import Severity
 from whyidle.rules.earlier import Earlier
+from whyidle.rules.input.loader_terms import option_name
+from whyidle.rules.machine.leak_wording import how_to_free, what_is_kept
 from whyidle.units import count, duration, size
 
 MIB = 1 << 20
 # Allocators grow by this much as they settle.
 MIN_GROWTH_BYTES = {"device": 16 * MIB, "host": 48 * MIB, "workers": 32 * MIB}
+# Measured: as its heap fragments, a healthy job grows by up to twice what it swings by.
+MIN_SWINGS = 4
+# glibc gives back the top of its heap once this much is free. A larger swing is the job's own.
+MAX_SWING_BYTES = 64 * MIB
 # A leak's severity goes by the time until memory runs out.
 CRITICAL_WITHIN_S = 3600
 WARNING_WITHIN_S = 24 * 3600
@@ -26,24 +33,19 @@ FULL_SHARE = 0.95
 # One retry can come of a single large allocation, as in validation.
 MIN_ALLOCATOR_RETRIES = 2
 
-# What grows, and the fix.
-_CREEP_WORDS = {
-    "device": (
-        "GPU memory",
-        "Look for tensors kept from step to step, such as `total += loss` or a list of outputs. "
-        "Keep .detach().cpu() copies, or running sums.",
-    ),
-    "host": (
-        "the trainer's memory",
-        "Look for lists and caches that grow each step. A loss or output that is kept without "
-        ".detach() keeps its whole graph.",
-    ),
-    "workers": (
-        "each worker's memory",
-        "Bound any cache in the data set. Keep its index in arrays: forked workers copy a list of "
-        "Python objects page by page as they read it.",
-    ),
+_WHAT_GROWS = {
+    "device": "GPU memory",
+    "host": "the trainer's memory",
+    "workers": "each worker's memory",
 }
+
+
+class _Leak(NamedTuple):
+    """Memory that grows by enough to report, and what keeps it, if that was found."""
+
+    cause: str
+    creep: Creep
+    holder: Holder | None
 
 
 def memory_creep(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
@@ -51,19 +53,38 @@ def memory_creep(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
     rank = facts.rank
     if rank is None:
         return
-    usage = rank.process.usage
-    on_device = find_creep(usage, "device_bytes", rank.window)
+    on_device = _find_leak("device", rank.process, "device_bytes", rank.window)
     if on_device:
-        yield from _creep_claim("device", on_device, _free_device_bytes(rank, on_device), 1)
+        yield _creep_claim(on_device, _free_device_bytes(rank, on_device.creep), 1)
     free_bytes = min((limit - used for used, limit in _ram_bytes(rank)), default=None)
-    on_host = find_creep(usage, "memory_bytes", rank.window)
+    on_host = _find_leak("host", rank.process, "memory_bytes", rank.window)
     if on_host:
-        yield from _creep_claim("host", on_host, free_bytes, rank.ranks_on_node)
-    waits = rank.loader_waits
-    in_workers = waits and _creep_in_workers(rank, waits)
-    if waits and in_workers:
-        workers = waits.loader.workers * rank.ranks_on_node
-        yield from _creep_claim("workers", in_workers, free_bytes, workers)
+        yield _creep_claim(on_host, free_bytes, rank.ranks_on_node)
+    in_workers = _leak_in_workers(rank)
+    if in_workers:
+        leak, worker_count = in_workers
+        yield _creep_claim(leak, free_bytes, worker_count * rank.ranks_on_node)
+
+
+def _find_leak(cause: str, process: Process | Worker, column: str, window: Window) -> _Leak | None:
+    creep = find_creep(process.usage, column, window)
+    if creep is None or creep.grown_bytes < MIN_GROWTH_BYTES[cause] or creep.bytes_per_s <= 0:
+        return None
+    holder = find_holder(process.notes, column, creep)
+    swing_bytes = min(creep.swing_bytes, MAX_SWING_BYTES)
+    may_be_the_allocator = cause != "device" and creep.grown_bytes < MIN_SWINGS * swing_bytes
+    if may_be_the_allocator and not _is_sure(holder, creep, cause):
+        return None
+    return _Leak(cause, creep, holder)
+
+
+def _is_sure(holder: Holder | None, creep: Creep, cause: str) -> bool:
+    """Return whether an object was seen to grow by enough to be a leak on its own."""
+    if holder is None:
+        return False
+    if holder.has_graph or holder.is_copied:
+        return True
+    return holder.gained_bytes * creep.span_s >= MIN_GROWTH_BYTES[cause] * holder.over_s
 
 
 def _free_device_bytes(rank: RankFacts, creep: Creep) -> float | None:
@@ -74,16 +95,26 @@ def _free_device_bytes(rank: RankFacts, creep: Creep) -> float | None:
     return process.device_total_bytes - max(peak_bytes, creep.last_bytes)
 
 
-def _creep_in_workers(rank: RankFacts, waits: LoaderWaits) -> Creep | None:
+def _leak_in_workers(rank: RankFacts) -> tuple[_Leak, int] | None:
+    """Return the largest leak in a loader's workers, and how many workers that loader has."""
+    process = rank.process
+    # A persistent worker serves many passes.
+    workers = {
+        id(worker): (worker, process.loaders[key].workers)
+        for key in process.workers.keys() & process.loaders.keys()
+        for worker in process.workers[key]
+        if worker
+    }
     # Workers that are started afresh for each of many passes give their memory back.
     half_the_run_s = rank.steady.step_ms.sum() / 1000 / 2
-    creeps = (
-        find_creep(worker.usage, column, rank.window)
-        for worker in waits.workers
-        for column in ("memory_bytes", "private_bytes")
-    )
-    lasting = (creep for creep in creeps if creep and creep.span_s >= half_the_run_s)
-    return max(lasting, key=lambda creep: creep.grown_bytes, default=None)
+    lasting = []
+    for worker, worker_count in workers.values():
+        for column in ("memory_bytes", "private_bytes"):
+            leak = _find_leak("workers", worker, column, rank.window)
+            if leak and leak.creep.span_s >= half_the_run_s:
+                lasting.append((leak, worker_count))
+    explained = [pair for pair in lasting if pair[0].holder]
+    return max(explained or lasting, key=lambda pair: pair[0].creep.grown_bytes, default=None)
 
 
 def _ram_bytes(rank: RankFacts) -> Iterator[tuple[float, float]]:
@@ -99,13 +130,9 @@ def _ram_bytes(rank: RankFacts) -> Iterator[tuple[float, float]]:
             yield used_bytes, limit_bytes
 
 
-def _creep_claim(
-    cause: str, creep: Creep, free_bytes: float | None, leaking_processes: int
-) -> Iterator[Claim]:
-    if creep.grown_bytes < MIN_GROWTH_BYTES[cause] or creep.bytes_per_s <= 0:
-        return
-    what, fix = _CREEP_WORDS[cause]
-    evidence = f"It grew by {size(creep.grown_bytes)}, to {size(creep.last_bytes)}."
+def _creep_claim(leak: _Leak, free_bytes: float | None, leaking_processes: int) -> Claim:
+    cause, creep, holder = leak
+    evidence = f"Memory grew by {size(creep.grown_bytes)}, to {size(creep.last_bytes)}."
     urgency: Severity = "warning"
     if free_bytes is not None:
         left_s = max(free_bytes, 0) / (creep.bytes_per_s * leaking_processes)
@@ -114,8 +141,13 @@ def _creep_claim(
             urgency = "critical"
         elif left_s >= WARNING_WITHIN_S:
             urgency = "info"
-    headline = f"{what} grows by {size(creep.bytes_per_s * 60)} a minute."
-    yield Claim(MEMORY_CREEP, headline, evidence, (Fix(fix),), cause=cause, urgency=urgency)
+    where = None
+    if holder:
+        where = holder.where
+        evidence = f"{what_is_kept(holder)} {evidence}"
+    headline = f"{_WHAT_GROWS[cause]} grows by {size(creep.bytes_per_s * 60)} a minute."
+    fixes = (Fix(how_to_free(holder, cause)),)
+    return Claim(MEMORY_CREEP, headline, evidence, fixes, cause, where, urgency=urgency)
 
 
 def memory_pressure(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
@@ -127,11 +159,12 @@ def memory_pressure(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
         yield from _full_device(rank, rank.process.usage)
     for used_bytes, limit_bytes in _ram_bytes(rank):
         if used_bytes >= FULL_SHARE * limit_bytes:
+            prefetch = option_name(rank, "prefetch_factor")
             yield Claim(
                 MEMORY_PRESSURE,
                 "the host's memory is nearly full.",
                 f"{size(used_bytes)} of {size(limit_bytes)} was in use.",
-                (Fix("Use fewer workers, a lower prefetch_factor or a smaller cache."),),
+                (Fix(f"Use fewer workers, a lower {prefetch} or a smaller cache."),),
                 cause="host",
             )
             return
