@@ -26,7 +26,7 @@ def start(out: str | os.PathLike[str] | None = None) -> Path | None:
     """
     from pathlib import Path
 
-    with _warn_on_failure("whyidle.start()"):
+    with warn_on_failure("whyidle.start()"):
         if not _is_in_a_run():
             from whyidle.in_process import start_recording
 
@@ -63,13 +63,16 @@ def span(name: str) -> contextlib.AbstractContextManager[None]:
     return Span(name)
 
 
-def summary() -> dict[str, float]:
-    """Return the current run's figures so far, as flat metrics. Outside a run there are none."""
+def summary(last_steps: int | None = None) -> dict[str, float]:
+    """Return the current run's figures as flat metrics: so far, or of only its last steps.
+
+    Outside a run there are none.
+    """
     if probe.run_folder and _is_in_a_run():
-        with _warn_on_failure("whyidle.summary()"):
+        with warn_on_failure("whyidle.summary()"):
             from whyidle.in_process import current_metrics
 
-            return current_metrics(probe.run_folder)
+            return current_metrics(probe.run_folder, last_steps)
     return {}
 
 
@@ -79,7 +82,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     Raises ValueError if the path holds neither. The summary is empty if whyidle itself fails.
     """
     loaded: dict[str, Any] | ValueError = {}
-    with _warn_on_failure("whyidle.load()"):
+    with warn_on_failure("whyidle.load()"):
         from whyidle.in_process import load_summary
 
         loaded = load_summary(path)
@@ -100,7 +103,7 @@ def _is_recording() -> bool:
 
 
 @contextlib.contextmanager
-def _warn_on_failure(call: str) -> Iterator[None]:
+def warn_on_failure(call: str) -> Iterator[None]:
     """Turn a failure into one warning. The next call tries again."""
     try:
         yield

@@ -11,6 +11,7 @@ import html
 import importlib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -68,14 +69,26 @@ def load_summary(path: str | os.PathLike[str]) -> Summary | ValueError:
     return summary
 
 
-def current_metrics(folder: str) -> dict[str, float]:
-    # After a graph break, torch.compile would try to compile this.
+def current_metrics(folder: str, last_steps: int | None) -> dict[str, float]:
+    with outside_the_job():
+        from whyidle import pipeline
+        from whyidle.last_steps import LastSteps
+
+        if last_steps is None:
+            return flat_metrics(pipeline.report_on(Path(folder)))
+        if last_steps < 1:
+            raise ValueError("last_steps must be 1 or more")
+        return flat_metrics(LastSteps(Path(folder)).report(int(last_steps)))
+
+
+@contextlib.contextmanager
+def outside_the_job() -> Iterator[None]:
+    """Write all that was recorded, for a block that reads the run."""
+    # After a graph break, torch.compile would try to compile the block.
     compile_callback = guard.set_eval_frame(None)
     try:
-        from whyidle import pipeline
-
         recorder.flush()
-        return flat_metrics(pipeline.report_on(Path(folder)))
+        yield
     finally:
         guard.set_eval_frame(compile_callback)
 

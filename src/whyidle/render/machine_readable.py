@@ -14,7 +14,14 @@ def render_json(result: Mapping[str, object]) -> str:
 
 def flat_metrics(report: Report) -> dict[str, float]:
     """Return the measured numbers, keyed by their path in the summary."""
+    verdict = report["verdict"]
     sections = {
+        "verdict": {
+            "kind": {verdict["kind"]: 1},  # Not every tracker takes text.
+            "speedup": verdict["speedup"],
+            "fix_speedup": verdict["fix_speedup"],
+            "lost_ms_per_step": verdict["lost_ms_per_step"],
+        },
         "steps": report["steps"],
         "gpus": {_gpu_path(gpu): gpu for gpu in report["gpus"]},
         "host": report["host"],

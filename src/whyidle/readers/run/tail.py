@@ -20,7 +20,7 @@ MAX_NOTES = 2048
 _READINGS = (b"gpu", b"host", b"scrape", b"scrape_failed")
 # Notes that come again and again. The others name things, and the probe limits their number.
 _RECURRING = (
-    *(b"vitals", b"loss", b"loader", b"workers", b"gpu_programs"),
+    *(b"vitals", b"loss", b"loader", b"workers", b"worker_ran_dry", b"gpu_programs"),
     *(b"compile_began", b"compile_ended", b"recompile"),
 )
 
@@ -49,7 +49,7 @@ class Tail(Contents):
 
     def add(self, data: bytes) -> int:
         used = super().add(data)
-        self._trim_readings()
+        self.forget_readings(self._span_s)
         for name in self._notes.keys() & _RECURRING:
             del self._notes[name][:-MAX_NOTES]
         for (_, kind), bodies in self._tables.items():
@@ -72,11 +72,12 @@ class Tail(Contents):
 
         del bodies[: bisect_left(bodies[:-1], first_mark, key=last_mark)]
 
-    def _trim_readings(self) -> None:
+    def forget_readings(self, span_s: float) -> None:
+        """Drop the machine's readings that are older than its newest by more than `span_s`."""
         kept = {name: self._notes[name] for name in _READINGS if self._notes.get(name)}
         newest_unix_s = max((_unix_s(bodies[-1]) for bodies in kept.values()), default=0)
         for name, bodies in kept.items():
-            first_kept = bisect_left(bodies, newest_unix_s - self._span_s, key=_unix_s)
+            first_kept = bisect_left(bodies, newest_unix_s - span_s, key=_unix_s)
             if name == b"scrape":
                 first_kept = min(first_kept, len(bodies) - 1)
                 if first_kept:
