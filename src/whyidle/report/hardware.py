@@ -42,7 +42,7 @@ def hardware(facts: Facts, findings: Sequence[Finding]) -> Hardware | None:
 
 def _speedup_with_a_gpu_twice_as_fast(rank: RankFacts) -> float | None:
     overlap = rank.overlap
-    if overlap is None:
+    if overlap is None or overlap.held_up_ms:
         return None
     busy_ms = rank.steady.model_ms - idle_between_kernels(overlap.starved_ms, overlap.unclear_ms)
     host_ms = overlap.host_other_ms
@@ -60,6 +60,8 @@ def _answer(rank: RankFacts, speedup: float | None) -> str:
         if speedup >= HELPS_A_LITTLE:
             return f"A little: {gives}"
         return f"No: {gives}"
+    if rank.overlap:
+        return "Unknown: it is unclear for how long this one is busy."
     if rank.process.device is not None:
         return "Unknown: the device was not timed."
     if rank.model_fills_the_step:

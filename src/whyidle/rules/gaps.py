@@ -182,7 +182,10 @@ def _in_the_causes(rank: RankFacts) -> Iterator[Gap]:
         )
         yield Gap(GapId.LOADER_INSIDE, "the inside of the loader", why)
     if rank.overlap and rank.overlap.unclear_ms and rank.gpu_queue_is_unclear:
-        why = "The GPU's lag behind the host is ambiguous: it neither vanishes nor builds up."
+        why = (
+            "The GPU's lag behind the host is ambiguous, or the host waits for something that has "
+            "no events, such as another GPU."
+        )
         yield Gap(GapId.IDLE_INSIDE_MODEL, "idle time inside the model", why)
 
 

@@ -121,7 +121,7 @@ def measure_loader_waits(
     receiving = outside_fetch & samples.where(classify.hands_a_batch_over)
     sampling = outside_fetch & ~receiving
     lasting_share = 1.0
-    shares = shares_by_pass(process, loader.workers, passes)
+    shares = shares_by_pass(process, loader.workers, watched)
     if calls.timeline is not table.timeline:
         waits_us = np.zeros(len(WAITS))
         waits_us[MAKING] = table.phases_us[table.timed, phases.INPUT].sum()

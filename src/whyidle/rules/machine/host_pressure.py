@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from whyidle.analysis.arrays import during, max_of, mean_of
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.machine.log_facts import LogFacts
+from whyidle.analysis.rank_facts import RankFacts
 from whyidle.model.claims import Claim, Fix, Source
 from whyidle.model.kinds import HOST_PRESSURE, INPUT_BOUND
 from whyidle.model.run import Mask, Run, Series
 from whyidle.rules.earlier import Earlier
+from whyidle.rules.input.loader_terms import option_name
 from whyidle.rules.machine.utilization import gpu_lacks_work
 from whyidle.units import size
 
@@ -31,25 +33,28 @@ def host_pressure(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
         if facts.rank:
             in_steady_state = during(node.host, facts.rank.window)
             if in_steady_state is not None:
-                yield from _swapping(node.host, in_steady_state, Source.RUN)
+                yield from _swapping(node.host, in_steady_state, Source.RUN, facts.rank)
             if earlier.has(INPUT_BOUND):
                 yield from _waiting_for_a_disk(node.host, in_steady_state, Source.RUN)
-        yield from _full_shared_memory(node, node.host)
+        yield from _full_shared_memory(node, node.host, facts.rank)
     if facts.log and facts.log.host:
         yield from _in_a_log(facts.log, facts.log.host)
 
 
 def _in_a_log(log: LogFacts, host: Series) -> Iterator[Claim]:
     judged = during(host, log.window)
-    yield from _swapping(host, judged, Source.LOG)
+    yield from _swapping(host, judged, Source.LOG, None)
     if gpu_lacks_work(log) or not log.healths:
         yield from _waiting_for_a_disk(host, judged, Source.LOG)
 
 
-def _swapping(host: Series, judged: Mask | None, source: Source) -> Iterator[Claim]:
+def _swapping(
+    host: Series, judged: Mask | None, source: Source, rank: RankFacts | None
+) -> Iterator[Claim]:
     bytes_per_s = mean_of(host, "swap_in_bytes_per_s", judged) or 0
     if bytes_per_s >= MIN_SWAP_IN_BYTES_PER_S:
-        fix = "Use fewer workers, a lower prefetch_factor or a smaller cache, or get more RAM."
+        prefetch = option_name(rank, "prefetch_factor")
+        fix = f"Use fewer workers, a lower {prefetch} or a smaller cache, or get more RAM."
         yield Claim(
             HOST_PRESSURE,
             "the machine is swapping.",
@@ -85,7 +90,7 @@ def _waiting_for_a_disk(host: Series, judged: Mask | None, source: Source) -> It
     )
 
 
-def _full_shared_memory(node: Run, host: Series) -> Iterator[Claim]:
+def _full_shared_memory(node: Run, host: Series, rank: RankFacts | None) -> Iterator[Claim]:
     used_bytes = max_of(host, "shm_used_bytes")
     total_bytes = max_of(host, "shm_total_bytes")
     loaders = (loader for process in node.processes for loader in process.loaders.values())
@@ -97,11 +102,12 @@ def _full_shared_memory(node: Run, host: Series) -> Iterator[Claim]:
         headline = "shared memory may have run out."
     else:
         return
+    options = " and ".join(option_name(rank, name) for name in ("num_workers", "prefetch_factor"))
     yield Claim(
         HOST_PRESSURE,
         headline,
         f"Workers hand batches over in /dev/shm. It holds {size(total_bytes)}, and "
         f"{size(used_bytes)} was seen in use. When it is full they hang or die.",
-        (Fix("Enlarge it (docker run --shm-size=8g), or lower num_workers and prefetch_factor."),),
+        (Fix(f"Enlarge it (docker run --shm-size=8g), or lower {options}."),),
         cause="shm",
     )
