@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 from support.jobs import PRELUDE
-from support.trials import needs_the_lock
+from support.trials import BEST_LOCK, needs_the_lock
 
 from whyidle.render.style import Style
 from whyidle.render.tuning import render_tuning
 from whyidle.tune import search, soundness, trial_log
 from whyidle.tune.candidates import Candidate, candidates_for, unsharded
-from whyidle.tune.sandbox.scratch import CrashedError
+from whyidle.tune.sandbox.scratch import CrashedError, open_sandbox
+from whyidle.tune.trial import Job, Length
 
 SLOW_STORAGE = """
 class Remote(Dataset):
@@ -117,6 +118,46 @@ def test_switches_calls_and_copies_reach_the_job(project, measure):
     ]
 
 
+def test_a_confirming_trial_makes_its_changes_with_no_probe_around_the_model(project, measure):
+    project.write(
+        PRELUDE,
+        """
+        import traceback
+        from support import simulator
+        from whyidle.probe.trial.plan import changes
+
+        def check_the_stack(*_):
+            if step and changes:
+                assert not any("whyidle_" in frame.name for frame in traceback.extract_stack())
+
+        torch.autograd.set_detect_anomaly(True)
+        net = nn.Sequential(nn.Linear(8, 8))
+        net[0].register_forward_pre_hook(check_the_stack)
+        net[0].weight.register_hook(check_the_stack)
+        optimizer = sgd(nn.ModuleList([model.to("sim"), net]))
+        for step, x in enumerate(batches(99)):
+            y = net(x)
+            y.float().sum().backward()
+            model(x.to("sim")).sum().backward()
+            optimizer.step()
+            if step and changes:
+                assert y.dtype == torch.bfloat16 and torch.get_num_threads() == 3
+                assert not torch.is_anomaly_enabled()
+            time.sleep(0.002)
+        """,
+    )
+    first = measure({})
+    changes = {"bf16": True, "threads": 3, "anomaly_detection": False}
+    with open_sandbox(BEST_LOCK, [], print) as sandbox:
+        length = Length(steps=24, least_s=0, most_s=60, times_only=True)
+        trial = Job([sys.executable, "train.py"], sandbox).measure(
+            changes, length, first, lambda: True
+        )
+    assert trial.rank.stats.count == first.rank.stats.count == 24
+    assert trial.rank.stats.on_device_clock
+    assert not trial.rank.sampled.table.timeline.samples and not trial.batches
+
+
 def test_trackers_stay_off_even_where_the_job_turns_them_on(project, measure):
     project.write(
         PRELUDE,
@@ -163,10 +204,12 @@ class Scripted:
     """A job whose trials take the times that a test gives, on a clock that only they move."""
 
     def __init__(self, trial, step_ms):
+        self.light_count = 0
         self.trial, self.step_ms, self.now_s, self.count = trial, step_ms, 0, 0
 
     def measure(self, changes, length, first, may_go_on):
         self.now_s, self.count = self.now_s + 5, self.count + 1
+        self.light_count += length.times_only
         step_ms = self.step_ms(changes, self.count) * (1 + self.count % 3 / 200)
         return replace(self.trial, changes=changes, step_ms=step_ms)
 
@@ -185,7 +228,9 @@ def test_the_search(project, measure, monkeypatch):
     def tuned(step_ms, budget_s=600):
         job = Scripted(trial, step_ms)
         monkeypatch.setattr(trial_log, "monotonic", lambda: job.now_s)
-        return search.tune(trial_log.TrialLog(job, budget_s, lambda *_: None), False)
+        tuning = search.tune(trial_log.TrialLog(job, budget_s, lambda *_: None), False)
+        assert job.light_count == sum(each["stage"] == "confirmation" for each in tuning["trials"])
+        return tuning
 
     def two_help(changes, _):
         return 100 - 20 * ("gc_freeze" in changes) - 30 * ("pin_memory" in changes)

@@ -10,7 +10,6 @@ from whyidle.analysis.steps.cut_steps import BY_HAND
 from whyidle.model.comparison import Unit
 from whyidle.model.summary import Report, Work
 from whyidle.report.throughput import rate_per_s, tokens_per_sample
-from whyidle.units import number
 
 # Sizes that differ by less are the same.
 SIZE_SHARE = 0.01
@@ -90,7 +89,7 @@ def _chance_share(errors: Iterable[float | None]) -> float:
 
 def _range(sizes: Iterable[float | None]) -> str:
     known = list(filter(None, sizes))
-    return f"from {number(min(known))} to {number(max(known))}"
+    return f"{min(known):,.0f} in one run and {max(known):,.0f} in another"
 
 
 def _by_counted_tokens(reports: list[Report], works: list[Work]) -> WorkUnit:
@@ -121,7 +120,7 @@ def _by_samples(reports: list[Report], works: list[Work]) -> WorkUnit:
         )
     return WorkUnit(
         "sample",
-        f"A sample's input holds {_range(sizes)} values, so samples may not be equal work. "
+        f"A sample's size, in values, is {_range(sizes)}, so samples may not be equal work. "
         f"{_DECLARE_SAMPLES}",
     )
 
@@ -139,8 +138,8 @@ def _doubt_about_acting(reports: list[Report], works: list[Work]) -> str | None:
     if not (_differ(batch_sizes, ACTING_SHARE) and _differ(acted_per_sample, ACTING_SHARE)):
         return None
     return (
-        f"Between updates the model runs on {_range(batch_sizes)} inputs at once, as with more "
-        f"environments, so a trained sample does not stand for equal work. {_DECLARE_SAMPLES}"
+        f"The model's batch between updates is {_range(batch_sizes)}, as with more environments, "
+        f"so a trained sample does not stand for equal work. {_DECLARE_SAMPLES}"
     )
 
 
@@ -150,7 +149,7 @@ def _by_steps(works: list[Work]) -> WorkUnit:
         return WorkUnit("step")
     return WorkUnit(
         "step",
-        f"The batch size is unknown, and a step's input holds {_range(sizes)} values. "
+        f"The batch size is unknown, and a step's input, in values, is {_range(sizes)}. "
         f"{_DECLARE_SAMPLES}",
     )
 

@@ -192,8 +192,9 @@ def _acting(table: StepTable, training_calls: Mask, first_calls: Mask) -> Acting
     timeline = table.timeline
     calls = main_model_calls(timeline) & timeline.begins(*MODEL) & table.in_steady
     at = np.flatnonzero(calls & ~training_calls & (timeline.size > 0))
-    # A target network, or a teacher, gets the training batch.
-    on_others = at[~np.isin(timeline.size[at], timeline.size[first_calls])]
+    # A target network, or a teacher, gets the training batch or one of its parts.
+    trained_sizes = np.union1d(timeline.size[first_calls], _sum_per_step(table, first_calls))
+    on_others = at[~np.isin(timeline.size[at], trained_sizes)]
     for segments in (on_others, at):
         if len(np.unique(table.step_of(segments))) >= ACTING_STEP_SHARE * table.timed_count:
             sizes = timeline.size[segments]
