@@ -9,20 +9,27 @@ from whyidle.probe.import_hook import when_imported
 from whyidle.probe.writer import warn
 
 
+def leave_hooks_out() -> None:
+    """Keep the probe from installing the hooks that a trial which only times steps does without."""
+    from whyidle.probe.hooks import MEASURES
+    from whyidle.probe.trial.plan import plan
+
+    for hook in MEASURES.keys() - (plan["only_hooks"] or MEASURES):
+        del MEASURES[hook]
+
+
 def begin() -> None:
     """Install the trial's hooks.
 
     Unlike the rest of the probe, this ends the job if it fails, since nothing may run unguarded.
     """
     _install("file_calls", "trackers", "sockets")
-    from whyidle.probe.hooks import MEASURES
+    leave_hooks_out()
     from whyidle.probe.trial.plan import plan
 
     observer = "record_batches"
     if plan["only_hooks"]:
         observer = "timing_only"
-        for hook in MEASURES.keys() - plan["only_hooks"]:
-            del MEASURES[hook]
     when_imported(
         "torch", lambda _: _install("start_and_stop", "loaders", observer, "loop_patches")
     )
