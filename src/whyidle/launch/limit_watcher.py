@@ -94,7 +94,7 @@ class LimitWatcher:
         warn(f"ending the job {reason}, as Ctrl+C would.")
         self._has_interrupted = True
         if create_exclusively(self._folder / limit_files.INTERRUPTED):
-            gap = Gap(GapId.OTHER, "the rest of the job", f"whyidle ended it {reason}.")
+            gap = Gap(GapId.REST_OF_JOB, "the rest of the job", f"whyidle ended it {reason}.")
             self._recording.write([gap.as_note()])
         create_exclusively(self._folder / limit_files.REACHED)
         send(foreground, signal.SIGINT)

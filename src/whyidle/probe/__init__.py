@@ -25,8 +25,11 @@ def is_compiling() -> bool:
     return False
 
 
-def activate(folder: str) -> None:
-    """Record this process into a run folder, from the moment that it has imported torch."""
+def activate(folder: str, is_starting_up: bool = False) -> None:
+    """Record this process into a run folder, from the moment that it has imported torch.
+
+    If Python itself is still starting, the job's start-up is sampled too.
+    """
     global run_folder
     was_active = run_folder is not None
     run_folder = folder
@@ -41,7 +44,12 @@ def activate(folder: str) -> None:
         recorder.describe(started_unix_s=started_unix_s, import_torch_s=import_s)
         hooks.install()
 
-    when_imported("torch", install)
+    sample_startup = None
+    if is_starting_up and TRIAL_VARIABLE not in os.environ:
+        from whyidle.probe import startup_sampler
+
+        sample_startup = startup_sampler.begin()
+    when_imported("torch", install, before=sample_startup)
     if TRIAL_VARIABLE in os.environ:
         from whyidle.probe import trial
 

@@ -10,20 +10,28 @@ from types import ModuleType
 from typing import Any
 
 
-def when_imported(name: str, then: Callable[[float | None], None]) -> None:
-    """Call `then` with the seconds that the import took, or now with None if it has happened."""
+def when_imported(
+    name: str, then: Callable[[float | None], None], before: Callable[[], None] | None = None
+) -> None:
+    """Call `then` with the seconds that the import took, or now with None if it has happened.
+
+    `before` is called as the import begins.
+    """
     if name in sys.modules:
         then(None)
     else:
-        sys.meta_path.insert(0, _Watcher(name, then))
+        sys.meta_path.insert(0, _Watcher(name, then, before))
 
 
 class _Watcher:
     """A meta path finder that lets the others find one module, and wraps its loader."""
 
-    def __init__(self, name: str, then: Callable[[float | None], None]) -> None:
+    def __init__(
+        self, name: str, then: Callable[[float | None], None], before: Callable[[], None] | None
+    ) -> None:
         self._name = name
         self._then = then
+        self._before = before
         self._searching = False
 
     def find_spec(
@@ -50,6 +58,8 @@ class _Watcher:
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
+            if self._before and module.__name__ == self._name:
+                self._before()
             started_s = time.perf_counter()
             execute(module)
             if module.__name__ == self._name and self in sys.meta_path:

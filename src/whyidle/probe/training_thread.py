@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -30,6 +31,7 @@ class TrainingTracker:
     """Tracks the training thread, and points the device clock and the sampler at it."""
 
     def __init__(self) -> None:
+        self.role_listeners: list[Callable[[int], None]] = []  # Are told of each higher role.
         self.reset()
 
     def reset(self) -> None:
@@ -44,6 +46,8 @@ class TrainingTracker:
             sampler.is_early = role == JOINED_RANKS
             recorder.pause_signal.is_training = role >= RAN_BACKWARD
             _identity_guard.run(note_identity, device_clock.device)
+            for listener in self.role_listeners:
+                listener(role)
         elif thread is device_clock.trainer or role < self.role or _is_alive(device_clock.trainer):
             return
         if thread is not device_clock.trainer:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -14,6 +13,7 @@ from typing import Any
 from whyidle import journal, probe
 from whyidle.escaping import printable
 from whyidle.probe import membership
+from whyidle.probe.hidden_thread import start_hidden_thread as start_hidden_thread
 
 FLUSH_PERIOD_S = 0.4
 
@@ -24,17 +24,6 @@ def warn(message: str) -> None:
     """Write a line to the process's stderr, bypassing sys.stderr. It never raises OSError."""
     with contextlib.suppress(OSError):
         os.write(2, f"whyidle: {printable(message)}\n".encode())
-
-
-def start_hidden_thread(work: Callable[[], None]) -> None:
-    """Start a thread that takes no signals, and that the job cannot list or join."""
-
-    def run() -> None:
-        if hasattr(signal, "pthread_sigmask"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        work()
-
-    _thread.start_new_thread(run, ())
 
 
 class BackgroundWriter:

@@ -26,7 +26,7 @@ def _start_probe():  # type: () -> None
     from whyidle.probe import membership
 
     if probe.TRIAL_VARIABLE in os.environ or not membership.is_a_later_job():
-        probe.activate(os.environ[probe.FOLDER_VARIABLE])
+        probe.activate(os.environ[probe.FOLDER_VARIABLE], is_starting_up=True)
 
 
 def _run_users_sitecustomize():  # type: () -> None

@@ -22,6 +22,7 @@ MEASURES = {
     "process_group": "waits between ranks",
     "supervisors": "which rank failed",
     "profilers": "the profile",
+    "startup": "start-up",
     "limit": "steps for --steps and --duration",
 }
 

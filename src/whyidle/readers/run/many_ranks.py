@@ -116,6 +116,9 @@ def read_processes(
     def unpack(path: Path, process: Process, with_causes: bool) -> Process:
         return ProcessReader(load(path), cwds).unpack(process, worker, with_causes)
 
+    def notes(path: Path, process: Process, name: str) -> list[dict[str, Any]]:
+        return unpack(path, process, with_causes=True).notes(name)
+
     read = functools.partial(
         _read_process, load=load, cwds=cwds, digest=digest if is_large else None
     )
@@ -136,6 +139,8 @@ def read_processes(
             _add_failure(process, *failures[process.host, process.pid])
         if process.last_seen_unix_s is not None:
             process.unpack = functools.partial(unpack, path, process)
+        else:
+            process.notes = functools.partial(notes, path, process)
     if is_large and sum(process.has_marks for process in processes.values()) > MANY_FILES:
         return list(processes.values())
     return [process.unpacked() for process in processes.values()]

@@ -1,0 +1,1 @@
+"""Measures what a job does before its first step."""

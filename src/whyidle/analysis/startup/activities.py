@@ -1,0 +1,155 @@
+"""Tells from a stack what a job that is starting up is busy with."""
+
+from __future__ import annotations
+
+import re
+from enum import Enum, auto
+
+from whyidle.journal import marks
+from whyidle.model.stack import Frame, Stack
+
+
+class Activity(Enum):
+    """The parts of start-up that call for different advice."""
+
+    IMPORTING_TORCH = auto()
+    LIBRARY_IMPORTS = auto()
+    OWN_IMPORTS = auto()  # The top level of one of the user's modules.
+    PREPARING_DATA = auto()
+    READING_DATA = auto()
+    FIRST_BATCH = auto()
+    LOADING_WEIGHTS = auto()
+    INITIALIZING_WEIGHTS = auto()
+    COMPILING = auto()
+    EVALUATING = auto()
+    OWN_CODE = auto()
+    OTHER = auto()  # In a library, or not sampled.
+    WAITING_FOR_RANKS = auto()
+
+
+_COMPILER = (
+    *("torch._dynamo.symbolic_convert", "torch._dynamo.output_graph", "torch._dynamo.guards"),
+    *("torch._inductor.compile_fx", "torch._inductor.codecache", "triton.compiler"),
+    "torch.utils.cpp_extension",
+)
+# Inductor runs these only for a graph that is not in its cache.
+_CODE_GENERATION = ("torch._inductor.graph", "torch._inductor.cpp_builder", "triton.compiler")
+_RANKS = (
+    *("torch.distributed.distributed_c10d", "torch.distributed.rendezvous"),
+    *("torch.distributed.utils", "torch.multiprocessing.spawn", "torch.distributed.elastic"),
+    "filelock",
+)
+_WEIGHT_FILES = ("safetensors", "torch.hub", "torch.distributed.checkpoint", "huggingface_hub")
+_DATA_LIBRARIES = (
+    *("datasets", "torchvision.datasets", "torchaudio.datasets", "torch.utils.data", "tokenizers"),
+    *("pandas", "polars", "pyarrow", "sklearn", "PIL", "h5py", "nltk", "spacy", "tiktoken"),
+    *("csv", "glob", "gzip", "tarfile", "zipfile"),
+)
+_ARRAY_FILES = ("torch.serialization", "numpy.lib.format", "numpy.lib._format_impl")
+
+_DATA_WORDS = re.compile(
+    r"data(?!_?parallel|class)|corpus|token|vocab|preproc|featur|images|samples|shard|csv|parquet"
+)
+_WEIGHT_WORDS = re.compile(r"weights|checkpoint|ckpt|pretrained|state_dict|load_?model")
+_EVALUATION_WORDS = re.compile(r"(?<![a-z])(eval|validat|sanity)")
+
+
+def activity_of(stack: Stack, has_other_ranks: bool) -> Activity:
+    users = user_frames(stack)
+    inner = library_frames(stack)
+    if _is_in(stack, _COMPILER):
+        return Activity.COMPILING
+    library = imported_library(stack)
+    if library == "torch":
+        return Activity.IMPORTING_TORCH
+    if library is not None:
+        return Activity.LIBRARY_IMPORTS
+    if has_other_ranks and (_is_in(inner, _RANKS) or _polls_for_a_file(users)):
+        return Activity.WAITING_FOR_RANKS
+    is_in_a_timed_call = any(frame.function == marks.CALL_BOUNDARY for frame in stack)
+    is_loading = _is_in(stack, ("torch.utils.data.dataloader",))
+    if is_in_a_timed_call and any(_EVALUATION_WORDS.search(f.function.lower()) for f in stack):
+        return Activity.EVALUATING
+    if is_loading:
+        return Activity.FIRST_BATCH
+    if is_in_a_timed_call:
+        return Activity.EVALUATING
+    return _by_library(inner, users) or _by_name(users) or _by_place(inner, users)
+
+
+def _by_library(inner: Stack, users: Stack) -> Activity | None:
+    if _is_in(inner, _DATA_LIBRARIES):
+        return Activity.PREPARING_DATA
+    if _is_in(inner, _ARRAY_FILES):
+        is_torchs = _is_in(inner, ("torch.serialization",))
+        if _by_name(users) is Activity.PREPARING_DATA or not is_torchs:
+            return Activity.READING_DATA
+        return Activity.LOADING_WEIGHTS
+    if _is_in(inner, _WEIGHT_FILES) or any("from_pretrained" in f.function for f in inner):
+        return Activity.LOADING_WEIGHTS
+    if _is_in(inner, ("torch.nn.init",)):
+        return Activity.INITIALIZING_WEIGHTS
+    return None
+
+
+def _by_name(users: Stack) -> Activity | None:
+    """Go by the names of the user's functions, innermost first, and then by those on the line."""
+    names = [frame.function for frame in reversed(users)]
+    names += [" ".join(frame.uses) for frame in users[-1:]]
+    for name in map(str.lower, names):
+        if _WEIGHT_WORDS.search(name):
+            return Activity.LOADING_WEIGHTS
+        if _DATA_WORDS.search(name):
+            return Activity.PREPARING_DATA
+    return None
+
+
+def _by_place(inner: Stack, users: Stack) -> Activity:
+    if any(frame.function == "<module>" for frame in users[1:]):
+        return Activity.OWN_IMPORTS
+    if any(_EVALUATION_WORDS.search(frame.function.lower()) for frame in users):
+        return Activity.EVALUATING
+    if inner or not users:
+        return Activity.OTHER
+    return Activity.OWN_CODE
+
+
+def _polls_for_a_file(users: Stack) -> bool:
+    return any(
+        "sleep" in frame.uses and not frame.function_uses.isdisjoint({"exists", "isfile"})
+        for frame in users[-1:]
+    )
+
+
+def generates_code(stack: Stack) -> bool:
+    """Return whether this is the part of compiling that a filled cache skips."""
+    return _is_in(stack, _CODE_GENERATION)
+
+
+def imported_library(stack: Stack) -> str | None:
+    """Return the package that is being imported, "" if that is unknown, or None if none is."""
+    for frame in library_frames(stack):
+        module = frame.module or ""
+        if frame.function == "<module>" and user_frames(stack):
+            return module.partition(".")[0]
+        if module.startswith("importlib._bootstrap"):
+            return ""
+    return None
+
+
+def user_frames(stack: Stack) -> Stack:
+    return tuple(frame for frame in stack if frame.file)
+
+
+def library_frames(stack: Stack) -> Stack:
+    """Return the frames inside the innermost of the user's."""
+    first = max((index + 1 for index, frame in enumerate(stack) if frame.file), default=0)
+    return stack[first:]
+
+
+def _is_in(stack: Stack, packages: tuple[str, ...]) -> bool:
+    return any(_belongs_to(frame, packages) for frame in stack if frame.function != "<module>")
+
+
+def _belongs_to(frame: Frame, packages: tuple[str, ...]) -> bool:
+    return f"{frame.module}.".startswith(tuple(f"{package}." for package in packages))

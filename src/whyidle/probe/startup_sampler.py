@@ -1,0 +1,181 @@
+"""Samples the main thread's stack from the start of the process until its first step.
+
+It runs before torch is imported, so it loads next to nothing and only collects. `hooks/startup.py`
+writes the samples down. A process that gives no sign of using torch gets no thread.
+"""
+
+from __future__ import annotations
+
+import _thread
+import gc
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType, FrameType
+from typing import Any
+
+from whyidle.probe.hidden_thread import start_hidden_thread
+from whyidle.probe.stacks import gc_pauses
+
+# When its period began and ended, and each frame's code and offset, innermost first.
+Sample = tuple[float, float, list[tuple[CodeType, int]]]
+
+# The period is the time so far divided by PERIODS_SO_FAR, so a day takes under 600 samples.
+MIN_PERIOD_S = 0.1
+PERIODS_SO_FAR = 50
+MAX_SAMPLES = 1000
+MAX_SCRIPT_BYTES = 1 << 18
+THREAD_EXIT_TIMEOUT_S = 0.1
+# From this version on, fork() warns if the process has another thread.
+FORK_WARNS = sys.version_info >= (3, 12)
+
+_IMPORTS_TORCH = (
+    rb"(?m)^[ \t]*(?:from|import)[ \t](?:[\w., \t]*[ \t,])?"
+    rb"(?:torch\w*|transformers|diffusers|accelerate|(?:pytorch_)?lightning)\b"
+)
+_NEEDS_ONE_THREAD = rb"\b(?:unshare|setns)\b"
+_position = attrgetter("f_code", "f_lasti")
+# The job may mock these.
+_time = time.time
+_sleep = time.sleep
+
+
+class StartupSampler:
+    """Runs the thread that takes the samples, and holds them until they are taken."""
+
+    def __init__(self) -> None:
+        self.samples: list[Sample] = []
+        # Is given the seconds since it was last asked.
+        self.is_over: Callable[[float], bool] = lambda elapsed_s: False
+        self.has_started = False
+        self._has_stopped = False
+        self._main_ident = _thread.get_ident()
+        self._started_unix_s = _time()
+        self._last_unix_s = 0.0
+        self._sample_count = 0
+        self._wake: _thread.LockType | None = None  # Releasing it ends the thread.
+        self._native_id = 0
+
+    def start(self) -> None:
+        if self.has_started or self._has_stopped:
+            return
+        self.has_started = True
+        self._last_unix_s = _time()
+        self._start_thread()
+
+    def stop(self) -> None:
+        self._has_stopped = True
+        self._end_thread()
+
+    def _start_thread(self) -> None:
+        if self._has_stopped:
+            return
+        wake = _thread.allocate_lock()
+        wake.acquire()
+        self._wake = wake
+        self._native_id = 0
+        try:
+            start_hidden_thread(lambda: self._run(wake))
+        except RuntimeError:  # No more threads are allowed.
+            self.stop()
+
+    def _end_thread(self) -> None:
+        wake = self._wake
+        self._wake = None
+        if wake is not None and wake.locked():
+            wake.release()
+
+    def _run(self, wake: _thread.LockType) -> None:
+        self._native_id = _thread.get_native_id()
+        try:
+            while not wake.acquire(timeout=self._period_s()):
+                self._sample()
+        except Exception:  # noqa: BLE001  (No guard exists yet, and the report does without.)
+            self._has_stopped = True
+
+    def _period_s(self) -> float:
+        return max((self._last_unix_s - self._started_unix_s) / PERIODS_SO_FAR, MIN_PERIOD_S)
+
+    def _sample(self) -> None:
+        threshold = gc.get_threshold()[0]
+        gc_pauses.postpone()
+        has_postponed = gc.get_threshold()[0] != threshold  # Else the other sampler has.
+        try:
+            before_unix_s = self._last_unix_s
+            self._last_unix_s = _time()
+            self.samples.append((before_unix_s, self._last_unix_s, _stack_of(self._main_ident)))
+            self._sample_count += 1
+            if self._sample_count >= MAX_SAMPLES or self.is_over(self._last_unix_s - before_unix_s):
+                self.stop()
+        finally:
+            if has_postponed:
+                gc_pauses.resume()
+
+    def leave_for_a_fork(self) -> None:
+        """End the thread, if it alone would make fork() warn, until that call has returned."""
+        if not FORK_WARNS or self._wake is None or _thread._count() > 1:
+            return
+        self._end_thread()
+        for _ in range(round(THREAD_EXIT_TIMEOUT_S / 0.001)):
+            if self._native_id and not os.path.exists(f"/proc/self/task/{self._native_id}"):
+                break
+            _sleep(0.001)
+        if sys.getprofile() is not None:  # The job's own.
+            self.stop()
+            return
+        # Handlers that run after a fork still come before its warning. The caller's next call
+        # does not.
+        caller = id(sys._getframe().f_back)
+
+        def come_back(frame: FrameType, event: str, argument: object) -> None:
+            if id(frame) == caller:
+                sys.setprofile(None)
+                self._start_thread()
+
+        sys.setprofile(come_back)
+
+    def forget(self) -> None:
+        """Drop what a forked child has inherited."""
+        self._has_stopped = True
+        self._wake = None
+        self.samples.clear()
+
+
+def _stack_of(ident: int) -> list[tuple[CodeType, int]]:
+    """Do as `walk.stack_of`, which cannot be imported before torch."""
+    top = map(methodcaller("get", ident), starmap(sys._current_frames, [()]))
+    outwards: Iterator[Any] = accumulate(chain(top, repeat("f_back")), getattr)
+    return list(map(_position, takewhile(bool, outwards)))
+
+
+def _read_script() -> bytes:
+    """Return the start of the script that Python is about to run, if that is a plain file."""
+    script = sys.argv[0]
+    if script.startswith("-") or not os.path.isfile(script):
+        return b""
+    try:
+        with open(script, "rb") as file:
+            return file.read(MAX_SCRIPT_BYTES)
+    except OSError:
+        return b""
+
+
+def begin() -> Callable[[], None]:
+    """Sample from now on if the script imports torch. Return what to call as that import begins."""
+    script = _read_script()
+    if re.search(_NEEDS_ONE_THREAD, script):
+        startup_sampler.stop()
+    if "torch" in sys.modules or re.search(_IMPORTS_TORCH, script):
+        startup_sampler.start()
+    return startup_sampler.start
+
+
+startup_sampler = StartupSampler()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=startup_sampler.leave_for_a_fork, after_in_child=startup_sampler.forget
+    )
