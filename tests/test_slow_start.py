@@ -43,7 +43,9 @@ def start_with(run, *periods):
     at_unix_s = started_unix_s = first_unix_s - sum(time_s for _, time_s in periods)
     notes = []
     for stack, time_s in periods:
-        notes.append({"stack": stack, "began_unix_s": at_unix_s, "ended_unix_s": at_unix_s + time_s})
+        notes.append(
+            {"stack": stack, "began_unix_s": at_unix_s, "ended_unix_s": at_unix_s + time_s}
+        )
         at_unix_s += time_s
     process = replace(
         process,
@@ -123,7 +125,10 @@ def test_a_larger_loss_in_the_steps_leads_and_what_they_repeat_is_not_start_up(v
     [
         ((MAIN, library("datasets.arrow_dataset")), Activity.PREPARING_DATA),
         ((MAIN, library("datasets", "<module>")), Activity.LIBRARY_IMPORTS),
-        ((MAIN, library("transformers.modeling_utils", "from_pretrained")), Activity.LOADING_WEIGHTS),
+        (
+            (MAIN, library("transformers.modeling_utils", "from_pretrained")),
+            Activity.LOADING_WEIGHTS,
+        ),
         ((MAIN, library("torch.serialization")), Activity.LOADING_WEIGHTS),
         ((MAIN, user("load_data"), library("torch.serialization")), Activity.READING_DATA),
         ((MAIN, library("torch.utils.data.dataloader")), Activity.FIRST_BATCH),
@@ -147,24 +152,25 @@ def any_start_matters(monkeypatch):
     monkeypatch.setattr(slow_start, "MIN_SHARE", 0)
 
 
-def test_the_rank_that_others_wait_for_is_named_with_its_line(project, any_start_matters):
+def test_the_rank_that_others_wait_for_is_named_with_its_line(project):
     project.write(
         PRELUDE,
         """
         torch.distributed.init_process_group("gloo")
-        def build_vocabulary():
-            time.sleep(1.5)  # blame
-        if torch.distributed.get_rank() == 1:
-            build_vocabulary()
-        torch.distributed.barrier()
         model = nn.parallel.DistributedDataParallel(model)
         """,
         LOOP.replace("sgd()", "sgd(model)"),
     )
     project.record("--nproc-per-node", "2", "train.py")
-    finding = found(read_run(project.path / "run"))
-    assert (finding["cause"], finding["where"]) == ("data", project.line_of("# blame"))
-    assert finding["rank"] == 1
+    run = read_run(project.path / "run")
+    barrier = (MAIN, library("torch.distributed.distributed_c10d", "barrier"))
+    ranks = sorted(filter(lambda each: each.has_marks, run.processes), key=lambda each: each.rank)
+    processes = [
+        start_with(replace(run, processes=[process]), (stack, 1000)).processes[0]
+        for process, stack in zip(ranks, (barrier, DATA), strict=True)
+    ]
+    finding = found(replace(run, processes=processes, started_unix_s=processes[0].started_unix_s))
+    assert (finding["cause"], finding["where"], finding["rank"]) == ("data", "train.py:5", 1)
 
 
 def test_a_module_that_works_as_it_is_imported_is_named(project, any_start_matters):

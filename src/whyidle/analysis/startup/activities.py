@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from enum import Enum, auto
+from itertools import pairwise
 
 from whyidle.journal import marks
 from whyidle.model.stack import Frame, Stack
@@ -128,9 +129,10 @@ def generates_code(stack: Stack) -> bool:
 
 def imported_library(stack: Stack) -> str | None:
     """Return the package that is being imported, "" if that is unknown, or None if none is."""
-    for frame in library_frames(stack):
+    for caller, frame in pairwise((Frame(""), *library_frames(stack))):
         module = frame.module or ""
-        if frame.function == "<module>" and user_frames(stack):
+        is_run_as_main = caller.function == "_run_code"  # As by `python -m`.
+        if frame.function == "<module>" and not is_run_as_main:
             return module.partition(".")[0]
         if module.startswith("importlib._bootstrap"):
             return ""

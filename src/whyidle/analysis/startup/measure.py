@@ -27,7 +27,12 @@ MAX_PROCESSES = 8
 # A function is blamed in place of the line that calls it if it has this share of the line's time.
 LINE_SHARE = 0.5
 # These are slow only at the start, even on a line that every step runs.
-_ONLY_AT_THE_START = (Activity.COMPILING, Activity.IMPORTING_TORCH, Activity.LIBRARY_IMPORTS, Activity.FIRST_BATCH)
+_ONLY_AT_THE_START = (
+    Activity.COMPILING,
+    Activity.IMPORTING_TORCH,
+    Activity.LIBRARY_IMPORTS,
+    Activity.FIRST_BATCH,
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ def measure_startup(run: Run, ranks: list[StepStats]) -> Startup | None:
         sum(part.time_s for part in parts if part.activity is not Activity.IMPORTING_TORCH)
         for parts in working
     ]
-    if not any(totals_s):
+    if not any(working):
         return None
     # Where all have about as much to do, the first stands for them.
     busiest = next(index for index, time_s in enumerate(totals_s) if time_s >= 0.9 * max(totals_s))

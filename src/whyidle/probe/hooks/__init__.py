@@ -19,6 +19,7 @@ MEASURES = {
     "anomaly": "anomaly detection",
     "graphs": "CUDA graphs",
     "generation": "generate()",
+    "environments": "the environment's steps",
     "process_group": "waits between ranks",
     "supervisors": "which rank failed",
     "profilers": "the profile",
