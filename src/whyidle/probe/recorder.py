@@ -125,6 +125,11 @@ class Recorder:
         """Add to the journal's header, here and in children forked later."""
         self._header_fields.update(fields)
 
+    @property
+    def started_unix_s(self) -> float:
+        """Return when the probe was activated in this process, or in the one that forked it."""
+        return float(self._header_fields["started_unix_s"])
+
     def note(self, name: str, /, **fields: Any) -> None:
         self._notes.append(journal.note(name, **fields))
 
