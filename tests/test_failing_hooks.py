@@ -71,6 +71,7 @@ def _names_in_the_source():
 # These run in other processes, or only with other packages or flags. Below, each fails to install.
 ELSEWHERE = {
     *("waits between ranks", "which rank failed", "generate()", "the profile"),
+    *("start-up", "steps for --steps and --duration", "the environment's steps"),
     *(
         "this version of PyTorch",
         "how the process ends",

@@ -128,7 +128,7 @@ class Recorder:
     @property
     def started_unix_s(self) -> float:
         """Return when the probe was activated in this process, or in the one that forked it."""
-        return float(self._header_fields["started_unix_s"])
+        return float(self._header_fields.get("started_unix_s", 0))
 
     def note(self, name: str, /, **fields: Any) -> None:
         self._notes.append(journal.note(name, **fields))
