@@ -9,13 +9,9 @@ from whyidle.probe.import_hook import when_imported
 from whyidle.probe.writer import warn
 
 
-def leave_hooks_out() -> None:
-    """Keep the probe from installing the hooks that a trial which only times steps does without."""
-    from whyidle.probe.hooks import MEASURES
-    from whyidle.probe.trial.plan import plan
-
-    for hook in MEASURES.keys() - (plan["only_hooks"] or MEASURES):
-        del MEASURES[hook]
+def choose_hooks() -> None:
+    """Choose which of the probe's hooks this trial gets, before any is installed."""
+    _install("fewer_hooks")
 
 
 def begin() -> None:
@@ -24,7 +20,7 @@ def begin() -> None:
     Unlike the rest of the probe, this ends the job if it fails, since nothing may run unguarded.
     """
     _install("file_calls", "trackers", "sockets")
-    leave_hooks_out()
+    choose_hooks()
     from whyidle.probe.trial.plan import plan
 
     observer = "record_batches"
