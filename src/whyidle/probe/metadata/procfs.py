@@ -28,16 +28,11 @@ def _read_task(thread_id: int, name: str) -> bytes:
 
 def thread_usage_us() -> tuple[int, int]:
     """Return how long the calling thread has run, and how long it has waited for a core."""
-    waited_us = queue_us(get_native_id())
-    return _thread_time_ns() // 1000, waited_us
-
-
-def queue_us(thread_id: int) -> int:
-    """Return how long a thread has waited for a core, or 0 if the kernel does not say."""
-    fields = _read_task(thread_id, "schedstat").split()
+    fields = _read_task(get_native_id(), "schedstat").split()
+    queue_ns = 0
     if len(fields) == 3 and fields[1].isdigit():
-        return int(fields[1]) // 1000
-    return 0
+        queue_ns = int(fields[1])
+    return _thread_time_ns() // 1000, queue_ns // 1000
 
 
 def is_blocked(thread_id: int) -> bool:

@@ -7,20 +7,18 @@ that is blocked on something else does not.
 
 from __future__ import annotations
 
-import ctypes
-import functools
+import itertools
 import sys
 import threading
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from whyidle.journal import marks
 from whyidle.probe import autograd_threads
-from whyidle.probe.metadata import procfs
 from whyidle.probe.recorder import ThreadRecord, recorder
-from whyidle.probe.stacks import walk
+from whyidle.probe.stacks import thread_states, walk
+from whyidle.probe.stacks.thread_states import Clocks, increase, read_clocks
 
 MAX_THREADS = 128
 # A policy: other threads that together use less of a core than this are not looked at.
@@ -29,9 +27,10 @@ BUSY_SHARE = 0.05
 LATEST_SAMPLES = 200
 MIN_HELD_SHARE = 0.03
 MIN_HELD_US = 50_000
-# Long enough to tell native code from the 20 us that a thread takes to give the GIL up.
-HOLD_US = 120
-MIN_NATIVE_US = 90
+# Native code also stops between its calls, so running on outweighs this many stops.
+STOPS_PER_RUN = 2
+MAX_STOPS = 6  # So that a thread which changes its work is soon judged anew.
+SAMPLES_PER_LOOK_AT_NATIVE = 5
 RECHECK_AFTER_S = 0.0002
 # A wait of the sampler's that is this long shows in the clocks of its whole period.
 LONG_WAIT_US = 2000
@@ -41,10 +40,6 @@ HOLDER_SHARE = 0.1
 MIN_NOTE_US = 40_000
 MAX_NOTE_US = 5_000_000
 NOTES_SO_FAR = 200
-
-Clocks = dict[int, int]  # CPU time in microseconds, by native thread id.
-
-_clock_ns = time.clock_gettime_ns  # The job may mock it.
 
 
 class Holder(NamedTuple):
@@ -104,6 +99,8 @@ class GilWatch:
         self._clocks: Clocks = {}
         self._periods_us: deque[int] = deque(maxlen=LATEST_SAMPLES)
         self._held_us: deque[int] = deque(maxlen=LATEST_SAMPLES)
+        self._stops: dict[int, int] = {}  # How often each thread stopped, less how often it ran.
+        self._skips = itertools.cycle(range(SAMPLES_PER_LOOK_AT_NATIVE))
         self._totals = Totals()
         self._last: tuple[int, int, int] | None = None  # The trainer's id, the time, its awake_us.
         self.is_contended = False
@@ -121,58 +118,90 @@ class GilWatch:
         self._periods_us.append(elapsed_us)
         self._held_us.append(0)
         before = self._clocks
-        self._clocks = _read_clocks([trainer.native_id, *others])
-        ran_us = _increase(before, self._clocks)
+        self._clocks = read_clocks([trainer.native_id, *others])
+        ran_us = increase(before, self._clocks)
         trainer_us = ran_us.pop(trainer.native_id, 0)
 
         native: set[int] = set()
         suspects: dict[int, threading.Thread] = {}
-        if (
-            before
-            and state != marks.IN_NATIVE_CODE
-            and sum(ran_us.values()) > BUSY_SHARE * elapsed_us
-        ):
-            busy = [native_id for native_id, time_us in ran_us.items() if time_us > HOLD_US]
-            native = _run_without_the_gil([trainer.native_id, *busy])
-            suspects = {each: others[each] for each in busy if each not in native}
+        if before and state != marks.IN_NATIVE_CODE:
+            busy = self._worth_a_look(ran_us, elapsed_us)
+            if busy:
+                native = thread_states.run_without_the_gil([trainer.native_id, *busy])
+                suspects = {each: others[each] for each in self._that_need_the_gil(busy, native)}
+        is_native = trainer.native_id in native
         if not suspects and not self.is_contended:
             return None
 
-        # A long call into C has ended by now, so the recheck would not find its thread.
+        # A long call into C has ended by now, so a recheck would not find its thread.
         holder = None
-        trainer_held_it = trainer.native_id not in native and elapsed_us - trainer_us < late_us / 2
+        trainer_held_it = not is_native and elapsed_us - trainer_us < late_us / 2
         if late_us >= LONG_WAIT_US and not trainer_held_it:
             holder = self._busiest(suspects, ran_us, HOLDER_SHARE * late_us)
+        return self._rechecked_state(trainer, state, is_native, suspects, holder)
 
-        recheck_state, recheck_us, ran_us = self._recheck([trainer.native_id, *suspects])
+    def _worth_a_look(self, ran_us: Clocks, elapsed_us: int) -> list[int]:
+        """Return the busy threads. If all are known to run native code, do so only now and then."""
+        if sum(ran_us.values()) < BUSY_SHARE * elapsed_us:
+            return []
+        busy = [each for each, time_us in ran_us.items() if time_us > thread_states.MIN_RUN_US]
+        if all(self._stops.get(each, 0) < 0 for each in busy) and next(self._skips):
+            return []
+        return busy
+
+    def _that_need_the_gil(self, busy: list[int], native: set[int]) -> Iterator[int]:
+        """Yield the threads that stopped while the sampler held the GIL, and usually do.
+
+        One that is ready and has no core shows nothing, so its past decides.
+        """
+        self._stops = {each: stops for each, stops in self._stops.items() if each in self._clocks}
+        for native_id in busy:
+            stops = self._stops.get(native_id, 0)
+            if native_id in native:
+                stops -= STOPS_PER_RUN
+            elif not thread_states.is_runnable(native_id):
+                stops += 1
+            self._stops[native_id] = min(max(stops, -MAX_STOPS), MAX_STOPS)
+            if stops > 0 and native_id not in native:
+                yield native_id
+
+    def _rechecked_state(
+        self,
+        trainer: ThreadRecord,
+        state: int,
+        is_native: bool,
+        suspects: dict[int, threading.Thread],
+        holder: Holder | None,
+    ) -> int | None:
+        """Release the GIL briefly, to see who takes it and whether the training thread wakes."""
+        is_blocked = thread_states.sleeps_on_no_lock(trainer.native_id)
+        native_ids = [trainer.native_id, *suspects]
+        began_ns = recorder.clock_ns()
+        before = read_clocks(native_ids)
+        recheck_state = self._sleep_and_take_the_gil(RECHECK_AFTER_S)
+        ran_us = increase(before, read_clocks(native_ids))
+        recheck_us = (recorder.clock_ns() - began_ns) // 1000
         trainer_us = ran_us.pop(trainer.native_id, 0)
+
         if holder is None and recheck_state != marks.IN_NATIVE_CODE:
             least_us = HOLDER_SHARE * recheck_us
-            if trainer.native_id not in native:
+            if not is_native:
                 least_us = max(least_us, trainer_us)
             holder = self._busiest(suspects, ran_us, least_us)
-
-        is_blocked = not trainer_us and procfs.is_blocked(trainer.native_id)
-        if is_blocked and holder and recheck_state == marks.IN_PYTHON:
-            is_blocked = not _backward_needs_the_gil(trainer)
+        if not trainer_us and not thread_states.is_runnable(trainer.native_id):
+            is_held_long = holder is not None and recheck_state == marks.IN_PYTHON
+            is_blocked = not (is_held_long and _backward_needs_the_gil(trainer))
         self._count(trainer, is_blocked, holder)
+
         if holder is None:
             return None
         if is_blocked:
             return _blocked_state(trainer)
-        if trainer.native_id in native:
+        if is_native:
             return marks.IN_NATIVE_CODE
         if trainer_us < recheck_us / 2:
             return marks.WAITS_FOR_THE_GIL
         return state
-
-    def _recheck(self, native_ids: list[int]) -> tuple[int, int, Clocks]:
-        """Release the GIL briefly. Return its state, how long that took, and what each ran for."""
-        began_ns = recorder.clock_ns()
-        before = _read_clocks(native_ids)
-        state = self._sleep_and_take_the_gil(RECHECK_AFTER_S)
-        ran_us = _increase(before, _read_clocks(native_ids))
-        return state, (recorder.clock_ns() - began_ns) // 1000, ran_us
 
     def _busiest(
         self, suspects: dict[int, threading.Thread], ran_us: Clocks, least_us: float
@@ -194,7 +223,7 @@ class GilWatch:
             self._totals.note()
             return
         native_id = trainer.native_id
-        awake_us = procfs.queue_us(native_id) + _read_clocks([native_id]).get(native_id, 0)
+        awake_us = thread_states.awake_us(native_id)
         now_us = recorder.clock_ns() // 1000
         self._last = (native_id, now_us, awake_us)
         if last and last[0] == native_id:
@@ -214,36 +243,6 @@ def _other_threads(trainer: ThreadRecord) -> dict[int, threading.Thread]:
             threads[native_id] = thread
     threads.pop(trainer.native_id, None)
     return threads
-
-
-def _read_clocks(native_ids: list[int]) -> Clocks:
-    """Return the CPU time of those threads that still exist. It does not release the GIL."""
-    clocks = {}
-    for native_id in native_ids:
-        try:
-            # Linux's id of a thread's clock. pthread_getcpuclockid can crash if the thread ends.
-            clocks[native_id] = _clock_ns(~native_id << 3 | 6) // 1000
-        except OSError:
-            continue
-    return clocks
-
-
-def _increase(before: Clocks, after: Clocks) -> Clocks:
-    return {native_id: time_us - before.get(native_id, 0) for native_id, time_us in after.items()}
-
-
-@functools.cache
-def _libc() -> ctypes.PyDLL:
-    """Return the C library, whose calls then keep the GIL."""
-    return ctypes.PyDLL(None)
-
-
-def _run_without_the_gil(native_ids: list[int]) -> set[int]:
-    """Return the threads that go on running while this one sleeps, and keeps the GIL."""
-    before = _read_clocks(native_ids)
-    _libc().usleep(HOLD_US)
-    ran_us = _increase(before, _read_clocks(native_ids))
-    return {native_id for native_id, time_us in ran_us.items() if time_us > MIN_NATIVE_US}
 
 
 def _backward_needs_the_gil(trainer: ThreadRecord) -> bool:

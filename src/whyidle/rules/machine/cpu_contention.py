@@ -1,4 +1,4 @@
-"""CPU_CONTENTION: the job has more threads ready to run than it has cores."""
+"""CPU_CONTENTION: the job itself has more threads ready to run than it has cores."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ MIN_GIL_SHARE = 0.15
 # Allowances: the rest of the step can take this many times as long once the thread is a process,
 MOST_REST_RATIO = 1.3
 # or only this many, since each wait also leaves the caches cold.
-LEAST_REST_RATIO = 0.55
+LEAST_REST_RATIO = 0.65
 
 
 def gil_contention(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
