@@ -169,3 +169,11 @@ def test_a_gpu_that_turns_slow(virtual):
     """)
     assert (job.said[0], job.verdict["where"]) == ("SLOWING_DOWN sudden", None)
     assert job.verdict["headline"].startswith("at step 31,")
+
+
+def test_a_model_whose_time_varies_does_not_hide_slow_input(virtual):
+    body = """net.ms = 10 + step * 37 % 80
+        with whyidle.span("input"): x = load(1 + 35 * (step > 60))
+        learn(net, net(x))"""
+    job = virtual(LOOP.format(body=body))
+    assert (job.said[0], job.verdict["where"]) == ("SLOWING_DOWN sudden", job.line("# load"))

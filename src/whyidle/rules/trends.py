@@ -8,7 +8,7 @@ from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.steps.recompiles import Recompiles
 from whyidle.analysis.steps.slow_stretch import MIN_STEP_GROWTH
-from whyidle.analysis.steps.sudden_change import find_sudden_change
+from whyidle.analysis.steps.sudden_change import find_sudden_changes
 from whyidle.analysis.steps.trends import Slowdown, find_slowdown
 from whyidle.analysis.steps.work_per_step import more_work_explains
 from whyidle.analysis.traces.totals import DeviceTotals
@@ -46,11 +46,11 @@ def slowing_down(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
     rollouts = rank.sampled.table.rollouts
     if rollouts and rollouts.lengthen:  # Episodes get longer as an agent learns.
         return
-    change = find_sudden_change(rank)
-    if change and is_a_fault(rank, change):
-        yield sudden_claim(rank, change)
-    else:
-        yield from _gradual(rank)
+    for change in find_sudden_changes(rank):
+        if is_a_fault(rank, change):
+            yield sudden_claim(rank, change)
+            return
+    yield from _gradual(rank)
 
 
 def _gradual(rank: RankFacts) -> Iterator[Claim]:

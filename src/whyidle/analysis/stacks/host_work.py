@@ -181,6 +181,8 @@ class _SampledTime:
         time_us = np.bincount(which, own_us).astype(float)
         if _weighted_median(counts, time_us) >= MIN_SAMPLES_EACH_TIME:
             long: Ints = steps[time_us >= MIN_OCCURRENCE_SHARE * _weighted_median(time_us, time_us)]
+            if len(long) > self._table.timed_count / 2:  # It is usual, and its time varies.
+                return steps
             return long
         gaps = np.diff(steps)
         if len(gaps) >= MIN_GAPS_FOR_A_DIVISOR and np.gcd.reduce(gaps) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,14 +81,27 @@ class SuddenChange:
         return self.step_ms.rise * self.slow_share
 
 
-def find_sudden_change(rank: RankFacts) -> SuddenChange | None:
+def find_sudden_changes(rank: RankFacts) -> Iterator[SuddenChange]:
+    """Yield the change in the whole step, and then any outside the model, which its noise hides."""
     table = rank.sampled.table
-    timed = np.flatnonzero(table.timed)
     phases_us = _phases_less_validation_us(table)
     step_us = np.maximum(phases_us.sum(axis=1) - table.compile_us, 0)
-    stretch = find_slow_stretch(step_us[timed])
-    if stretch is None:
-        return None
+    stretch = find_slow_stretch(step_us[table.timed])
+    if stretch:
+        yield _measure(rank, stretch, phases_us, step_us)
+    outside_us = np.delete(phases_us, phases.IN_THE_MODEL, axis=1).sum(axis=1)
+    stretch = find_slow_stretch(outside_us[table.timed])
+    if stretch:
+        change = _measure(rank, stretch, phases_us, step_us)
+        if PHASES.index(change.phase) not in phases.IN_THE_MODEL:
+            yield change
+
+
+def _measure(
+    rank: RankFacts, stretch: SlowStretch, phases_us: Floats, step_us: Floats
+) -> SuddenChange:
+    table = rank.sampled.table
+    timed = np.flatnonzero(table.timed)
     before = _span(table, timed[stretch.before])
     during = _span(table, timed[stretch.during])
 
