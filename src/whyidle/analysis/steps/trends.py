@@ -1,4 +1,4 @@
-"""Finds what keeps growing as a run goes on: the time of a phase, or memory."""
+"""Finds the phase whose time keeps growing as a run goes on."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.analysis.arrays import Window
 from whyidle.analysis.stacks.hotspots import Hotspot, hottest
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.steps.work_per_step import WorkPerStep
-from whyidle.model.run import Floats, Series
+from whyidle.model.run import Floats
 from whyidle.model.summary import PHASES
 
 TREND_PIECES = 5  # A run is cut into this many pieces, whose levels are compared.
 MIN_RISES = 3  # From one piece to the next.
 MIN_TREND_STEPS = 20
-MIN_TREND_READINGS = 5
 LEVEL_SHARE = 0.05  # A rise of less than this share of the whole rise counts as level.
 DIP_SHARE = 0.3  # A machine that speeds up for a while must not hide a trend.
 
@@ -34,16 +32,6 @@ class Slowdown:
     lost_ms: float  # Per step, over the whole run.
     spot: Hotspot | None
     work_growth: float  # Of the inputs.
-
-
-@dataclass(frozen=True)
-class Creep:
-    """Memory that keeps growing through the steady state."""
-
-    grown_bytes: float
-    bytes_per_s: float
-    last_bytes: float
-    span_s: float
 
 
 def _keeps_rising(levels: Floats) -> bool:
@@ -84,34 +72,4 @@ def find_slowdown(table: StepTable, samples: StackSamples) -> Slowdown | None:
         lost_ms=float(own_ms.mean() - at_first_ms),
         spot=hottest([pair for pair in growth if pair[1] > 0]),
         work_growth=work.growth(first, last),
-    )
-
-
-def find_creep(series: Series | None, column: str, window: Window) -> Creep | None:
-    """Return the growth of a column of memory readings, if it kept growing in the window."""
-    if series is None or window is None:
-        return None
-    values = series.column(column)
-    kept = ~np.isnan(values) & (series.unix_s >= window[0]) & (series.unix_s <= window[1])
-    if np.count_nonzero(kept) < MIN_TREND_READINGS:
-        return None
-    values = values[kept]
-    times_s = series.unix_s[kept]
-    # Minima, since memory that is given back every epoch is no leak.
-    piece = np.minimum(
-        (times_s - times_s[0]) / np.ptp(times_s) * TREND_PIECES, TREND_PIECES - 1
-    ).astype(int)
-    lowest = [np.flatnonzero(piece == i)[values[piece == i].argmin()] for i in np.unique(piece)]
-    if len(lowest) < TREND_PIECES - 1 or not _keeps_rising(values[lowest]):
-        return None
-    lately = values[min(lowest[-1], len(values) - 2) :]
-    if np.ptp(lately) < LEVEL_SHARE * np.ptp(values[lowest]):
-        return None  # A buffer or a cache that has filled.
-    recent = lowest[-3]
-    last = lowest[-1]
-    return Creep(
-        grown_bytes=float(values[last] - values[lowest[0]]),
-        bytes_per_s=float((values[last] - values[recent]) / (times_s[last] - times_s[recent])),
-        last_bytes=float(values[-1]),
-        span_s=float(np.ptp(times_s)),
     )
