@@ -90,13 +90,18 @@ def _words_for_the_origin(sync: SyncCost, rank: RankFacts) -> tuple[str, tuple[F
 def _scaler_fixes(rank: RankFacts) -> tuple[Fix, ...]:
     """Return the ways to do without the check. Fused optimizers make it on the GPU."""
     scaled = [optimizer for optimizer in optimizers_of(rank.process) if optimizer.is_scaled]
-    bf16: tuple[Fix, ...] = ()
-    if (rank.process.compute_capability or BF16_SINCE) >= BF16_SINCE:
-        bf16 = (Fix("Use bfloat16 in autocast and drop the GradScaler, which it does not need."),)
-    if all(optimizer.can_fuse for optimizer in scaled):
+    is_fused_first = all(optimizer.can_fuse for optimizer in scaled)
+    fused = "use Adam, AdamW or SGD with fused=True"
+    if is_fused_first:
         names = " and ".join(dict.fromkeys(optimizer.title for optimizer in scaled))
-        return Fix(f"Pass fused=True to {names}: the check then stays on the GPU."), *bf16
-    return *bf16, Fix("Use Adam, AdamW or SGD with fused=True: the check then stays on the GPU.")
+        fused = f"pass fused=True to {names}"
+    ways = [f"{fused}: the check then stays on the GPU."]
+    if (rank.process.compute_capability or BF16_SINCE) >= BF16_SINCE:
+        ways.append("use bfloat16 in autocast and drop the GradScaler, which it does not need.")
+    if not is_fused_first:
+        ways.reverse()
+    first, *others = ways
+    return Fix(first[0].upper() + first[1:]), *(Fix(f"Or {way}") for way in others)
 
 
 def _words_for(method: str | None) -> tuple[str, tuple[Fix, ...]]:
