@@ -33,6 +33,8 @@ class ModelCalls:
 
         fetch = timeline.begins(marks.INPUT)
         breaks = fetch | timeline.about(marks.BACKWARD, marks.OPTIMIZER)
+        self.work = breaks | timeline.about(marks.INPUT)  # The marks of anything but host work.
+        self.work[self.at] = True
         # Calls with no fetch, backward or update between them have the same number here.
         self.stretch = np.searchsorted(np.flatnonzero(breaks), self.at)
         self.between_fetches = (latest(breaks, fetch) & upcoming(breaks, fetch))[self.at]
@@ -48,6 +50,12 @@ class ModelCalls:
     def may_act(self) -> Mask:
         candidates: Mask = self.repeated | self.small | self.generating
         return candidates
+
+    def up_to_the_next_work(self, chosen: Mask) -> Mask:
+        """Return the segments of the chosen calls, and the host's work that follows each."""
+        begins = np.zeros(len(self.work), dtype=bool)
+        begins[self.at[chosen]] = True
+        return latest(self.work, begins)
 
     def inputs_grow(self, chosen: Mask) -> bool:
         """Return whether the input mostly grows from call to call, as in decoding with no cache."""

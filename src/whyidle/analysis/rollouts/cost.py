@@ -99,7 +99,9 @@ def measure_rollouts(
             model_ms=calls_ms + table.per_step_ms(time_us[in_a_model].sum()),
             spot=_hottest_outside_models(weights),
             called_at=_line_of_the_loop(weights, evidence.reader),
-            blocked_share=float(np.count_nonzero(chosen & (samples.state == marks.BLOCKED)) / count),
+            blocked_share=float(
+                np.count_nonzero(chosen & (samples.state == marks.BLOCKED)) / count
+            ),
             subprocess_share=float(np.count_nonzero(chosen & in_a_subprocess) / count),
         )
 

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from whyidle.analysis.rollouts.calls import ModelCalls
 from whyidle.analysis.rollouts.stacks import LoopReader, Sign, above_the_model
 from whyidle.journal import marks
-from whyidle.model.run import Mask, Process, Samples, Timeline
+from whyidle.model.run import Ints, Mask, Process, Samples, Timeline
 from whyidle.model.stack import Frame
+
+# Measured: a line of small tensor operations has released the GIL in 15% to 60% of its samples,
+# and one of pure Python in under 4%.
+MAX_NATIVE_SHARE = 0.1
+MIN_LINE_SAMPLES = 8
 
 
 class Evidence:
@@ -48,21 +55,31 @@ class Evidence:
         found: Mask = self._signs & int(signs) != 0
         return found
 
-    @property
-    def holds_the_thread(self) -> Mask:
-        """Return the samples outside the model that run pure Python, or are blocked."""
-        is_held: Mask = self.outside & np.isin(self.state, (marks.IN_PYTHON, marks.BLOCKED))
-        return is_held & ~self.shows(Sign.TORCH | Sign.CHORE)
+    @cached_property
+    def _line(self) -> Ints:
+        """Return a number for each sample's line of the loop, which is 0 if it has none."""
+        numbers: dict[str | None, int] = {None: 0}
+        lines = (self.reader.line_of_the_loop(self._stacks.get(key, ())) for key in self._keys)
+        of_stacks = [numbers.setdefault(line, len(numbers)) for line in lines]
+        return np.array(of_stacks, dtype=np.int64)[self._which]
+
+    @cached_property
+    def without_tensors(self) -> Mask:
+        """Return the samples outside the model, on lines that run pure Python or are blocked."""
+        native = self.outside & (self.state == marks.IN_NATIVE_CODE)
+        counts = np.bincount(self._line, self.outside)
+        is_pure = np.bincount(self._line, native) < MAX_NATIVE_SHARE * counts
+        is_pure &= counts >= MIN_LINE_SAMPLES
+        found: Mask = self.outside & is_pure[self._line] & ~self.shows(Sign.TORCH | Sign.CHORE)
+        return found
 
     @property
     def other_work(self) -> Mask:
         """Return the samples outside the model that are neither tensor operations nor chores."""
         in_a_helper = self.outside & self.shows(Sign.HELPER) & ~self.shows(Sign.CHORE)
-        return in_a_helper | self.holds_the_thread
+        return in_a_helper | self.without_tensors
 
     def on_the_lines_of(self, chosen: Mask) -> Mask:
         """Return the samples on any line of the loop that a chosen sample is on."""
-        lines = [self.reader.line_of_the_loop(self._stacks.get(key, ())) for key in self._keys]
-        seen = {lines[index] for index in np.unique(self._which[chosen])} - {None}
-        found: Mask = np.array([line in seen for line in lines], dtype=bool)[self._which]
+        found: Mask = np.isin(self._line, self._line[chosen]) & (self._line > 0)
         return found | chosen

@@ -75,7 +75,7 @@ def split_off_rollouts(
         return validation, None
     evidence = Evidence(process, timeline, timeline.samples, calls)
     evaluating = validating.inside_span(timeline, process.span_names, validating.SPAN_NAME)
-    evaluating |= _in_an_evaluation(timeline, evidence) & validation
+    evaluating |= _in_an_evaluation(timeline, evidence, calls)
     acting = calls.may_act & ~evaluating[calls.at]
     acting &= ~(_acts_far_more_than_usual(calls, acting) & validation[calls.at])
 
@@ -99,10 +99,10 @@ def split_off_rollouts(
         stepped_at=_commonest_line(process, timeline, stepping),
         decodes=decodes,
     )
-    # What was fetched for a rollout is input.
-    serves_a_rollout = upcoming(timeline.begins(*MODEL), candidate.in_calls)
-    is_a_fetch = (timeline.activity == marks.INPUT) & serves_a_rollout
-    return validation & ~candidate.segments & ~is_a_fetch, rollouts
+    # What leads up to a rollout, such as fetching its prompts, is no validation either.
+    leads_up = upcoming(timeline.begins(*MODEL), candidate.in_calls)
+    leads_up &= ~np.isin(timeline.activity, MODEL)
+    return ((validation & ~leads_up) | evaluating) & ~candidate.segments, rollouts
 
 
 def _commonest_line(process: Process, timeline: Timeline, stepping: Mask) -> str | None:
@@ -114,13 +114,14 @@ def _commonest_line(process: Process, timeline: Timeline, stepping: Mask) -> str
     return process.lines.get(int(keys[counts.argmax()])) or None
 
 
-def _in_an_evaluation(timeline: Timeline, evidence: Evidence) -> Mask:
-    """Return the segments next to a sample in a function that is named for evaluating."""
+def _in_an_evaluation(timeline: Timeline, evidence: Evidence, calls: ModelCalls) -> Mask:
+    """Return the repeated calls in a function that is named for evaluating, with what follows."""
     known = timeline.about(marks.BACKWARD)
     known[evidence.segment] = True
     evaluating = np.zeros(len(timeline), dtype=bool)
     evaluating[evidence.segment[evidence.shows(Sign.EVALUATION)]] = True
-    return latest(known, evaluating) | upcoming(known, evaluating)
+    near_a_sample = latest(known, evaluating) | upcoming(known, evaluating)
+    return near_a_sample & calls.up_to_the_next_work(calls.may_act & near_a_sample[calls.at])
 
 
 def _acts_far_more_than_usual(calls: ModelCalls, acting: Mask) -> Mask:
@@ -164,12 +165,12 @@ class _Candidate:
         begins = np.zeros(len(timeline), dtype=bool)
         begins[self._calls.at[self._acting]] = True
         learning = timeline.about(marks.BACKWARD, marks.OPTIMIZER)
-        events = learning | timeline.about(marks.INPUT)
-        events[self._calls.at] = True
         in_a_model = np.isin(timeline.activity, MODEL)
-        self.segments = latest(events, begins)
+        self.segments = self._calls.up_to_the_next_work(self._acting)
         self.in_calls = in_a_model & latest(timeline.begins(*MODEL), begins)
-        self.between = self.segments & (upcoming(events, begins) | inside_generate(timeline))
+        self.between = self.segments & (
+            upcoming(self._calls.work, begins) | inside_generate(timeline)
+        )
         self.between &= ~self.in_calls
         time_us = durations(timeline.host_us)
         self._pauses_between_calls = bool(
@@ -214,16 +215,21 @@ class _Candidate:
             return True
         if self.decodes:
             return False
-        feedback = work & evidence.shows(Sign.FEEDBACK)
-        if not is_small:  # An unrolled model feeds itself too, but with tensor operations.
-            feedback &= evidence.holds_the_thread
+        feedback = work & evidence.shows(Sign.FEEDBACK) & self._sampled
         if not in_most_steps:
-            return self._fills_the_rollouts(feedback & evidence.shows(Sign.FEEDS_UPDATE))
-        if self._fills_the_rollouts(feedback):
+            feedback &= evidence.shows(Sign.FEEDS_UPDATE)
+        # An unrolled model and a sampler feed themselves too, but with tensor operations.
+        if _is_seen(feedback & evidence.without_tensors):
             return True
+        if is_small and self._fills_the_rollouts(feedback):
+            return True
+        if not in_most_steps:
+            return False
         if not (self._leads and is_small and self._mostly(calls.trained & ~calls.eval_mode)):
             return False
-        if self._fills_the_rollouts(work & self.between[evidence.segment]):
+        if self._fills_the_rollouts(
+            work & evidence.without_tensors & self.between[evidence.segment]
+        ):
             return True
         # Samples miss short Python work, so go by the pauses too, unless they build a loss.
         return self._pauses_between_calls and self._mostly(
@@ -256,5 +262,5 @@ class _Candidate:
             return False
         if self.decodes and self._steps_per_rollout < 2:
             return True
-        scoring = evidence.holds_the_thread & evidence.shows(Sign.FEEDS_UPDATE)
+        scoring = evidence.without_tensors & evidence.shows(Sign.FEEDS_UPDATE)
         return self._fills_the_rollouts(scoring & ~self.between[evidence.segment])

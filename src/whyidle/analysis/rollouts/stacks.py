@@ -84,7 +84,7 @@ class LoopReader:
             for place, name in self._call_lines.keys() - self._learning_lines.keys()
             if _words([name.rpartition(".")[2]]) & _EVALUATION_WORDS
         }
-        names = {name for frame in around_calls for name in frame.function_uses}
+        names = {name for frame in around_calls for name in frame.function_uses | frame.uses}
         self.mentions_rewards = bool(_words(names) & _REWARD_WORDS)
 
     def line_of_the_loop(self, stack: Stack) -> str | None:
@@ -130,7 +130,7 @@ class LoopReader:
                 return Sign.MAKES_INPUT
             return Sign(0)
         signs = Sign(0)
-        if sources & loop.feeds:
+        if (sources - {loop.line}) & loop.feeds:  # A running total also feeds its own line.
             signs |= Sign.FEEDBACK
         for frame in stack:
             function = _function_of(frame)
