@@ -14,6 +14,11 @@ HANDOFF_MS = 0.1
 MIN_HANDOFFS_PER_STEP = 5
 # Where calls of only one size were seen, this share of a call is taken to be overhead.
 UNKNOWN_FIXED_SHARE = 0.5
+# The same for batches of up to FEW_ROWS, whose time goes to dispatch and to reading the weights.
+FEW_ROWS = 8
+FEW_ROWS_FIXED_SHARE = 0.85
+# Of a vector environment's step, about this share is paid once for all of its environments.
+ENVIRONMENT_FIXED_SHARE = 0.3
 # The tensor operations around a call, such as sampling an action, hardly grow with the batch.
 AROUND_CALLS_FIXED_SHARE = 0.95
 
@@ -33,16 +38,24 @@ def _parallel(rank: RankFacts, part: Part) -> int:
     return max(min(int(rank.cores.per_rank), FACTOR), 1)
 
 
-def _larger_calls(cost: RolloutCost) -> Gain:
+def _larger_calls(rank: RankFacts, cost: RolloutCost) -> Gain:
     """Return what the policy gains from FACTOR times fewer calls, each as many times larger."""
-    policy = cost.policy
+    acting = cost.acting
     saved = _saved_share(FACTOR)
-    around_ms = (policy.ms - policy.model_ms) * AROUND_CALLS_FIXED_SHARE
-    if cost.acting is None or cost.acting.fixed_share is None:
-        likely_ms = around_ms + UNKNOWN_FIXED_SHARE * policy.model_ms
-        return Gain(saved * likely_ms, saved * around_ms / 2, saved * policy.ms)
-    likely_ms = saved * (around_ms + cost.acting.fixed_share * policy.model_ms)
-    return Gain(likely_ms, 0.75 * likely_ms, saved * policy.ms)
+    model_ms = cost.policy.model_ms
+    around_ms = cost.policy.ms - model_ms
+    if acting and acting.is_learned_from:
+        model_ms += rank.phase_ms("backward")
+    most_ms = saved * (around_ms + model_ms)
+    around_ms *= AROUND_CALLS_FIXED_SHARE
+    if acting and acting.fixed_share is not None:
+        likely_ms = saved * (around_ms + acting.fixed_share * model_ms)
+        return Gain(likely_ms, 0.75 * likely_ms, most_ms)
+    fixed_share = UNKNOWN_FIXED_SHARE
+    if acting and acting.rows <= FEW_ROWS:
+        fixed_share = FEW_ROWS_FIXED_SHARE
+    likely_ms = saved * (around_ms + fixed_share * model_ms)
+    return Gain(likely_ms, likely_ms / 2, most_ms)
 
 
 def _more_environments(cost: RolloutCost) -> str:
@@ -53,7 +66,7 @@ def _more_environments(cost: RolloutCost) -> str:
 
 def environment_fixes(rank: RankFacts, cost: RolloutCost) -> tuple[Fix, ...]:
     environment = cost.environment
-    policy = _larger_calls(cost)
+    policy = _larger_calls(rank, cost)
     if environment.subprocess_share > 0.5:
         cheaper = Fix(
             "The environments already run in subprocesses, so each step waits for the slowest. "
@@ -101,15 +114,18 @@ def environment_fixes(rank: RankFacts, cost: RolloutCost) -> tuple[Fix, ...]:
 
 def policy_fixes(rank: RankFacts, cost: RolloutCost) -> tuple[Fix, ...]:
     if cost.decodes:
-        return _generation_fixes(cost)
-    gain = _larger_calls(cost)
-    # A vector environment has its own cost for each call, which cannot be told from the rest.
-    shared_ms = _saved_share(FACTOR) * cost.environment.ms
+        return _generation_fixes(rank, cost)
+    gain = _larger_calls(rank, cost)
+    # Fewer turns of the loop also save the environment's overhead, and some of the bookkeeping.
+    saved = _saved_share(FACTOR)
+    likely_ms = gain.ms + saved * ENVIRONMENT_FIXED_SHARE * cost.environment.ms
+    bookkeeping_ms = max(rank.phase_ms("residual") - cost.residual_ms, 0)
+    most_ms = (gain.most_ms or 0) + saved * (cost.environment.ms + bookkeeping_ms)
     text = (
         f"Act for {_more_environments(cost)} in each call of the policy, and take {FACTOR} times "
         f"fewer steps in each, {_SAME_DATA}."
     )
-    more = Fix(text, gain=Gain(gain.ms, gain.least_ms, (gain.most_ms or 0) + shared_ms))
+    more = Fix(text, gain=Gain(likely_ms, gain.least_ms, most_ms))
     model_ms = cost.policy.model_ms
     smaller = Fix(
         "Act with a policy that takes half the time: a smaller one, or one in bf16 or compiled.",
@@ -122,7 +138,7 @@ def policy_fixes(rank: RankFacts, cost: RolloutCost) -> tuple[Fix, ...]:
     return more, _OVERLAP
 
 
-def _generation_fixes(cost: RolloutCost) -> tuple[Fix, ...]:
+def _generation_fixes(rank: RankFacts, cost: RolloutCost) -> tuple[Fix, ...]:
     acting = cost.acting
     model_ms = cost.policy.model_ms
     if acting and acting.inputs_grow and (acting.fixed_share or 0) < UNKNOWN_FIXED_SHARE:
@@ -133,7 +149,7 @@ def _generation_fixes(cost: RolloutCost) -> tuple[Fix, ...]:
             gain=Gain(0.8 * rereading_ms, 0.5 * rereading_ms, rereading_ms),
         )
         return cache, _ENGINE
-    gain = _larger_calls(cost)
+    gain = _larger_calls(rank, cost)
     if gain.ms < model_ms / 4:
         half_ms = cost.policy.ms / 2
         shorter = Fix(

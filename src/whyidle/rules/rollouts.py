@@ -12,7 +12,7 @@ from whyidle.model.claims import Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import ROLLOUT_BOUND
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.rollout_fixes import environment_fixes, policy_fixes, reward_fixes
-from whyidle.rules.wording import line_of, of_the_step, place
+from whyidle.rules.wording import at, line_of, of_the_step, place
 from whyidle.units import count, milliseconds
 
 # Policies. Every agent has to act, so this is more than a loader may take.
@@ -54,11 +54,16 @@ def _claim(rank: RankFacts, cost: RolloutCost, parts: dict[str, Part], cause: st
         where = line_of(part.spot)
         if cost.decodes:
             what = "goes to generating completions"
-    evidence = f"{_subject(part, where, cause)} takes {of_the_step(rank, part.ms)}"
+    subject = _subject(part, where, cause)
+    if cause == "policy" and cost.acting and cost.acting.uses_generate:
+        subject = f"generate(){at(where)}"
+    evidence = f"{subject} takes {of_the_step(rank, part.ms)}"
     if part.blocked_share > 0.5:
         evidence += ", mostly blocked"
     shares = ", ".join(
-        f"{name} {rank.step.share(each.ms):.0%}" for name, each in parts.items() if each.ms
+        f"{name} {rank.step.share(each.ms):.0%}"
+        for name, each in parts.items()
+        if rank.step.share(each.ms) >= 0.01
     )
     evidence += f".{_calls(cost.acting, cost.policy)} Rollouts in all: {shares}."
     return Claim(

@@ -39,7 +39,9 @@ class ModelCalls:
         self.stretch = np.searchsorted(np.flatnonzero(breaks), self.at)
         self.between_fetches = (latest(breaks, fetch) & upcoming(breaks, fetch))[self.at]
         self.generating = inside_generate(timeline)[self.at]
-        self.repeated = _count_alike(self.stretch, self.key, self.grad, self.rows) >= MIN_REPEATS
+        self.repeated = np.bincount(self.stretch)[self.stretch] >= MIN_REPEATS
+        alike = (each[self.repeated] for each in (self.stretch, self.key, self.grad, self.rows))
+        self.repeated[self.repeated] = _count_alike(*alike) >= MIN_REPEATS
         update_rows = np.zeros(len(step_ends.at) + 1, dtype=np.int64)
         np.maximum.at(update_rows, self.step[self.grad], self.rows[self.grad])
         update_rows[-1] = update_rows[-2]  # The run may end in a rollout.

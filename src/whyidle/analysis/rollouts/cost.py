@@ -44,6 +44,7 @@ class Acting:
     fixed_share: float | None  # Of a call's time, what does not grow with its input.
     inputs_grow: bool
     uses_generate: bool
+    is_learned_from: bool  # Backward goes through each of the calls.
 
 
 @dataclass(frozen=True)
@@ -223,6 +224,7 @@ def _acting(table: StepTable, rollouts: Rollouts) -> Acting | None:
             acting[of_the_policy],
         ),
         inputs_grow=calls.inputs_grow(acting),
+        is_learned_from=bool(np.all((calls.grad & ~calls.small)[acting])),
         uses_generate=bool(calls.generating[acting].any()),
     )
 

@@ -13,7 +13,7 @@ import numpy as np
 from whyidle.analysis.arrays import durations, latest, upcoming
 from whyidle.analysis.rollouts.calls import MIN_REPEATS, ModelCalls, inside_generate
 from whyidle.analysis.rollouts.evidence import Evidence
-from whyidle.analysis.rollouts.stacks import Sign
+from whyidle.analysis.rollouts.stacks import Sign, names_an_environment_or_a_reward
 from whyidle.analysis.steps import validation as validating
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds
 from whyidle.journal import marks
@@ -72,6 +72,10 @@ def split_off_rollouts(
         return validation, None
     calls = ModelCalls(timeline, step_ends)
     if not calls.grad.any() or not timeline.about(marks.BACKWARD).any():
+        return validation, None
+    is_named = ENVIRONMENT_SPAN in process.span_names.values()
+    is_named |= names_an_environment_or_a_reward(timeline.samples.stacks.values())
+    if not is_named and not calls.may_act.any():  # Most jobs need no closer look.
         return validation, None
     evidence = Evidence(process, timeline, timeline.samples, calls)
     evaluating = validating.inside_span(timeline, process.span_names, validating.SPAN_NAME)

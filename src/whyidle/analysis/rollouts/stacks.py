@@ -141,6 +141,12 @@ class LoopReader:
         return signs
 
 
+def names_an_environment_or_a_reward(stacks: Iterable[Stack]) -> bool:
+    frames = {frame for stack in stacks for frame in stack}
+    rewards = _words(frame.function for frame in frames) & _REWARD_WORDS
+    return bool(rewards) or any(map(_steps_an_environment, frames))
+
+
 def _steps_an_environment(frame: Frame) -> bool:
     if _is_in([frame], _ENVIRONMENT_MODULES):
         return True
