@@ -243,7 +243,7 @@ def test_an_agents_evaluation_and_checkpoints_keep_their_own_findings(virtual):
                 x = env.step(net(x))
         def keep():
             torch.save(net.state_dict(), "state.pt")
-            block(150)
+            block(200)
         env = Env()
         for iteration in range(5):
             for _ in range(32):

@@ -119,13 +119,16 @@ def _commonest_line(process: Process, timeline: Timeline, stepping: Mask) -> str
 
 
 def _in_an_evaluation(timeline: Timeline, evidence: Evidence, calls: ModelCalls) -> Mask:
-    """Return the repeated calls in a function that is named for evaluating, with what follows."""
+    """Return the repeated calls in a function that is named for evaluating, and the gaps."""
     known = timeline.about(marks.BACKWARD)
     known[evidence.segment] = True
     evaluating = np.zeros(len(timeline), dtype=bool)
     evaluating[evidence.segment[evidence.shows(Sign.EVALUATION)]] = True
     near_a_sample = latest(known, evaluating) | upcoming(known, evaluating)
-    return near_a_sample & calls.up_to_the_next_work(calls.may_act & near_a_sample[calls.at])
+    segments = calls.up_to_the_next_work(calls.may_act & near_a_sample[calls.at])
+    goes_on = upcoming(calls.work, segments) | np.isin(timeline.activity, MODEL)
+    evaluation: Mask = segments & goes_on
+    return evaluation
 
 
 def _acts_far_more_than_usual(calls: ModelCalls, acting: Mask) -> Mask:
