@@ -1,11 +1,15 @@
 """Other jobs take the cores. Recorded jobs are given the readings of shared machines."""
 
 import os
+import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
 from test_host import on_a_machine
 
 from whyidle.launch.samplers.busy_cores import read_busy_time
+from whyidle.launch.samplers.host import JobProcesses
 from whyidle.readers.run.folder import read_run
 
 NEIGHBOURS = "CPU_CONTENTION neighbours"
@@ -74,6 +78,34 @@ def test_a_fault_keeps_its_time_and_the_larger_gain_leads(virtual, fault_ms, lea
     assert (job.said[1] == NEIGHBOURS) == leads
     (fault,) = [found for found in job.report["findings"] if found["cause"] == "user_code"]
     assert fault["lost_ms_per_step"] == pytest.approx(2 * fault_ms, rel=0.05)
+
+
+def test_workers_that_would_keep_up_on_free_cores(real):
+    job = real("""
+        def gather(rows):
+            time.sleep(0.04)
+            return torch.stack(rows)
+        for x in batches(25, num_workers=1, collate_fn=gather):
+            model(x)
+    """)
+    assert shared(job, busy=1).said[0].startswith("INPUT_BOUND")
+    (process,) = job.run.processes
+    for workers in process.workers.values():
+        fetches = workers[0].fetches
+        queued = replace(fetches, collate_queue_us=fetches.collate_wall_us * 3 // 4)
+        workers[0] = replace(workers[0], fetches=queued)
+    assert NEIGHBOURS in shared(job, running=0.3, waiting=0.8).said
+    assert NEIGHBOURS not in shared(job, running=15.5, waiting=0.8).said
+
+
+def test_a_child_counts_as_the_jobs_before_the_next_scan(tmp_path, monkeypatch):
+    monkeypatch.setattr("whyidle.launch.samplers.host.MAX_CPU_SHARE", 1e-9)
+    job = JobProcesses(os.getpid(), tmp_path / "no ranks")
+    job.read()
+    with subprocess.Popen([sys.executable, "-Sc", "input()"], stdin=subprocess.PIPE) as child:
+        job.read()
+        child.communicate(b"\n")
+    assert child.pid in [process.pid for process in job._processes]
 
 
 def test_only_the_jobs_cores_are_read(project, monkeypatch):

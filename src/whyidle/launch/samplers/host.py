@@ -150,6 +150,7 @@ class JobProcesses:
         self._rank_pids_file = rank_pids_file
         self._queues = RunQueues()
         self._processes: list[psutil.Process] = []
+        self._machine_pids: set[int] = set()  # At the last reading.
         self._cores: set[int] = set()  # Those that any of them may use.
         self._last_cores: set[int] = set()
         self._due_s = 0.0
@@ -166,6 +167,7 @@ class JobProcesses:
                 self._processes = self._find_processes(root)
                 self._cores = _cores_open_to(self._processes)
                 self._due_s = time.monotonic() + (time.thread_time() - began_cpu_s) / MAX_CPU_SHARE
+            self._add_new_children()
             totals["job_cpu_s"] = sum(map(_cpu_s, self._processes))
             levels.update(self._queues.read([process.pid for process in self._processes]))
             levels["usable_cores"] = _usable_cores(root)
@@ -173,6 +175,20 @@ class JobProcesses:
             if self._cores:
                 levels["open_cores"] = len(self._cores)
         return levels, totals
+
+    def _add_new_children(self) -> None:
+        """Add those that began since the last scan, whose work would pass for another job's."""
+        before = self._machine_pids
+        self._machine_pids = set(psutil.pids())
+        if not before:
+            return
+        own_pids = {process.pid for process in self._processes}
+        for pid in sorted(self._machine_pids - before - own_pids):  # A parent before its children.
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.ppid() in own_pids:
+                    own_pids.add(pid)
+                    self._processes.append(process)
 
     def _busy_time(self) -> dict[str, float]:
         """Return the busy time of the job's cores, less the launcher's."""
