@@ -36,6 +36,7 @@ def crowded(virtual, queue_ms=30, model_ms=30, device="cpu", fault_ms=0, stolen_
 
 
 def shared(job, running=0.5, waiting=0.5, busy=16, stolen=0, **limits):
+    limits.setdefault("threads", 1)
     host = {"job_cores": running, "job_waiting_cores": waiting}
     return on_a_machine(job, {**host, "busy_cores": busy, "stolen_cores": stolen}, **limits)
 
@@ -45,6 +46,8 @@ def test_who_is_blamed_for_the_same_wait(virtual):
     assert shared(job).said == [NEIGHBOURS]
     assert job.verdict["speedup"] == pytest.approx(2, rel=0.02)
     assert "others take 15.5" in job.verdict["evidence"]
+    pool = shared(job, running=1, waiting=1, threads=2).verdict
+    assert pool["speedup"] == pytest.approx(4, rel=0.02)  # Both threads must have a core.
     assert shared(job, busy=1, allowed_cores=1).said == [NEIGHBOURS]
 
     assert shared(job, running=15.5, waiting=15).said == ["CPU_CONTENTION workers"]

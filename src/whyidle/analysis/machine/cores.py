@@ -44,6 +44,13 @@ class Cores:
         return self.usable / self.ranks
 
     @property
+    def wanted(self) -> float:
+        """Return the mean number of the job's threads that want to run, or 0 if it is unknown."""
+        if self.job_running is None or self.job_waiting is None:
+            return 0.0
+        return self.job_running + self.job_waiting
+
+    @property
     def others_running(self) -> float:
         """Return how many of the job's cores other jobs used, or 0 if that is within the noise."""
         if self.busy is None or self.job_running is None:

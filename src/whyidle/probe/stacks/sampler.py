@@ -10,11 +10,11 @@ import time
 from whyidle.journal import marks
 from whyidle.probe import autograd_threads
 from whyidle.probe.guard import Guard
+from whyidle.probe.hidden_thread import start_hidden_thread
 from whyidle.probe.metadata import procfs
 from whyidle.probe.recorder import ThreadRecord, recorder
 from whyidle.probe.stacks import gc_pauses, switch_interval, walk
 from whyidle.probe.stacks.gil import GilWatch
-from whyidle.probe.writer import start_hidden_thread
 
 # Short jobs need enough samples, and long ones a low cost. So the period is the time so far
 # divided by PERIODS_SO_FAR, within these limits.

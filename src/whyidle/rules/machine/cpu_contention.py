@@ -35,7 +35,7 @@ def cpu_contention(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
     if rank is None or rank.cores is None:
         return
     cores = rank.cores
-    wanted = _wanted_cores(cores)
+    wanted = cores.wanted
     if wanted < OVERSUBSCRIBED_RATIO * cores.usable:
         return
     pool_is_too_large = (cores.threads or 1) > cores.per_rank + 0.5
@@ -51,14 +51,8 @@ def cpu_contention(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
         yield from _other_threads(rank, cores)
 
 
-def _wanted_cores(cores: Cores) -> float:
-    if cores.job_running is None or cores.job_waiting is None:
-        return 0.0
-    return cores.job_running + cores.job_waiting
-
-
 def _demand(cores: Cores) -> str:
-    return f"On average {_wanted_cores(cores):.1f} of the job's threads want to run"
+    return f"On average {cores.wanted:.1f} of the job's threads want to run"
 
 
 def _waits_for_a_core(rank: RankFacts, lost_ms: float) -> str:
@@ -81,7 +75,7 @@ def _confined(rank: RankFacts, cores: Cores, earlier: Earlier) -> Iterator[Claim
         queue_share = waits.cost.queue_ms / max(waits.cost.ms + waits.cost.queue_ms, 1e-6)
         input_ms = min(waits.waits_ms["making"], queue_share * rank.step.ms)
     # The same CPU work, spread over as many cores as it wants and the machine has.
-    most_ms = rank.step.ms * (1 - cores.usable / min(_wanted_cores(cores), cores.machine))
+    most_ms = rank.step.ms * (1 - cores.usable / min(cores.wanted, cores.machine))
     lost_ms = min(_exposed_ms(rank, cores.queue_share) + input_ms, most_ms)
     if not rank.step.matters(lost_ms, MIN_CONTENTION_SHARE):
         return

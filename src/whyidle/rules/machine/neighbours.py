@@ -23,6 +23,8 @@ from whyidle.units import count
 MOST_REST_RATIO = 1.15
 # or only this many, since the others also took the caches.
 LEAST_REST_RATIO = 0.7
+# A guess between the extremes: a pool's threads neither all wait at once, nor each on its own.
+LIKELY_INDEPENDENT_THREADS = 2
 # A policy: a hypervisor's share of a core is mentioned from here on.
 NOTABLE_STOLEN_CORES = 0.1
 
@@ -66,14 +68,11 @@ def _input_ms(rank: RankFacts, cores: Cores) -> float:
 
 def _gain(rank: RankFacts, cores: Cores, trainer_ms: float, input_ms: float) -> Gain:
     step_ms = rank.step.ms
-    likely_ms = trainer_ms
-    threads = min(cores.threads or 1, cores.per_rank)
-    if threads > 1 and not rank.process.device:
-        # An operator ends only when each thread of torch's pool has had its turn.
-        in_the_model_ms = rank.steady.model_ms * (1 - (1 - rank.step.share(trainer_ms)) ** threads)
-        likely_ms = max(min(in_the_model_ms, step_ms - rank.steady.quickest_fed_ms), trainer_ms)
+    threads = _pool_threads(rank, cores)
+    likely_ms = _pool_wait_ms(rank, trainer_ms, min(threads, LIKELY_INDEPENDENT_THREADS))
+    longest_ms = _pool_wait_ms(rank, trainer_ms, threads)
     least_ms = max(step_ms - MOST_REST_RATIO * (step_ms - trainer_ms), trainer_ms / 2)
-    most_ms = min(step_ms - LEAST_REST_RATIO * (step_ms - likely_ms), 1.5 * likely_ms)
+    most_ms = min(step_ms - LEAST_REST_RATIO * (step_ms - longest_ms), 1.5 * longest_ms)
     gain = gain_without_wait(rank, likely_ms, least_ms, most_ms)
     return replace(
         gain,
@@ -81,6 +80,26 @@ def _gain(rank: RankFacts, cores: Cores, trainer_ms: float, input_ms: float) -> 
         least_ms=(gain.least_ms or 0) + input_ms / 2,
         most_ms=(gain.most_ms or 0) + input_ms,
     )
+
+
+def _pool_threads(rank: RankFacts, cores: Cores) -> float:
+    """Return how many threads of torch's pool work on the model. Small operators use only one."""
+    if rank.process.device:
+        return 1.0
+    wanted = cores.wanted / cores.ranks
+    waits = rank.loader_waits
+    if waits and waits.loader.workers:
+        wanted -= rank.step.share(
+            waits.batches_per_step * (waits.cost.cpu_ms + waits.cost.queue_ms)
+        )
+    return max(min(cores.threads or 1, cores.per_rank, wanted), 1)
+
+
+def _pool_wait_ms(rank: RankFacts, trainer_ms: float, threads: float) -> float:
+    """Return the time in which any of these threads lacks a core. An operator needs them all."""
+    has_a_core = max(1 - rank.step.share(trainer_ms), 0)
+    all_have_one: float = has_a_core**threads
+    return trainer_ms + rank.steady.model_ms * (has_a_core - all_have_one)
 
 
 def _evidence(rank: RankFacts, cores: Cores, trainer_ms: float, input_ms: float) -> str:
