@@ -27,6 +27,9 @@ ON_POLICY = """
 # Each has its cause, and the milliseconds that it takes in a step. The last step is not timed.
 AGENTS = {
     "on-policy": ("environment", 160 * 3 / 11, ON_POLICY.format(rows=1, work="work(5, chosen)")),
+    "on-policy, with an environment that takes no time": (
+        "policy", 32 * 3 / 11, ON_POLICY.format(rows=1, work="work(0, chosen)"),
+    ),
     "on-policy, in functions, with a copy that acts": ("environment", 64 * 4 / 7, """
         actor = Net(3)
         def collect_some(x):
@@ -123,7 +126,7 @@ AGENTS = {
 @pytest.mark.parametrize("name", AGENTS)
 def test_each_shape_of_loop_has_its_cause_line_and_cost(virtual, name):
     cause, lost_ms, source = AGENTS[name]
-    job = virtual(SETUP, source.replace("# environment", "# blame"))
+    job = virtual(SETUP, source.replace(f"# {cause}", "# blame"))
     report = job.report
     verdict = report["verdict"]
     assert (verdict["kind"], verdict["cause"]) == ("ROLLOUT_BOUND", cause)
@@ -233,6 +236,36 @@ def test_four_times_the_environments_gain_what_was_forecast(virtual, cause, befo
     assert (steps["count"], steps["warmup_count"]) == (16, 4)
 
 
+# As much of transformers as its hook needs.
+GENERATE = """
+    import types
+    from whyidle.probe.hooks import generation
+    class Criteria:
+        def __call__(self, tokens): pass
+    class Writer:
+        @torch.no_grad()
+        def generate(self):
+            for length in range(1, 21):
+                net(data)
+                Criteria()(torch.ones(32, length))
+            return data
+    generation._hook_generation(
+        types.SimpleNamespace(GenerationMixin=Writer, StoppingCriteriaList=Criteria)
+    )
+    for step in range(16):
+        if step % {period} == 0:
+            text = Writer().generate()
+        learn(net, net(data))
+"""
+
+
+@pytest.mark.parametrize(
+    ("period", "verdict"), [(1, "ROLLOUT_BOUND policy"), (4, "RESIDUAL_HEAVY validation")]
+)
+def test_generate_with_no_reward_is_a_rollout_only_before_each_update(virtual, period, verdict):
+    assert virtual(SETUP, GENERATE.format(period=period)).said == [verdict]
+
+
 def test_an_agents_evaluation_and_checkpoints_keep_their_own_findings(virtual):
     job = virtual(SETUP, """
         class Env:
@@ -280,6 +313,7 @@ def test_gymnasiums_steps_are_timed_once_and_still_pickle(virtual):
     """)  # fmt: skip
     assert (job.said, job.verdict["where"]) == (["ROLLOUT_BOUND environment"], job.line())
     assert job.verdict["lost_ms_per_step"] == pytest.approx(4)
+    assert job.report["steps"]["spans_ms"] == {"environment": pytest.approx(4)}
 
 
 def test_on_a_device_reading_the_action_back_is_no_second_finding(virtual):

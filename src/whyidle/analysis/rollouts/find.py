@@ -222,6 +222,8 @@ class _Candidate:
             return True
         if self.decodes:
             return False
+        if self._leads and is_small and self._has_a_cheap_simulator():
+            return True
         feedback = work & evidence.shows(Sign.FEEDBACK) & self._sampled
         if not in_most_steps:
             feedback &= evidence.shows(Sign.FEEDS_UPDATE)
@@ -242,6 +244,15 @@ class _Candidate:
         return self._pauses_between_calls and self._mostly(
             calls.repeated & ~calls.follows_graph_work
         )
+
+    def _has_a_cheap_simulator(self) -> bool:
+        """Return whether the code around the calls shows an environment that no sample has met."""
+        calls = self._calls
+        if not self._mostly(calls.repeated & calls.trained & ~calls.grad & ~calls.eval_mode):
+            return False
+        evidence = self._evidence
+        makes_its_data = evidence.shows(Sign.MAKES_ITS_DATA) & self.in_calls[evidence.segment]
+        return evidence.reader.mentions_an_environment or _is_seen(makes_its_data)
 
     def has_a_reward(self, validation: Mask) -> bool:
         """Return whether a reward is worked out between a model's call and the update."""

@@ -43,6 +43,7 @@ class Sign(IntFlag):
     FEEDBACK = auto()  # The line takes a model call's output, and makes that call's next input.
     MAKES_INPUT = auto()  # It makes a model call's input, and takes no call's output.
     FEEDS_UPDATE = auto()  # It takes a model call's output, and the update uses its result.
+    MAKES_ITS_DATA = auto()  # A model call's output becomes its next input, and another call's.
     SUBPROCESS = auto()  # It talks to another process of the job.
 
 
@@ -86,6 +87,7 @@ class LoopReader:
         }
         names = {name for frame in around_calls for name in frame.function_uses | frame.uses}
         self.mentions_rewards = bool(_words(names) & _REWARD_WORDS)
+        self.mentions_an_environment = bool(_words(names) & _ENVIRONMENT_WORDS)
 
     def line_of_the_loop(self, stack: Stack) -> str | None:
         """Return the line in the innermost function that runs a model, if that is the user's."""
@@ -119,8 +121,14 @@ class LoopReader:
         if len(stack) < len(whole):
             if _words([loop.function, *loop.uses]) & (_REWARD_WORDS | _SCORING_WORDS):
                 signs |= Sign.SCORER
+            if any(f.line in f.feeds for f in stack) and any(map(self._feeds_another_call, stack)):
+                signs |= Sign.MAKES_ITS_DATA
             return signs
         return signs | _signs_of_the_callee(called) | self._signs_of_the_data(loop, stack)
+
+    def _feeds_another_call(self, frame: Frame) -> bool:
+        others = self._call_lines.get(_function_of(frame), set()) - {frame.line}
+        return bool(others & frame.feeds)
 
     def _signs_of_the_data(self, loop: Frame, stack: Stack) -> Sign:
         calls = self._call_lines.get(_function_of(loop), set())
