@@ -71,7 +71,7 @@ def test_steps_are_updates_whatever_comes_before_and_the_job_may_save(project):
     assert summary["steps"]["count"] == 6
     assert (project.path / "saved.pt").exists()
     assert all(has_ended(int(pid)) for pid in project.result.stdout.split())
-    assert "the rest of the job" in [gap["what"] for gap in summary["not_measured"]]
+    assert "rest_of_job" in [gap["id"] for gap in summary["not_measured"]]
 
 
 def test_inference_counts_batches(project):

@@ -88,7 +88,8 @@ def test_it_takes_both_seconds_and_a_share_of_a_whole_job(virtual):
     assert not found(start_with(run, (TORCH, 30), (transformers, 60)))  # A slow machine.
     assert found(start_with(run, (TORCH, 4), (transformers, 60)))["cause"] == "imports"
     assert found(start_with(run, (TORCH, 90)))["severity"] == "info"
-    assert not found(replace(slow, ended_unix_s=slow.ended_unix_s + 100))
+    assert found(replace(slow, ended_unix_s=slow.ended_unix_s + 100))["severity"] == "info"
+    assert not found(replace(slow, ended_unix_s=slow.ended_unix_s + 300))
 
     limited = replace(slow, gaps=[Gap(GapId.REST_OF_JOB, "", "")])
     for cut_short in (limited, replace(slow, status="killed"), replace(slow, status="running")):
