@@ -117,7 +117,9 @@ def start_recording(out: Path | None) -> None:
 
 
 def _job_name() -> str:
-    if "IPython" in sys.modules:
+    # Trackers import IPython on rank 0 alone, and ranks share a folder only under one name.
+    ipython = sys.modules.get("IPython")
+    if ipython and ipython.get_ipython() is not None:
         return "notebook"
     return os.path.basename(sys.argv[0]) or "python"
 
