@@ -146,6 +146,26 @@ def test_on_a_device_with_no_sync(virtual):
     assert (creep_in(job)["cause"], creep_in(job)["where"]) == ("device", job.line())
 
 
+def test_a_graph_that_keeps_a_device_s_memory(virtual):
+    job = virtual("""
+        class Fused(torch.autograd.Function):  # As torch.compile's graph is.
+            @staticmethod
+            def forward(context, weight):
+                context.save_for_backward(torch.empty(1 << 18, device="sim"))
+                return weight.sum()
+        simulator.count_memory()
+        net, totals = Net(100, "sim"), {"loss": 0, "score": 0}
+        for x in batches(40):
+            loss = net(x.to("sim")).sum()
+            learn(net, loss)
+            totals["loss"] += loss
+            totals["score"] += Fused.apply(net.weight)  # blame
+    """)
+    found = creep_in(job)
+    assert (found["cause"], found["where"]) == ("device", job.line())
+    assert ".item()" in found["fix"]
+
+
 def test_the_search_runs_none_of_the_job_s_code_and_keeps_nothing(virtual):
     job = virtual(GROWING, """
         import weakref

@@ -67,14 +67,24 @@ def extends(tensor: torch.Tensor, number: int) -> bool:
 def saved_for_backward(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yield the tensors that the graph's newest nodes still hold. A backward pass frees them."""
     for node in islice(_nodes_behind(tensor, 0, oldest_first=False), MAX_OPENED_NODES):
-        if is_a(node, torch.autograd.function.BackwardCFunction):
-            continue  # A custom function's, which raises once it is freed.
-        for name in vars(type(node)):
-            if not name.startswith("_raw_saved_"):
-                continue
-            try:
-                saved = getattr(getattr(node, name), "data", None)
-            except RuntimeError:  # A list of tensors that is freed.
-                continue
-            if type(saved) is torch.Tensor:
-                yield saved
+        for saved in _saved_in(node):
+            tensor_or_packed = getattr(saved, "data", None)  # Older torch does not show it.
+            if type(tensor_or_packed) is torch.Tensor:
+                yield tensor_or_packed
+
+
+def _saved_in(node: Any) -> Iterator[Any]:
+    kind = type(node)
+    if is_a(node, torch._C._FunctionBase):  # A custom function's, or torch.compile's.
+        kind = torch._C._FunctionBase
+    for name, getter in vars(kind).items():
+        if not name.startswith("_raw_saved_"):
+            continue
+        try:
+            saved = getter.__get__(node)
+        except RuntimeError:  # A list of tensors that has been freed.
+            continue
+        if type(saved) is tuple:
+            yield from saved
+        else:
+            yield saved

@@ -126,9 +126,7 @@ class LeakSearch:
         self._census = now
         if before is None and not copied:
             return
-        finder = LineFinder(
-            walk, recorder._header_fields["started_unix_s"], time_limit(TIME_LIMIT_S)
-        )
+        finder = LineFinder(walk, recorder.started_unix_s, time_limit(TIME_LIMIT_S))
         growth = {name: gauge.growth_bytes for name, gauge in self._gauges.items()}
         recorder.note("leak_search", at_us=now_us, since_us=self._last_search_us, **growth)
         for holder in holders:
