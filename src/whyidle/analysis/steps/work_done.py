@@ -154,6 +154,8 @@ def _samples_per_step(
         after_the_loader = np.flatnonzero(fetched)[-1] + 1
         fetched[after_the_loader:] = given[after_the_loader:]
         return fetched, "loader"
+    if not given[0] and len(given) > 1:  # The first call is what shows the batch dimension.
+        given[0] = given[1]
     has_call = np.diff(np.searchsorted(np.flatnonzero(first_calls), table.steps.edges)) > 0
     if not given[table.timed].any() or not given[table.timed & has_call].all():
         return np.zeros(len(given)), None

@@ -40,7 +40,7 @@ guard = Guard("real tokens")
 class _Source:
     """Picks which batches to count. A hook lowers `countdown`, and calls `count` at zero."""
 
-    name: str
+    source: str
 
     def __init__(self) -> None:
         self.reset()
@@ -68,7 +68,7 @@ class _Source:
 
     def _note(self, tokens: padding.Tokens, **fields: int) -> None:
         def note(real: int) -> None:
-            recorder.note("tokens", source=self.name, real=real, padded=tokens.padded, **fields)
+            recorder.note("tokens", source=self.source, real=real, padded=tokens.padded, **fields)
 
         readings.read(tokens.real, note)
 
@@ -76,7 +76,7 @@ class _Source:
 class LoadedTokens(_Source):
     """Counts tokens as a loader yields them, while they are still on the host."""
 
-    name = "loader"
+    source = "loader"
 
     def reset(self) -> None:
         super().reset()
@@ -101,7 +101,7 @@ class LoadedTokens(_Source):
 class GivenTokens(_Source):
     """Counts tokens as a model gets them, for a job whose loader shows none."""
 
-    name = "model"
+    source = "model"
 
     def reset(self) -> None:
         super().reset()
