@@ -123,3 +123,21 @@ OPTIONS = "num_workers=3, persistent_workers=True"
 def test_advice_is_in_the_terms_of_whoever_built_the_loader(virtual, loader, fix):
     job = with_cores(train(virtual, "block(60)", loader, before=LIBRARY), 2)
     assert job.verdict["fix"] == fix.replace("LINE", job.line("# the loader"))
+
+
+def test_a_hand_off_is_not_blamed_while_the_workers_set_the_pace(virtual):
+    before = """
+        net.ms = 2
+        class Parcel:
+            def __reduce__(self):
+                return block, (21,)
+    """
+    loader = "DataLoader(Data(), num_workers=3, collate_fn=lambda rows: [rows[0], Parcel()])"
+    job = virtual(
+        DATA.format(batches=22, work="block(75)"),
+        before,
+        f"for x, _ in {loader}:\n    learn(net, net(x))",
+    )
+    waits_ms = job.report["loader"]["wait_ms"]
+    assert waits_ms["handoff"] > waits_ms["making"]
+    assert job.said[0] == "INPUT_BOUND storage"
