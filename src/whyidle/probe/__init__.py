@@ -44,13 +44,15 @@ def activate(folder: str, is_starting_up: bool = False) -> None:
         recorder.describe(started_unix_s=started_unix_s, import_torch_s=import_s)
         hooks.install()
 
-    sample_startup = None
-    if is_starting_up and TRIAL_VARIABLE not in os.environ:
-        from whyidle.probe import startup_sampler
-
-        sample_startup = startup_sampler.begin()
-    when_imported("torch", install, before=sample_startup)
     if TRIAL_VARIABLE in os.environ:
         from whyidle.probe import trial
 
+        trial.choose_hooks()
+        when_imported("torch", install)
         trial.begin()
+    elif is_starting_up:
+        from whyidle.probe import startup_sampler
+
+        when_imported("torch", install, before=startup_sampler.begin())
+    else:
+        when_imported("torch", install)

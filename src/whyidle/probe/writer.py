@@ -13,7 +13,7 @@ from typing import Any
 from whyidle import journal, probe
 from whyidle.escaping import printable
 from whyidle.probe import membership
-from whyidle.probe.hidden_thread import start_hidden_thread as start_hidden_thread
+from whyidle.probe.hidden_thread import start_hidden_thread
 
 FLUSH_PERIOD_S = 0.4
 
