@@ -134,7 +134,9 @@ def _creep_claim(leak: _Leak, free_bytes: float | None, leaking_processes: int) 
     cause, creep, holder = leak
     evidence = f"Memory grew by {size(creep.grown_bytes)}, to {size(creep.last_bytes)}."
     urgency: Severity = "warning"
-    if free_bytes is not None:
+    if holder and holder.is_copied and holder.gained_bytes * leaking_processes < (free_bytes or 0):
+        evidence += " It stops once each worker has a whole copy."
+    elif free_bytes is not None:
         left_s = max(free_bytes, 0) / (creep.bytes_per_s * leaking_processes)
         evidence += f" At this rate, memory runs out in {duration(left_s)}."
         if left_s < CRITICAL_WITHIN_S:
