@@ -27,6 +27,8 @@ CRITICAL_SHARE = 0.40
 # what curing that work does.
 SYNC_BEFORE_INPUT = 0.85
 SYNC_BEFORE_USER_CODE = 0.6
+# A loss in the steps grows with a longer run, so start-up leads only if it saves this much more.
+START_UP_BEFORE_STEPS = 2
 
 _SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
@@ -260,6 +262,13 @@ def _slowdown_made_the_straggler(slowdown: Finding, straggler: Finding) -> bool:
     return (slowdown.claim.lost_ms or 0) > (straggler.claim.lost_ms or 0) / 2
 
 
+def _start_up_saves_more(start: Finding, other: Finding) -> bool:
+    """Start-up's share is of the job and the other's of a step, so only seconds compare."""
+    if start.kind is not kinds.SLOW_START or not (start.forecast and other.forecast):
+        return False
+    return 0 < START_UP_BEFORE_STEPS * (other.forecast.saved_s or 0) < (start.forecast.saved_s or 0)
+
+
 def _input_is_surer_than_launches(wait: Finding, launches: Finding) -> bool:
     """The profiler can cause most of a trace's gaps between launches, but no loader's wait."""
     is_a_bound = launches.kind is kinds.LAUNCH_BOUND and launches.claim.basis is Basis.BOUNDED
@@ -279,6 +288,7 @@ _EXCEPTIONS = (
     _sync_exposes,
     _straggler_is_the_same_loss,
     _slowdown_made_the_straggler,
+    _start_up_saves_more,
     _input_is_surer_than_launches,
     _cache_fills_the_queue,
     _failures_spoil_the_figures,
