@@ -79,6 +79,8 @@ def measure_rollouts(
     in_calls = rollouts.in_calls[evidence.segment]
     stepping = rollouts.stepping[evidence.segment]
     around_calls = _around_the_policy(rollouts) & usable & ~environment & ~reward
+    late = _sampled_too_late(rollouts, environment) & around_calls
+    around_calls &= ~late
     time_us = _time_of_each_sample(table, samples, rollouts)
     unseen_ms = _unseen_ms(table, samples, rollouts)
     if unseen_ms:
@@ -106,9 +108,10 @@ def measure_rollouts(
             subprocess_share=float(np.count_nonzero(chosen & in_a_subprocess) / count),
         )
 
-    counted = (environment | reward | around_calls | in_calls)[steady]
+    counted = (environment | late | reward | around_calls | in_calls)[steady]
     in_the_residual = counted & is_sampled & (samples.phase == phases.RESIDUAL)
-    stepped = part(environment, other_ms=outside_ms)
+    late_ms = table.per_step_ms(time_us[late[steady]].sum())
+    stepped = part(environment, other_ms=outside_ms + late_ms)
     return RolloutCost(
         environment=replace(stepped, called_at=rollouts.stepped_at or stepped.called_at),
         policy=part(in_calls | around_calls, table.mean_ms(rollouts.in_calls)),
@@ -163,6 +166,18 @@ def _around_the_policy(rollouts: Rollouts) -> Mask:
     tensor_work = ~evidence.in_a_call & ~evidence.shows(Sign.HELPER | Sign.CHORE)
     tensor_work &= rollouts.segments[evidence.segment]
     return tensor_work & evidence.on_the_lines_of(tensor_work & between)
+
+
+def _sampled_too_late(rollouts: Rollouts, environment: Mask) -> Mask:
+    """Return the samples that waited out a short step of the environment, and show a later line.
+
+    The tensor operations around the policy never hold the GIL for that long themselves.
+    """
+    evidence = rollouts.evidence
+    if rollouts.decodes or rollouts.stepping.any() or not environment.any():
+        return np.zeros_like(environment)
+    late: Mask = (evidence.state == marks.IN_PYTHON) & ~evidence.shows(Sign.TORCH)
+    return late
 
 
 def _time_of_each_sample(table: StepTable, samples: StackSamples, rollouts: Rollouts) -> Floats:
