@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from whyidle.analysis.rollouts.find import MIN_SAMPLES, Rollouts
+from whyidle.analysis.rollouts.candidate import MIN_SAMPLES
+from whyidle.analysis.rollouts.find import Rollouts
 from whyidle.analysis.rollouts.stacks import LoopReader, Sign, above_the_model
 from whyidle.analysis.stacks.hotspots import Hotspot, Weights, hottest, totals, users_frames
 from whyidle.analysis.stacks.samples import StackSamples
