@@ -10,9 +10,8 @@ import sys
 import threading
 from itertools import chain, starmap
 
+from whyidle.probe import hidden_thread
 from whyidle.probe.stacks import frames, walk
-
-_HIDDEN_THREADS_MODULE = "whyidle.probe.writer"
 
 
 def current_stack() -> list[walk.Position]:
@@ -24,6 +23,6 @@ def current_stack() -> list[walk.Position]:
         if thread is not None and not isinstance(thread, threading._DummyThread):
             continue
         stack = walk.stack_of(ident)
-        if stack and frames.library_of(stack[-1][0].co_filename) != _HIDDEN_THREADS_MODULE:
+        if stack and frames.library_of(stack[-1][0].co_filename) != hidden_thread.__name__:
             return stack
     return []

@@ -8,7 +8,7 @@ from whyidle.model.claims import Fix, Gain
 
 # The setting that forecasts assume: this many times the environments, prompts or scorers.
 FACTOR = 4
-# Measured with gymnasium's AsyncVectorEnv: the cost of sending one step to a subprocess and back.
+# An estimate of the cost of sending one step to a subprocess and back.
 HANDOFF_MS = 0.1
 # An environment's step must take this many hand-offs for subprocesses to be the first fix.
 MIN_HANDOFFS_PER_STEP = 5
