@@ -20,7 +20,6 @@ def begin() -> None:
     Unlike the rest of the probe, this ends the job if it fails, since nothing may run unguarded.
     """
     _install("file_calls", "trackers", "sockets")
-    choose_hooks()
     from whyidle.probe.trial.plan import plan
 
     observer = "record_batches"
