@@ -46,10 +46,14 @@ class ModelInput:
         self.calls_to_watch = WATCHED_CALLS
         self.layout = Layout.BATCH_FIRST
         self.is_batch_first = True  # Cheaper to read than a member of an enum.
+        self.takes_vectors = False  # Its one sample is a vector, and not a sequence.
 
     def samples_in(self, tensor: torch.Tensor, arguments: Any) -> int:
         """Return a call's samples, or 0 if they cannot be told. `tensor` is its first input."""
         if self.layout is Layout.ONE_SAMPLE:
+            # An agent acts on one vector, and learns from a batch of them.
+            if tensor.ndim == 2 and self.takes_vectors and not tensor.is_nested:
+                return tensor.shape[0]
             return 1
         if self.layout is Layout.PACKED:
             return _packed_samples(arguments) or 0
@@ -111,6 +115,7 @@ class LayoutFinder:
         elif _is_a_graph(call, arguments) or _is_bags(call, module):
             self._settle(call, Layout.NO_BATCH)
         elif _is_one_vector(call, module):
+            call.model.takes_vectors = True
             self._settle(call, Layout.ONE_SAMPLE)
         else:
             self.waiting.append(call)
