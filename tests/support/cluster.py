@@ -82,6 +82,7 @@ class Cluster:
             journal.note("joined", unix_s=unix_s, rank=rank, ranks=self.ranks)
             + journal.note("identity", rank=rank, device="cuda:0", gpu_uuids=[f"card-{rank}"])
             + journal.note("collective", key=_GRADIENTS, title="ddp_gradients train.py:40")
+            + journal.note("loader", key=_LOADER, where="train.py:38", workers=4, persistent=True)
             + journal.note("frame", key=_FRAME, function="<module>", file="train.py", line=39)
             + journal.note("stack", key=_STACK, frames=[_FRAME])
         )

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import time
+from operator import methodcaller, sub
 
 Clocks = dict[int, int]  # CPU time in microseconds, by native thread id.
 
@@ -28,13 +29,17 @@ def _libc() -> ctypes.PyDLL:
     return ctypes.PyDLL(None)
 
 
+def _clock_of(native_id: int) -> int:
+    """Return Linux's id of a thread's clock. pthread_getcpuclockid can crash if the thread ends."""
+    return ~native_id << 3 | 6
+
+
 def read_clocks(native_ids: list[int]) -> Clocks:
     """Return the CPU time of those threads that still exist."""
     clocks = {}
     for native_id in native_ids:
         try:
-            # Linux's id of a thread's clock. pthread_getcpuclockid can crash if the thread ends.
-            clocks[native_id] = _clock_ns(~native_id << 3 | 6) // 1000
+            clocks[native_id] = _clock_ns(_clock_of(native_id)) // 1000
         except OSError:
             continue
     return clocks
@@ -46,13 +51,17 @@ def increase(before: Clocks, after: Clocks) -> Clocks:
 
 def run_without_the_gil(native_ids: list[int]) -> set[int]:
     """Return the threads that go on running while this one sleeps, and keeps the GIL."""
-    began_ns = _clock_ns(time.CLOCK_MONOTONIC)
-    before = read_clocks(native_ids)
-    _libc().usleep(HOLD_US)
-    ran_us = increase(before, read_clocks(native_ids))
-    held_us = (_clock_ns(time.CLOCK_MONOTONIC) - began_ns) / 1000
-    least_us = max(MIN_RUN_US, MIN_RUN_SHARE * held_us)
-    return {native_id for native_id, time_us in ran_us.items() if time_us >= least_us}
+    clock_ids = [time.CLOCK_MONOTONIC, *map(_clock_of, native_ids)]
+    reads = [functools.partial(_clock_ns, clock_id) for clock_id in clock_ids]
+    calls = [*reads, functools.partial(_libc().usleep, HOLD_US), *reads]
+    try:
+        # A chain of C functions. At any bytecode, a waiting thread could take the GIL and run.
+        results = list(map(methodcaller("__call__"), calls))
+    except OSError:  # A thread has ended.
+        return set()
+    held_ns, *ran_ns = map(sub, results[-len(reads) :], results)
+    least_ns = max(MIN_RUN_US * 1000, MIN_RUN_SHARE * held_ns)
+    return {each for each, time_ns in zip(native_ids, ran_ns, strict=True) if time_ns >= least_ns}
 
 
 def _read(native_id: int, name: bytes) -> bytes:
