@@ -1,10 +1,13 @@
 """MEMORY_CREEP names what keeps the memory and its line, and one-off rises are no leak."""
 
+import sys
+
 import numpy as np
 import pytest
 
 from whyidle.analysis.machine.creep import find_creep
 from whyidle.model.run import Series
+from whyidle.probe.leaks.objects import locals_of
 
 MIB = 1 << 20
 
@@ -204,6 +207,29 @@ def test_the_search_runs_none_of_the_job_s_code_and_keeps_nothing(virtual):
     (process,) = job.run.processes
     assert "secret" not in str(process.notes("holder"))
     assert len(process.notes("leak_search")) <= 3
+
+
+def test_the_search_leaves_a_dict_of_variables_that_the_job_uses():
+    def search():
+        frame = sys._getframe()
+        while frame.f_code.co_name != "job":
+            frame = frame.f_back
+        return locals_of(frame)
+
+    def callers_variables():
+        return sys._getframe(1).f_locals
+
+    jobs = {
+        "config = vars(); later = 2; search(); return list(config)": ["rate"],
+        "return eval('search(), rate')[1]": 1,
+        "out = []; exec('rate = 2; search(); out.append(rate)'); return out": [2],
+        "config = callers_variables(); search(); return config['rate']": 1,
+        "vars(sys); rate.real or rate.eval(); return search()['rate']": 1,
+    }
+    for body, expected in jobs.items():
+        names = {"search": search, "callers_variables": callers_variables, "sys": sys}
+        exec(f"def job(rate): {body}", names)
+        assert names["job"](1) == expected, body
 
 
 WORKERS = """

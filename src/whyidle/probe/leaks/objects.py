@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import gc
 import inspect
 import sys
 from collections import deque
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from types import (
+    CodeType,
     FrameType,
     FunctionType,
     GeneratorType,
@@ -25,6 +27,8 @@ from whyidle.probe.stacks import frames
 CONTAINERS = (list, dict, deque, set, tuple)
 CACHED_FUNCTION = type(functools.cache(len))
 _DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType)
+_WAYS_TO_LOCALS = frozenset({"locals", "f_locals", "currentframe", "_getframe"})
+_OWN_REFERENCES = 3  # To a frame's dict: the frame's, a variable's and getrefcount's argument.
 
 # A metaclass may override all of these.
 classes_of = type.__dict__["__mro__"].__get__
@@ -141,13 +145,29 @@ def locals_of(frame: FrameType | None) -> dict[str, Any]:
         return named(frame.f_locals)
     # Until then, f_locals fills a dict that the frame keeps, and shares with locals() and tracers.
     code = frame.f_code
-    if "locals" in code.co_names or frame.f_trace is not None:
+    if frame.f_trace is not None or _uses_its_locals(code):
         return {}
     snapshot = frame.f_locals
     variables = named(snapshot)
-    for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-        snapshot.pop(name, None)  # Or it would outlive its variable.
+    if sys.getrefcount(snapshot) <= _OWN_REFERENCES:  # Else a function that it called kept it.
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)  # Or it would outlive its variable.
     return variables
+
+
+def _uses_its_locals(code: CodeType) -> bool:
+    """Return whether a function asks for its variables as a dict, or runs a string among them."""
+    if not _WAYS_TO_LOCALS.isdisjoint(code.co_names):
+        return True
+    if {"eval", "exec", "vars"}.isdisjoint(code.co_names):
+        return False
+    # `model.eval()` and `vars(args)` do not count.
+    for load, following in pairwise(dis.get_instructions(code)):
+        if load.opname == "LOAD_GLOBAL":
+            has_no_argument = "CALL" in following.opname
+            if load.argval in ("eval", "exec") or (load.argval == "vars" and has_no_argument):
+                return True
+    return False
 
 
 def users_file_of(module_or_class: Any) -> str | None:
