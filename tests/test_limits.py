@@ -107,6 +107,22 @@ def test_a_job_that_ends_first_keeps_its_status(project):
     assert project.summary()["status"] == "failed"
 
 
+def test_a_job_that_failed_keeps_its_status_though_a_thread_outlasts_the_limit(project):
+    source = """
+        import threading
+        def outlast():
+            threading.main_thread().join()
+            open("run/recordings/limit-reached", "w").close()
+            time.sleep(100)
+        threading.Thread(target=outlast).start()
+        sys.exit(3)
+    """
+    project.write(PRELUDE, source)
+    result = project.whyidle("run", "--out", "run", "--steps", "5", "train.py")
+    assert result.returncode == 3
+    assert "ending the job" in result.stderr
+
+
 def test_a_job_that_goes_on_is_terminated_and_then_killed(project):
     project.write(
         """

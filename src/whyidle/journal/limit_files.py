@@ -4,3 +4,4 @@ STEPPED = "limit-stepped"  # Touched about twice a second while a process takes 
 REACHED = "limit-reached"  # The job has done enough. Every launcher then interrupts its part.
 INTERRUPTED = "limit-interrupted"  # A launcher has sent SIGINT.
 FAILED = "limit-failed"  # Before that, a process that trains ended in an error of its own.
+ENDING = "limit-ending-{pid}"  # Before that, this process's main code ended, well or badly.

@@ -36,6 +36,7 @@ class LimitWatcher:
         self._limit = limit
         self._recording = recording
         self._folder = recording.folder / journal.FOLDER
+        self._ending_file = limit_files.ENDING.format(pid=pid)
         self._processes = JobProcesses(pid)
         self._job_has_ended = threading.Event()
         self._has_interrupted = False
@@ -49,7 +50,11 @@ class LimitWatcher:
         # Another node's launcher may have been quicker, and its ranks' end then ends ours.
         if not (self._has_interrupted or self._exists(limit_files.INTERRUPTED)):
             return returncode
-        if returncode == 1 and self._exists(limit_files.FAILED):
+        has_raised = self._exists(limit_files.FAILED)
+        if returncode == 1 and has_raised:
+            return returncode
+        # It had failed by itself, and a thread or an exit handler kept it alive.
+        if self._exists(self._ending_file) and (returncode > 0 or has_raised):
             return returncode
         return 0
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 import time
 from multiprocessing import parent_process
 from types import TracebackType
@@ -136,6 +137,12 @@ def _hide_the_interrupts_traceback() -> None:
     sys.excepthook = excepthook
 
 
+def _announce_the_end() -> None:
+    """Tell the launcher that the exit status is settled, though threads may delay the exit."""
+    if parent_process() is None and not _was_interrupted():
+        _touch(limit_files.ENDING.format(pid=os.getpid()))
+
+
 def install() -> None:
     if probe.STEPS_VARIABLE not in os.environ:
         return
@@ -144,3 +151,5 @@ def install() -> None:
     recorder.periodic_work.append(_announce_new_steps)
     run_after(torch.optim.Optimizer, "__init__", _guard, expect_training)
     _hide_the_interrupts_traceback()
+    # Unlike atexit's handlers, this runs before Python waits for the job's threads.
+    threading._register_atexit(_announce_the_end)  # type: ignore[attr-defined]
