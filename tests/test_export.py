@@ -1,6 +1,7 @@
 """Exports, and whyidle.summary() in the trackers that people already use."""
 
 import json
+import re
 import socket
 import sys
 import zipfile
@@ -95,6 +96,19 @@ def test_a_bundle_keeps_words_that_the_job_shares_and_drops_quoted_paths():
     clean = redacted(report, run)
     assert clean["verdict"]["evidence"] == "shard == (a path) on one rank, and it's 1/2"
     assert (clean["job"]["name"], clean["steps"]["spans_ms"]) == ("the job", {"model": 2.0})
+
+
+def test_a_bundle_hides_threads_variables_and_files_that_only_notes_name():
+    run = read_run(RECORDED)
+    report = diagnose_run(run).report
+    notes = {
+        "gil": [{"thread": "upload acme-7", "stack": None}],
+        "holder": [{"variable": "step", "where": "Jane Doe/keep:4"}],
+    }
+    run.processes[0].notes = lambda name: notes.get(name, [])
+    report["verdict"]["evidence"] = '"upload acme-7" fills `step` each step at Jane Doe/keep:4'
+    evidence = redacted(report, run)["verdict"]["evidence"]
+    assert re.fullmatch(r'"thread-1" fills `variable-1` each step at file-\d+\.py:4', evidence)
 
 
 def test_no_recording_holds_a_string_that_caused_a_recompile(real):

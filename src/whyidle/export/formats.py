@@ -31,9 +31,9 @@ _HOLDS = {
     TIMELINE: "steps, phases and machine readings, for ui.perfetto.dev",
 }
 _REMOVED = (
-    "Removed: paths; user and host names; the scheduler's job id; GPU serials; source "
-    "lines; the command, revision, container and served model.\nKept: the names of functions and "
-    "spans, line numbers, and loss values."
+    "Removed: paths; the names of users, hosts, threads and variables; the scheduler's job id; GPU "
+    "serials; source lines; the command, revision, container and served model.\nKept: the names "
+    "of functions, classes and spans, line numbers, and loss values."
 )
 
 

@@ -1,4 +1,4 @@
-"""Takes the names of files, users and hosts out of a report that is to leave the team."""
+"""Takes private names, such as those of files and hosts, out of a report that leaves the team."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from whyidle.model.summary import Report
 
 _PRIVATE_CONDITIONS = ("command", "revision", "container", "model")
 _PRIVATE_FIELDS = ("uuid", "model", "user", "scheduler_id")
+_NAMING_NOTES = ("holder", "gil", "startup", "optimizer")
 _KEYED_BY_THE_JOB = ("spans_ms", "parts_ms")
 # Words of the product's own, which a host or a folder may happen to share.
 _FIXED_FIELDS = (
@@ -32,6 +33,32 @@ _PATH = re.compile(
     r"""(?<!\w)(['"])[^'"]*/[^'"]*\1|(?<![\w/])(?!/dev/shm\b)~?/[^\s'"]+/[^\s'"]*|[^\s'"(]+\.py\b"""
 )
 _ALIAS = re.compile(r"file-\d+\.py")
+
+
+def _naming_notes(run: Run) -> Iterator[dict[str, Any]]:
+    """Yield the notes that name something of the job's, which may be on just one rank."""
+    for packed in run.processes:
+        process = packed.unpacked()
+        workers = [worker for each in process.workers.values() for worker in each if worker]
+        for name in _NAMING_NOTES:
+            yield from process.notes(name)
+        for worker in workers:
+            yield from worker.notes("holder")
+
+
+def _aliases_in(notes: list[dict[str, Any]], field: str, quote: str) -> dict[str, str]:
+    """Return an alias for each name in a field, as reports quote it: bare, it may be any word."""
+    names = dict.fromkeys(note[field] for note in notes if note.get(field))
+    return {
+        f"{quote}{name}{quote}": f"{quote}{field}-{number}{quote}"
+        for number, name in enumerate(names, 1)
+    }
+
+
+def _noted_files(notes: list[dict[str, Any]]) -> Iterator[str | None]:
+    for note in notes:
+        yield (note.get("where") or "").rpartition(":")[0]
+        yield from (frame.file for frame in note.get("stack") or ())
 
 
 def _user_files(run: Run) -> Iterator[str | None]:
@@ -57,10 +84,12 @@ def _hide_a_path(match: re.Match[str]) -> str:
 
 
 def redacted(report: Report, run: Run) -> Report:
-    """Return a copy in which each file and host has one alias. Lines keep their numbers."""
+    """Return a copy in which each private name has one alias. Lines keep their numbers."""
     hosts = dict.fromkeys([*run.nodes, *(process.host for process in run.processes)])
     aliases = {host: f"host-{number}" for number, host in enumerate(hosts, 1)}
-    files = dict.fromkeys(filter(None, _user_files(run)))
+    notes = list(_naming_notes(run))
+    aliases |= _aliases_in(notes, "thread", '"') | _aliases_in(notes, "variable", "`")
+    files = dict.fromkeys(filter(None, [*_user_files(run), *_noted_files(notes)]))
     aliases |= {file: f"file-{number}.py" for number, file in enumerate(files, 1)}
     longest_first = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True))) or "(?!)"
     known = re.compile(rf"(?<![\w-])(?:{longest_first})(?![\w-])")
