@@ -387,3 +387,30 @@ def test_inductor_s_cuda_graphs(project):
         print(digest(*model.parameters()))
     """
     assert assert_same(project, source)["steps"]["count"] == 12
+
+
+def test_odd_batches_run_no_code_and_stop_no_measurement(virtual):
+    job = virtual("""
+        import collections
+        from whyidle.probe.metadata import token_counts
+        calls = []
+        class Lazy(collections.UserDict):
+            def __init__(self): pass
+            data = property(calls.append)
+        class Chained(collections.UserDict):
+            def __init__(self): self.data = collections.ChainMap({"ids": ids})
+        class Ignores(nn.Linear):
+            def forward(self, batch): return super().forward(torch.ones(2))
+        ids, net = torch.tensor([[5, 6, 0], [5, 6, 7]]), Ignores(2, 2)
+        odd = [
+            Lazy(),
+            Chained(),
+            {"input_ids": ids, "attention_mask": (ids > 0).to(torch.uint16)},
+            (ids, (ids > 0).to(torch.float8_e4m3fn)),
+            (ids.to(torch.uint16), torch.tensor([2, 3])),
+        ]
+        for batch in DataLoader(range(len(odd)), batch_size=None, collate_fn=odd.__getitem__):
+            net(batch).sum().backward()
+        assert not calls and not token_counts.guard.failed
+    """)
+    assert not job.run.processes[0].failed_hooks

@@ -89,7 +89,7 @@ def named_tensors(value: Any, name: str = "", depth: int = 4) -> list[tuple[str,
 def _keys(value: Any, kind: type) -> Iterable[str]:
     """Return a name for each of a container's items: its key, if that is a string."""
     if UserDict in kind.__mro__:
-        value = value.data
+        value = _dict_in(value)
     elif not issubclass(kind, dict):
         return repeat("")
     return (key if type(key) is str else "" for key in dict.keys(value))
@@ -104,5 +104,13 @@ def _items(value: Any, kind: type) -> Any:
     if issubclass(kind, dict):
         return dict.values(value)
     if UserDict in kind.__mro__:  # Hugging Face's batches
-        return dict.values(value.data)
+        return dict.values(_dict_in(value))
     return ()
+
+
+def _dict_in(mapping: UserDict[Any, Any]) -> dict[Any, Any]:
+    """Return a UserDict's items, or none if a property or another mapping provides them."""
+    data = object.__getattribute__(mapping, "__dict__").get("data")
+    if issubclass(type(data), dict):
+        return data  # type: ignore[no-any-return]
+    return {}

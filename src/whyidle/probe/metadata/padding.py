@@ -23,6 +23,11 @@ _MASK_SUFFIX = "attention_mask"  # Hugging Face's, which is set where a token is
 _PADDING_MASKS = ("key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")  # torch's.
 _LENGTHS = ("lengths", "input_lengths", "src_lengths", "seq_lengths", "seq_lens")
 _PACKED_ROW = ("position_ids", "cu_seqlens", "cu_seq_lens_q")
+# torch cannot count or index every type: not uint16 or float8, for example.
+_READABLE = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, *WHOLE_NUMBERS),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
 
 
 class Tokens(NamedTuple):
@@ -83,6 +88,8 @@ def _by_masks(named: Named) -> Tokens | None:
     """Add up the masks with known names, as a batch of pairs has two."""
     counted = []
     for name, mask in named:
+        if mask.dtype not in _READABLE:
+            continue
         is_real = name.endswith(_MASK_SUFFIX) and not mask.is_floating_point()
         if (is_real or name in _PADDING_MASKS) and _covers_an_input(mask, named):
             counter = _zeros
@@ -124,6 +131,8 @@ def _may_be_lengths(tensor: torch.Tensor, data: torch.Tensor) -> bool:
 def _counter_if_it_marks_padding(tensor: torch.Tensor, data: torch.Tensor) -> _Counter | None:
     """Return how to count real tokens from the tensor, if it is the data's mask or lengths."""
     if tensor is data or not data.numel():
+        return None
+    if tensor.dtype not in _READABLE or data.dtype not in _READABLE:
         return None
     for rows in (data.detach(), data.detach().transpose(0, 1)):
         count, width = rows.shape[:2]
