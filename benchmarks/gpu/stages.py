@@ -85,7 +85,9 @@ STAGES: dict[str, Stage] = {
     "jobs": jobs,
     "calls": script("calls.py", 40),
     "window": script("window.py", 40),
-    "harmless": Tests(("harmless", "compare"), 120, "sim and not compile", workers=8),
+    "harmless": Tests(
+        ("harmless", "compare", "device_counts"), 120, "sim and not compile", workers=8
+    ),
     "trials": Tests(("tune",), 70, "switches_calls_and_copies"),
     "clock": Tests(
         ("device_clock", "device_causes", "machine", "profile", "doctor", "gpu_cards"),
