@@ -163,11 +163,16 @@ def _transform_of(stack: Stack) -> str | None:
 
 
 def _callee(stack: Stack) -> str | None:
-    """Return the library function that the user's code has called."""
-    for frame in beneath_the_user(stack):
-        if frame.module and not frame.module.startswith(_UNNAMED_MODULES):
-            return f"{frame.module.partition('.')[0]}.{frame.function}"
-    return None
+    """Return the library function that the user's code has called, past its decorators."""
+    frames = [
+        frame
+        for frame in beneath_the_user(stack)
+        if frame.module and not frame.module.startswith(_UNNAMED_MODULES)
+    ]
+    if not frames:
+        return None
+    frame = next((frame for frame in frames if "<locals>" not in frame.function), frames[0])
+    return f"{(frame.module or '').partition('.')[0]}.{frame.function}"
 
 
 def _caller_of(stack: Stack) -> str | None:
