@@ -275,6 +275,11 @@ def _input_is_surer_than_launches(wait: Finding, launches: Finding) -> bool:
     return wait.kind is kinds.INPUT_BOUND and is_a_bound
 
 
+def _leak_outlasts_neighbours(leak: Finding, other: Finding) -> bool:
+    """Neighbours only slow the job, and may leave. A leak is the job's own, and will end it."""
+    return leak.kind is kinds.MEMORY_CREEP and other.claim.cause == "neighbours"
+
+
 def _cache_fills_the_queue(cache: Finding, queue: Finding) -> bool:
     return cache.kind is kinds.KV_CACHE_PRESSURE and queue.kind is kinds.QUEUE_BOUND
 
@@ -290,6 +295,7 @@ _EXCEPTIONS = (
     _slowdown_made_the_straggler,
     _start_up_saves_more,
     _input_is_surer_than_launches,
+    _leak_outlasts_neighbours,
     _cache_fills_the_queue,
     _failures_spoil_the_figures,
 )

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from whyidle.analysis.facts import Facts
-from whyidle.analysis.machine.cores import Cores
+from whyidle.analysis.machine.cores import MIN_OTHERS_CORES, Cores
 from whyidle.analysis.machine.gil import measure_gil_wait
 from whyidle.analysis.rank_facts import RankFacts
-from whyidle.model.claims import Bucket, Claim, Fix, Gain
+from whyidle.model.claims import Basis, Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import CPU_CONTENTION
 from whyidle.rules.device.launches import MIN_STARVED_SHARE
 from whyidle.rules.earlier import Earlier
@@ -27,6 +27,8 @@ LEAST_REST_RATIO = 0.7
 LIKELY_INDEPENDENT_THREADS = 2
 # A policy: a hypervisor's share of a core is mentioned from here on.
 NOTABLE_STOLEN_CORES = 0.1
+# A policy: from this share of the job's CPU time on, its other threads could keep the GIL busy.
+MIN_OTHER_THREADS_SHARE = 0.3
 
 
 def neighbours(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
@@ -44,7 +46,7 @@ def neighbours(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
     gain = _gain(rank, cores, trainer_ms, input_ms)
     if not rank.step.matters(gain.ms, MIN_CONTENTION_SHARE):
         return
-    yield Claim(
+    claim = Claim(
         CPU_CONTENTION,
         f"{rank.step.share(gain.ms):.0%} of each step waits for cores that other jobs have.",
         _evidence(rank, cores, trainer_ms, input_ms),
@@ -55,6 +57,28 @@ def neighbours(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
         explains=_explained_ms(rank, gain.ms, input_ms),
         limit="cores",
     )
+    unexplained = _unexplained_cores(rank, cores)
+    if unexplained and gil_wait is None:
+        # A thread that holds the GIL cannot be seen while it shares the trainer's core.
+        doubt = (
+            f" Other threads or processes of this job use {unexplained:.1f} cores. If that is a "
+            "thread running Python, it holds the GIL, and free cores would not help."
+        )
+        claim = replace(claim, evidence=claim.evidence + doubt, basis=Basis.BOUNDED, limit=None)
+    yield claim
+
+
+def _unexplained_cores(rank: RankFacts, cores: Cores) -> float:
+    """Return the cores used beside the training thread, if that is much and has no known use."""
+    waits = rank.loader_waits
+    has_helpers = cores.threads != 1 or bool(waits and waits.loader.workers)
+    if has_helpers or rank.process.device or cores.ranks > 1 or cores.off_core_share is None:
+        return 0.0
+    running = cores.job_running or 0
+    beside = running - (1 - cores.off_core_share)
+    if beside < max(MIN_OTHERS_CORES, MIN_OTHER_THREADS_SHARE * running):
+        return 0.0
+    return beside
 
 
 def _input_ms(rank: RankFacts, cores: Cores) -> float:
