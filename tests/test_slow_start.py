@@ -81,6 +81,7 @@ def test_it_takes_both_seconds_and_a_share_of_a_whole_job(virtual):
     assert finding["speedup"] == pytest.approx(20 / 5, rel=0.02)
     assert finding["lost_ms_per_step"] is None
     assert "whole job" in finding["evidence"]
+    assert diagnose_run(slow).report["hardware"]["answer"].startswith("Not for start-up.")
 
     transformers = (MAIN, library("transformers", "<module>"))
     assert not found(start_with(run, (TORCH, 5), (DATA, 4)))
@@ -101,6 +102,25 @@ def test_it_takes_both_seconds_and_a_share_of_a_whole_job(virtual):
     assert compiled["speedup"] == pytest.approx(2, rel=0.02)
     traced = found(start_with(run, (TRACING, 18)))
     assert (traced["speedup"], traced["speedup_range"]) == (None, None)
+
+
+def test_a_constructor_prepares_data_if_its_object_goes_into_a_loader(virtual):
+    run = virtual("""
+        net = Net(100)
+        for x in DataLoader(torch.ones(80, 8), 4):
+            learn(net, net(x))
+    """).run
+    (loader,) = run.processes[0].loaders.values()
+    file, _, line = loader.built_at.rpartition(":")
+    building = user("Rows.__init__", 5, file)
+    unrelated = user("<module>", 2, file)
+    callers = {
+        unrelated: "user_code",
+        replace(unrelated, feeds=frozenset({int(line)})): "data",
+        replace(unrelated, line=int(line)): "data",
+    }
+    for caller, cause in callers.items():
+        assert found(start_with(run, ((caller, building), 15)))["cause"] == cause
 
 
 def test_a_larger_loss_in_the_steps_leads_and_what_they_repeat_is_not_start_up(virtual):

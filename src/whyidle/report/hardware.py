@@ -8,7 +8,7 @@ from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.steps.host_device_overlap import idle_between_kernels
 from whyidle.model.claims import Finding, Limit, Source
-from whyidle.model.kinds import HOST_PRESSURE, INPUT_BOUND, Role
+from whyidle.model.kinds import HOST_PRESSURE, INPUT_BOUND, SLOW_START, Role
 from whyidle.model.summary import Hardware
 from whyidle.report.steps import run_is_judged
 
@@ -34,6 +34,8 @@ def hardware(facts: Facts, findings: Sequence[Finding]) -> Hardware | None:
         return None
     speedup = _speedup_with_a_gpu_twice_as_fast(facts.rank)
     answer = _answer(facts.rank, speedup)
+    if findings[0].kind is SLOW_START and findings[0].role is Role.CAUSE:
+        answer = f"Not for start-up. For the steps, {answer[0].lower()}{answer[1:]}"
     limit = _limit(findings)
     if limit:
         answer += f" The limit is {_NAMES[limit]}."

@@ -122,6 +122,15 @@ def _polls_for_a_file(users: Stack) -> bool:
     )
 
 
+def builds_a_data_set(stack: Stack, loader_lines: set[str]) -> bool:
+    """Return whether it constructs an object of the user's that goes into a DataLoader."""
+    return any(
+        callee.function.endswith(".__init__")
+        and any(f"{caller.file}:{line}" in loader_lines for line in (caller.line, *caller.feeds))
+        for caller, callee in pairwise(user_frames(stack))
+    )
+
+
 def generates_code(stack: Stack) -> bool:
     """Return whether this is the part of compiling that a filled cache skips."""
     return _is_in(stack, _CODE_GENERATION)

@@ -12,6 +12,7 @@ import numpy as np
 from whyidle.analysis.startup.activities import (
     Activity,
     activity_of,
+    builds_a_data_set,
     generates_code,
     imported_library,
     user_frames,
@@ -33,6 +34,7 @@ _ONLY_AT_THE_START = (
     Activity.LIBRARY_IMPORTS,
     Activity.FIRST_BATCH,
 )
+_UNNAMED = (Activity.OWN_CODE, Activity.OTHER)  # Neither a library nor a name says what it is.
 
 
 @dataclass(frozen=True)
@@ -116,11 +118,14 @@ def _parts_of_a_rank(run: Run, stats: StepStats, has_other_ranks: bool) -> list[
     periods.append(Period(0, max(unsampled_s, 0), ()))
 
     in_steps = _lines_in_steps(process, stats)
+    loader_lines = {loader.built_at for loader in process.loaders.values() if loader.built_at}
     by_activity: defaultdict[Activity, list[Period]] = defaultdict(list)
     for period in periods:
         activity = activity_of(period.stack, has_other_ranks)
         if activity is Activity.EVALUATING and period.began_unix_s >= stats.edges_unix_s[0]:
             activity = Activity.OTHER  # The first step's own model calls.
+        if activity in _UNNAMED and builds_a_data_set(period.stack, loader_lines):
+            activity = Activity.PREPARING_DATA
         # What the steps repeat, such as a rollout, is their cost and not that of starting.
         if activity in _ONLY_AT_THE_START or _lines(period.stack) not in in_steps:
             by_activity[activity].append(period)
