@@ -139,7 +139,7 @@ def render_comparison(comparison: Comparison, style: Style) -> str:
 
 def _text_row(row: Row) -> str:
     label = f"  {row.label}" if row.is_indented else row.label
-    return f"{label:<16}{row.before:>22}{row.after:>22}"
+    return f"{label:<17}{row.before:>21}{row.after:>22}"
 
 
 def render_comparison_as_markdown(comparison: Comparison) -> str:
