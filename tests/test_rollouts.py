@@ -80,6 +80,14 @@ AGENTS = {
                     goal = target(rows)
                 learn(net, net(rows) - goal)
     """),
+    "off-policy, acting on a bare vector": ("environment", 20, """
+        state = torch.ones(8)
+        for step in range(12):
+            with torch.no_grad():
+                chosen = net(state).argmax()
+            state = work(20, chosen)[0]  # blame
+            learn(net, net(data))
+    """),
     "acting at random throughout": ("environment", 20, """
         class World:
             def step(self): spend(20)
