@@ -88,6 +88,15 @@ AGENTS = {
             state = work(20, chosen)[0]  # blame
             learn(net, net(data))
     """),
+    "off-policy, on a bare vector only after learning has begun": ("environment", 20, """
+        state, chosen = torch.ones(8), 0
+        for step in range(20):
+            if step > 5:
+                with torch.no_grad():
+                    chosen = net(state).argmax()
+            state = work(20, chosen)[0]  # blame
+            learn(net, net(data[:16]))
+    """),
     "acting at random throughout": ("environment", 20, """
         class World:
             def step(self): spend(20)

@@ -30,6 +30,7 @@ class ModelCalls:
         ends = np.append(np.flatnonzero(timeline.ends(*MODEL)), len(timeline) - 1)
         self.ends_at = ends[np.searchsorted(ends, self.at)]
         self.elements = timeline.size[self.ends_at]
+        self.rows[self._bare_vectors()] = 1
 
         fetch = timeline.begins(marks.INPUT)
         breaks = fetch | timeline.about(marks.BACKWARD, marks.OPTIMIZER)
@@ -47,6 +48,17 @@ class ModelCalls:
         update_rows[-1] = update_rows[-2]  # The run may end in a rollout.
         self.small = self.rows <= SMALL_ROWS_SHARE * update_rows[self.step]
         self.small &= (self.rows > 0) & ~self.between_fetches
+
+    def _bare_vectors(self) -> Mask:
+        """Return the calls on a vector that is as long as a row of the same model's batches."""
+        found = np.zeros(len(self.at), dtype=bool)
+        is_flat = (self.rows > 1) & (self.elements == self.rows)
+        is_a_batch = (self.rows > 0) & (self.elements > self.rows)
+        for key in np.intersect1d(self.key[is_flat], self.key[is_a_batch]):
+            batches = is_a_batch & (self.key == key)
+            features = self.elements[batches] // self.rows[batches]
+            found |= is_flat & (self.key == key) & np.isin(self.rows, features)
+        return found
 
     @property
     def may_act(self) -> Mask:
