@@ -50,10 +50,30 @@ def with_fix_gain(gain_ms, fix_gain_ms):
 def test_the_gain_of_the_fix_that_is_shown_leads():
     finding = with_fix_gain(75, 50)
     assert (finding["fix_speedup"], finding["speedup"]) == (2, 4)
-    expected = "about 2.0x, saving 5.0 s of this run; 4.0x with none of this cost left"
+    assert finding["speedup_range"] == pytest.approx([2 / 1.2, 4])
+    expected = (
+        "about 2.0x (1.7x to 2.0x), saving 5.0 s of this run; 4.0x with none of this cost left"
+    )
     assert gain_text(finding) == expected
-    stored_earlier = {**finding, "fix_speedup": None}
+    stored_earlier = {
+        **finding,
+        "fix_speedup": None,
+        "fix_speedup_range": None,
+        "speedup_range": None,
+    }
     assert gain_text(stored_earlier) == "about 4.0x, saving 7.5 s of this run"
+
+
+@pytest.mark.parametrize(
+    ("gain_ms", "has_a_device", "expected"),
+    [(50, True, (2 / 1.2, 2)), (50, False, (2 / 1.2, 2.4)), (10, False, (100 / 95, 100 / 80))],
+)
+def test_a_range_allows_for_the_rest_of_the_step_but_not_past_idle_time(
+    gain_ms, has_a_device, expected
+):
+    baseline = dataclasses.replace(STEP, has_a_device=has_a_device)
+    (finding,) = judged(claim(kinds.RESIDUAL_HEAVY, gain_ms, baseline=baseline))
+    assert finding.forecast.speedup_range == pytest.approx(expected)
 
 
 def test_a_fix_never_gains_more_than_its_finding():

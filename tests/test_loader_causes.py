@@ -125,7 +125,7 @@ def test_advice_follows_the_cores(virtual):
     assert verdict["fix"].startswith("DataLoader(num_workers=2,")
     assert "For more, do less work" in verdict["fix"]
     assert verdict["fix_speedup"] == pytest.approx(2, rel=0.05)
-    assert verdict["speedup_range"] == pytest.approx([2, 5], rel=0.05)
+    assert (verdict["fix_speedup"], verdict["speedup"]) == pytest.approx((2, 5), rel=0.05)
 
     assert "workers" not in with_cores(job, 1).verdict["fix"]
     assert job.report["hardware"]["limit"] == "cores"

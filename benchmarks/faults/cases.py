@@ -32,6 +32,7 @@ class Answer:
     warns: bool = False
     where: str | None = None
     speedup: float | None = None
+    speedup_range: list[float] | None = None
     step_ms: float | None = None  # By the job's own stopwatch.
 
 

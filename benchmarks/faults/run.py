@@ -12,6 +12,7 @@ import tools
 from cases import Answer, Case, all_cases
 
 TARGETS = {"cause": 0.95, "line": 0.90, "forecast error": 0.10}
+CLOSE_ERROR = 0.25
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,17 @@ def print_the_noise(timed: list[Rounds]) -> None:
     if repeats:
         print(f"\nMedian error of every single pair of runs: {statistics.median(singly):.1%}")
         print(f"Median gap between two runs of one fixed job: {statistics.median(repeats):.1%}")
+
+
+def print_how_forecasts_hold(timed: list[Rounds]) -> None:
+    """Count the verdicts that have a figure. One with no range stands for 5% either way."""
+    pairs = [rounds.quickest for rounds in timed if rounds.quickest[0].speedup]
+    close = sum(forecast_error(answer, real) <= CLOSE_ERROR for answer, real in pairs)
+    held = 0
+    for answer, real in pairs:
+        least, most = answer.speedup_range or (answer.speedup / 1.05, answer.speedup * 1.05)
+        held += least <= real <= most
+    print(f"\nOf {len(pairs)} forecasts, {close} are within 25%, and {held} ranges hold the truth.")
 
 
 def row(*cells: object) -> None:
@@ -129,6 +141,7 @@ def main() -> int:
     row("Tool", *scores["whyidle"])
     for tool, its in scores.items():
         row(tool, *map(shown, its.values()))
+    print_how_forecasts_hold(timed)
     print_the_noise(timed)
     return 0 if meets_the_targets(scores["whyidle"]) else 1
 

@@ -80,6 +80,7 @@ def ask_whyidle(case: Case, keep: Path | None) -> Answer:
         warns=any(found["severity"] != "info" for found in summary["findings"]),
         where=verdict["where"] and os.path.basename(verdict["where"]),
         speedup=verdict["speedup"],
+        speedup_range=verdict["speedup_range"],
         step_ms=step_ms,
     )
 

@@ -1,7 +1,7 @@
 """The first fix that whyidle advises for each program, as a flag or an edit of one line."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -17,31 +17,64 @@ class Edit:
 
 @dataclass(frozen=True)
 class Fix:
-    """How to follow one piece of advice. `{0}` stands for what its first group matched."""
+    """How to follow one piece of advice."""
 
     advice: str  # A pattern that the verdict's fix must start with.
     label: str
     arguments: str = ""
     edits: tuple[Edit, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
 
-    def apply(self, folder: Path, values: tuple[str, ...]) -> None:
+    def apply(self, folder: Path) -> None:
         for edit in self.edits:
             path = folder / edit.file
             lines = path.read_text().splitlines(keepends=True)
-            replacement = edit.replacement.format(*values)
-            lines[edit.line - 1], count = re.subn(edit.pattern, replacement, lines[edit.line - 1])
+            lines[edit.line - 1], count = re.subn(
+                edit.pattern, edit.replacement, lines[edit.line - 1]
+            )
             if count != 1:
                 raise ValueError(f"{edit.file}:{edit.line} does not match {edit.pattern} once")
             path.write_text("".join(lines))
 
 
-FIXES: dict[str, tuple[Fix, ...]] = {}
+_ONE_WORKER = r"DataLoader\(num_workers=1, persistent_workers=True\) at \S+, and OMP_NUM_THREADS=1"
+
+FIXES: dict[str, tuple[Fix, ...]] = {
+    "vae": (
+        Fix(
+            _ONE_WORKER,
+            "One worker, one thread",
+            edits=(Edit("main.py", 40, r"\)$", ", num_workers=1, persistent_workers=True)"),),
+            environment={"OMP_NUM_THREADS": "1"},
+        ),
+    ),
+    "tiny_diffusion": (
+        Fix("Validate a quarter as often", "Sample a quarter as often", "--save_images_step 4"),
+    ),
+    "ppo": (
+        Fix(
+            "Act for 16 environments in place of 4",
+            "16 environments",
+            "--num-envs 16 --num-steps 32",
+        ),
+    ),
+    "dqn": (
+        Fix(
+            "Act for 4 environments in place of 1",
+            "4 environments",
+            # Its schedules count turns of the loop, and each turn now makes four transitions.
+            "--num-envs 4 --total-timesteps 25000 --learning-starts 2500 "
+            "--target-network-frequency 125",
+            (
+                Edit("cleanrl/dqn.py", 113, "== 1", ">= 1"),
+                Edit("cleanrl/dqn.py", 157, "$(?=\n)", " n_envs=args.num_envs,"),
+                Edit("cleanrl/dqn.py", 195, "%.*:", "% 5 in (0, 2):"),
+            ),
+        ),
+    ),
+}
 
 
-def find_fix(program: str, advice: str) -> tuple[Fix, tuple[str, ...]] | None:
-    """Return the fix that follows this advice, and the values that the advice gives it."""
-    for fix in FIXES.get(program, ()):
-        match = re.match(fix.advice, advice)
-        if match:
-            return fix, match.groups()
-    return None
+def find_fix(program: str, advice: str) -> Fix | None:
+    """Return the fix that follows this advice, if one has been written."""
+    return next((fix for fix in FIXES.get(program, ()) if re.match(fix.advice, advice)), None)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from catalogue import PROGRAMS, Program
 from checkout import check_out
-from fixes import find_fix
+from fixes import Fix, find_fix
 
 STOPWATCH = Path(__file__).with_name("stopwatch.py").absolute()
 NO_TELEMETRY = {
@@ -20,6 +20,7 @@ NO_TELEMETRY = {
     "WANDB_MODE": "disabled",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
+NO_FIX = Fix("", "")
 MAX_ERROR = 0.25
 TARGET_SHARE = 0.9
 # A report shows no range whose ends are under 10% apart, so a bare figure stands for that much.
@@ -59,9 +60,9 @@ class Result:
         return least <= self.real_speedup <= most
 
 
-def run_in(tree: Path, program: Program, command: list, log: Path) -> None:
+def run_in(tree: Path, program: Program, command: list, log: Path, variables: dict) -> None:
     search_path = os.pathsep.join(filter(None, (str(tree), os.environ.get("PYTHONPATH"))))
-    environment = os.environ | NO_TELEMETRY | {"PYTHONPATH": search_path}
+    environment = os.environ | NO_TELEMETRY | variables | {"PYTHONPATH": search_path}
     with log.open("w") as output:
         done = subprocess.run(
             command, cwd=tree / program.folder, env=environment, stdout=output, stderr=output
@@ -73,17 +74,17 @@ def run_in(tree: Path, program: Program, command: list, log: Path) -> None:
 def diagnose(program: Program, tree: Path) -> dict:
     out = tree.with_name("run")
     whyidle = [sys.executable, "-m", "whyidle", "run", "--out", out, f"--steps={program.steps[1]}"]
-    run_in(tree, program, [*whyidle, *program.command.split()], tree.with_name("run.log"))
+    run_in(tree, program, [*whyidle, *program.command.split()], tree.with_name("run.log"), {})
     return json.loads((out / "final_summary.json").read_text())["verdict"]
 
 
-def bare_step_ms(program: Program, tree: Path, arguments: str = "") -> float:
+def bare_step_ms(program: Program, tree: Path, fix: Fix = NO_FIX) -> float:
     result = tree.with_name("step_ms")
     result.unlink(missing_ok=True)
     mode = "trains" if program.trains else "infers"
     stopwatch = [sys.executable, STOPWATCH, result, mode, *map(str, program.steps)]
-    command = [*stopwatch, *program.command.split(), *arguments.split()]
-    run_in(tree, program, command, tree.with_name("bare.log"))
+    command = [*stopwatch, *program.command.split(), *fix.arguments.split()]
+    run_in(tree, program, command, tree.with_name("bare.log"), fix.environment)
     return float(result.read_text())
 
 
@@ -91,19 +92,18 @@ def measure(program: Program, repositories: Path, work: Path, rounds: int) -> Re
     tree = work / program.name / "unedited"
     check_out(program, repositories, tree)
     verdict = diagnose(program, tree)
-    found = find_fix(program.name, verdict["fix"])
-    if found is None or not rounds:
+    fix = find_fix(program.name, verdict["fix"])
+    if fix is None or not rounds:
         return Result(program, verdict)
-    fix, values = found
     fixed_tree = shutil.copytree(tree, tree.with_name("fixed"))
-    fix.apply(fixed_tree / program.folder, values)
+    fix.apply(fixed_tree / program.folder)
     before_ms = []
     after_ms = []
     for _ in range(rounds):
         before_ms.append(bare_step_ms(program, tree))
-        after_ms.append(bare_step_ms(program, fixed_tree, fix.arguments.format(*values)))
+        after_ms.append(bare_step_ms(program, fixed_tree, fix))
     # Other load only ever slows a run, so each side's quickest is its least disturbed.
-    return Result(program, verdict, fix.label.format(*values), min(before_ms) / min(after_ms))
+    return Result(program, verdict, fix.label, min(before_ms) / min(after_ms))
 
 
 def print_row(*cells: object) -> None:

@@ -87,6 +87,7 @@ def _run_losses(rank: RankFacts, group: RankGroup | None) -> Iterator[Loss]:
             ms=recompiles.all_steps_ms / recompiles.all_steps,
             total_s=recompiles.all_steps_ms / 1000,
             rank=rank.step.rank,
+            has_a_device=rank.step.has_a_device,
         )
         yield Loss(Bucket.COMPILING, recompiles.total_ms / recompiles.all_steps, any_step, rank)
 

@@ -64,6 +64,7 @@ class RankFacts:
             total_s=self.steady.mean_ms * len(self.steady.step_ms) / 1000,
             loader_floor_ms=self._loader_floor_ms(),
             min_loss_ms=MIN_LOSS_MS,
+            has_a_device=self.process.device is not None,
             rank=rank,
         )
 

@@ -57,6 +57,7 @@ class Baseline:
     total_s: float | None = None  # Of all the steps that it is the mean of.
     loader_floor_ms: float = 0.0  # The shortest step that the loader could keep up with.
     min_loss_ms: float = 0.0  # Smaller losses are not reported, whatever their share.
+    has_a_device: bool = True
     rank: int | None = None  # Set if other ranks' steps differ from this one's.
 
     def share(self, time_ms: float) -> float:

@@ -13,7 +13,7 @@ from whyidle.model.gaps import Gap, GapId
 from whyidle.model.kinds import Role, Scope, Workload
 from whyidle.model.summary import Severity
 from whyidle.rules.earlier import Earlier
-from whyidle.rules.forecast import forecast_of
+from whyidle.rules.forecast import forecast_of, reaching_down_to
 
 Rule = Callable[[Facts, Earlier], Iterable[Claim | Gap]]
 
@@ -117,7 +117,7 @@ def _forecasts(claim: Claim, baseline: Baseline | None) -> tuple[Forecast | None
     of_the_fix = forecast_of(claim.fixes[0].gain, claim.basis, baseline)
     if of_the_fix.expected_speedup > whole.expected_speedup:  # It removes other costs too.
         return of_the_fix, of_the_fix
-    return whole, of_the_fix
+    return reaching_down_to(of_the_fix, whole), of_the_fix
 
 
 def _severity(claim: Claim, role: Role, forecast: Forecast | None) -> Severity:

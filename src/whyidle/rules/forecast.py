@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.model.claims import Baseline, Basis, Forecast, Gain
 
 # Bounds that are closer than this ratio are not worth showing.
 NARROWEST_RANGE = 1.1
+# What is left of a step can be this many times slower or faster after a fix, by caches and noise.
+# Measured on the planted faults, where it holds about nine real gains in ten.
+REST_RATIO = 1.2
 # However much is removed, a step is not forecast to shrink below this share of itself,
 MIN_LEFT_SHARE = 0.01
 # or below this one where the gain is only a bound.
@@ -42,16 +46,42 @@ def forecast_of(gain: Gain, basis: Basis, baseline: Baseline) -> Forecast:
     expected = likely
     if gain.is_conservative:
         expected = most
+    if gain.is_conservative and most <= NARROWEST_RANGE * least:
+        likely = most
+    least = min(least, speedup(_with_slower_rest_ms(baseline.ms, likely)))
+    if not baseline.has_a_device:  # On one, the idle time is a hard limit.
+        most = max(most, speedup(_with_faster_rest_ms(baseline.ms, likely)))
     speedup_range = None
     if most > NARROWEST_RANGE * least:
         speedup_range = (least, most)
-    elif gain.is_conservative:
-        likely = most
     saved_s = None
     if baseline.total_s is not None:
         saved_s = (1 - 1 / likely) * baseline.total_s
     is_capped = baseline.ms - gain.ms < 0.9 * floor_ms
     return Forecast(likely, speedup_range, expected, saved_s, is_capped)
+
+
+def reaching_down_to(of_a_fix: Forecast, whole: Forecast) -> Forecast:
+    """Return the whole cost's forecast, with a range that also holds what the fix alone gains."""
+    if whole.speedup is None or of_a_fix.speedup is None:
+        return whole
+    least, most = whole.speedup_range or (whole.speedup, whole.speedup)
+    least = min(least, *(of_a_fix.speedup_range or (of_a_fix.speedup,)))
+    if most <= NARROWEST_RANGE * least:
+        return whole
+    return replace(whole, speedup_range=(least, most))
+
+
+def _with_slower_rest_ms(step_ms: float, speedup: float) -> float:
+    """Return the gain if what is left of the step slows down. At least half of it stays."""
+    left_ms = step_ms / speedup
+    return max(step_ms - REST_RATIO * left_ms, (step_ms - left_ms) / 2)
+
+
+def _with_faster_rest_ms(step_ms: float, speedup: float) -> float:
+    """Return the gain if what is left of the step speeds up. It at most doubles."""
+    left_ms = step_ms / speedup
+    return min(step_ms - left_ms / REST_RATIO, 2 * (step_ms - left_ms))
 
 
 def cold_start_ms(rank: RankFacts, pause_ms: float) -> float:

@@ -27,6 +27,7 @@ BUSY_SHARE = 0.05
 LATEST_SAMPLES = 200
 MIN_HELD_SHARE = 0.03
 MIN_HELD_US = 50_000
+MIN_BUSY_SAMPLES = 2  # In one alone, a thread may just have woken.
 # Native code also stops between its calls, so running on outweighs this many stops.
 STOPS_PER_RUN = 2
 MAX_STOPS = 6  # So that a thread which changes its work is soon judged anew.
@@ -103,7 +104,14 @@ class GilWatch:
         self._skips = itertools.cycle(range(SAMPLES_PER_LOOK_AT_NATIVE))
         self._totals = Totals()
         self._last: tuple[int, int, int] | None = None  # The trainer's id, the time, its awake_us.
+        self._samples_with_suspects = 0
         self.is_contended = False
+
+    def take_whether_busy(self) -> bool:
+        """Return whether another thread has been busy with the GIL since the last call."""
+        count = self._samples_with_suspects
+        self._samples_with_suspects = 0
+        return self.is_contended or count >= MIN_BUSY_SAMPLES
 
     def trainer_state(
         self, trainer: ThreadRecord, state: int, elapsed_us: int, late_us: int
@@ -130,6 +138,7 @@ class GilWatch:
                 native = thread_states.run_without_the_gil([trainer.native_id, *busy])
                 suspects = {each: others[each] for each in self._that_need_the_gil(busy, native)}
         is_native = trainer.native_id in native
+        self._samples_with_suspects += bool(suspects)
         if not suspects and not self.is_contended:
             return None
 

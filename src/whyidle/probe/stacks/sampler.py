@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import random
 import resource
+import threading
 import time
 
 from whyidle.journal import marks
@@ -121,7 +122,11 @@ class Sampler:
         before = self._positions
         self._positions = [(id(code), at) for code, at in walk.positions_of_all_threads()]
         moved = sum(position not in before for position in self._positions)
-        if (moved <= 1 or not before) and not self._gil.is_contended:
+        if not before:  # A busy thread would speed the job up until it was noticed.
+            is_alone = len(threading._active) <= 1  # type: ignore[attr-defined]
+        else:
+            is_alone = moved <= 1 and not self._gil.take_whether_busy()
+        if is_alone:
             switch_interval.shorten()
         else:
             switch_interval.restore()

@@ -40,6 +40,9 @@ MAX_GLOO_MS = 10
 
 _EXPOSED = "is communication that overlap does not hide"
 _HOW_TO_SEND_LESS = "bf16 gradients (a compression hook), or accumulation under no_sync()."
+# An allowance: copying gradients into DDP's buckets and back takes up to this share of backward.
+MAX_BUCKET_COPY_SHARE = 0.3
+
 _CHECK_THE_LINK = Fix(
     "Check the link: run nccl-tests, and see which transport NCCL_DEBUG=INFO reports."
 )
@@ -76,8 +79,23 @@ def _missing_no_sync(rank: RankFacts, comparison: RankComparison) -> Explanation
         (Fix("Run forward and backward under model.no_sync() for all but the last micro-batch."),),
         "missing_no_sync",
         gradients[0].collective.where,
-        Gain(needless_ms),
+        _with_its_waiting(rank, comparison, needless_ms, syncs),
     )
+
+
+def _with_its_waiting(
+    rank: RankFacts, comparison: RankComparison, needless_ms: float, syncs: float
+) -> Gain:
+    """Add what else each needless reduction costs: the ranks meet, and fill and empty buckets."""
+    needless_share = 1 - 1 / syncs
+    likely_ms = needless_ms + _shed_waiting_ms(comparison, needless_share)
+    most_ms = likely_ms + needless_share * MAX_BUCKET_COPY_SHARE * rank.phase_ms("backward")
+    return Gain(likely_ms, needless_ms, most_ms)
+
+
+def _shed_waiting_ms(comparison: RankComparison, removed_share: float) -> float:
+    """Return the waiting that goes with the meetings. What a late rank causes would stay."""
+    return removed_share * float(comparison.waiting_ms.min())
 
 
 def _traffic_of(comparison: RankComparison, operation: str) -> list[Traffic]:
@@ -90,12 +108,15 @@ def _exposed(facts: Facts, rank: RankFacts, comparison: RankComparison, loss: Lo
     if calls >= 1.5:
         evidence += f", in {calls:.0f} calls"
     link = _explain_bandwidth(facts, rank, comparison)
+    gain_ms = loss.ms
+    if calls >= 1.5:  # The ranks also wait for each other in every call.
+        gain_ms += _shed_waiting_ms(comparison, 1 - 1 / calls)
     explanation = Explanation(
         f"{evidence}. {link.evidence}",
         link.fixes,
         link.cause,
         costliest.where,
-        Gain(loss.ms, least_ms=loss.ms / 2),
+        Gain(gain_ms, least_ms=loss.ms / 2),
     )
     role = Role.CAUSE
     unusual_ms = loss.ms - _usual_on_cpus_ms(rank)
