@@ -30,7 +30,8 @@ class Program:
     steps: tuple[int, int]
     folder: str = "."
     prepare: Callable[[Path], None] | None = None  # Given the folder in which it runs.
-    trains: bool = True
+    counts: str = "backward_passes"  # What the stopwatch takes for a step.
+    stopwatch_steps: tuple[int, int] | None = None  # Where those are not whyidle's steps.
     is_held_out: bool = False
 
 
@@ -113,14 +114,14 @@ def _mindiffusion_on_the_cpu(folder: Path) -> None:
 
 
 PROGRAMS = (
-    Program("mnist", "vision", EXAMPLES, "main.py", (10, 70), "mnist", _mnist_above),
+    Program("mnist", "vision", EXAMPLES, "main.py", (10, 160), "mnist", _mnist_above),
     Program("vae", "vision", EXAMPLES, "main.py", (10, 479), "vae", _vae),
     Program(
         "imagenet",
         "vision",
         EXAMPLES,
         "main.py -a shufflenet_v2_x0_5 -b 32 --no-accel photos",
-        (8, 20),
+        (8, 32),
         "imagenet",
         _photos,
     ),
@@ -130,7 +131,7 @@ PROGRAMS = (
         "language",
         EXAMPLES,
         "main.py",
-        (5, 25),
+        (5, 45),
         "word_language_model",
         _wikitext,
     ),
@@ -140,7 +141,7 @@ PROGRAMS = (
         "graphs",
         PYGAT,
         "train.py --sparse",
-        (2, 7),
+        (3, 23),
         prepare=lambda folder: stand_in_data.write_cora_features(folder / "data/cora"),
     ),
     Program("ppo", "RL", CLEANRL, "cleanrl/ppo.py", (32, 672)),
@@ -150,9 +151,9 @@ PROGRAMS = (
         "inference",
         NANOGPT,
         "sample.py --out_dir=out-shakespeare-char --device=cpu",
-        (100, 1100),
+        (100, 2100),
         prepare=_nanogpt_checkpoint,
-        trains=False,
+        counts="model_calls",
     ),
     # These were chosen with the others, and first run when the rules were finished.
     Program("makemore", "language", MAKEMORE, "makemore.py", (10, 1010), is_held_out=True),
@@ -183,6 +184,8 @@ PROGRAMS = (
         "actor_critic.py",
         (10, 300),
         "reinforcement_learning",
+        counts="transitions",  # Its updates differ in length.
+        stopwatch_steps=(500, 13_500),
         is_held_out=True,
     ),
     Program(
@@ -192,7 +195,7 @@ PROGRAMS = (
         "validate.py --data-dir photos --model mobilenetv3_small_050 --device cpu -b 64",
         (8, 48),
         prepare=_photos,
-        trains=False,
+        counts="model_calls",
         is_held_out=True,
     ),
 )

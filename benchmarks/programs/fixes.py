@@ -72,6 +72,23 @@ FIXES: dict[str, tuple[Fix, ...]] = {
             ),
         ),
     ),
+    "actor_critic": (
+        Fix(
+            "Act for 4 environments in place of 1",
+            "4 environments",
+            edits=(
+                Edit("actor_critic.py", 28, r"make\(.*", "vector.make('CartPole-v1', 4, False)"),
+                Edit("actor_critic.py", 92, "item", "numpy"),
+                Edit("actor_critic.py", 111, r"\(returns", "(np.float32(returns)"),
+                Edit("actor_critic.py", 115, r"item\(", "detach().squeeze("),
+                Edit("actor_critic.py", 121, r"torch.*\]\)", "R[:, None]"),
+                Edit("actor_critic.py", 159, "= reward", "= reward.mean()"),
+                # Its episodes average 44 transitions.
+                Edit("actor_critic.py", 160, "if .*:", "if t == 11:"),
+            ),
+        ),
+    ),
+    "timm_validate": (Fix(r"DataLoader\(num_workers=1\)", "One worker", "--workers 1"),),
 }
 
 

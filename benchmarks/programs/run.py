@@ -21,6 +21,7 @@ NO_TELEMETRY = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
 NO_FIX = Fix("", "")
+MAX_DURATION = "2m"
 MAX_ERROR = 0.25
 TARGET_SHARE = 0.9
 # A report shows no range whose ends are under 10% apart, so a bare figure stands for that much.
@@ -74,6 +75,7 @@ def run_in(tree: Path, program: Program, command: list, log: Path, variables: di
 def diagnose(program: Program, tree: Path) -> dict:
     out = tree.with_name("run")
     whyidle = [sys.executable, "-m", "whyidle", "run", "--out", out, f"--steps={program.steps[1]}"]
+    whyidle.append(f"--duration={MAX_DURATION}")
     run_in(tree, program, [*whyidle, *program.command.split()], tree.with_name("run.log"), {})
     return json.loads((out / "final_summary.json").read_text())["verdict"]
 
@@ -81,8 +83,8 @@ def diagnose(program: Program, tree: Path) -> dict:
 def bare_step_ms(program: Program, tree: Path, fix: Fix = NO_FIX) -> float:
     result = tree.with_name("step_ms")
     result.unlink(missing_ok=True)
-    mode = "trains" if program.trains else "infers"
-    stopwatch = [sys.executable, STOPWATCH, result, mode, *map(str, program.steps)]
+    steps = program.stopwatch_steps or program.steps
+    stopwatch = [sys.executable, STOPWATCH, result, program.counts, *map(str, steps)]
     command = [*stopwatch, *program.command.split(), *fix.arguments.split()]
     run_in(tree, program, command, tree.with_name("bare.log"), fix.environment)
     return float(result.read_text())

@@ -1,8 +1,8 @@
 """Runs a script with no whyidle, and prints its mean step between two steps, in milliseconds.
 
-    python stopwatch.py RESULT_FILE trains|infers FIRST_STEP LAST_STEP SCRIPT ARGS...
+    python stopwatch.py RESULT_FILE COUNTS FIRST_STEP LAST_STEP SCRIPT ARGS...
 
-A step is a backward pass or, in inference, a call of the first model that is called.
+COUNTS names what a step is: one of COUNTERS.
 """
 
 import os
@@ -53,10 +53,29 @@ def count_model_calls(stopwatch: Stopwatch) -> None:
     handle = torch.nn.modules.module.register_module_forward_pre_hook(find_the_model)
 
 
+def count_transitions(stopwatch: Stopwatch) -> None:
+    from gymnasium.envs.classic_control import CartPoleEnv
+
+    original = CartPoleEnv.step
+
+    def step(environment, action):
+        stopwatch.count_step()
+        return original(environment, action)
+
+    CartPoleEnv.step = step
+
+
+COUNTERS = {
+    "backward_passes": count_backward_passes,
+    "model_calls": count_model_calls,
+    "transitions": count_transitions,
+}
+
+
 def main() -> None:
-    result, mode, first_step, last_step, *sys.argv = sys.argv[1:]
+    result, counts, first_step, last_step, *sys.argv = sys.argv[1:]
     stopwatch = Stopwatch(Path(result), int(first_step), int(last_step))
-    {"trains": count_backward_passes, "infers": count_model_calls}[mode](stopwatch)
+    COUNTERS[counts](stopwatch)
     sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")
 
