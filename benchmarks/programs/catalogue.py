@@ -145,7 +145,7 @@ PROGRAMS = (
         prepare=lambda folder: stand_in_data.write_cora_features(folder / "data/cora"),
     ),
     Program("ppo", "RL", CLEANRL, "cleanrl/ppo.py", (32, 672)),
-    Program("dqn", "RL", CLEANRL, "cleanrl/dqn.py --total-timesteps 100000", (100, 1600)),
+    Program("dqn", "RL", CLEANRL, "cleanrl/dqn.py --total-timesteps 100000", (1000, 4000)),
     Program(
         "nanogpt_sample",
         "inference",

@@ -85,6 +85,7 @@ FIXES: dict[str, tuple[Fix, ...]] = {
                 Edit("actor_critic.py", 159, "= reward", "= reward.mean()"),
                 # Its episodes average 44 transitions.
                 Edit("actor_critic.py", 160, "if .*:", "if t == 11:"),
+                Edit("actor_critic.py", 174, "if .*:", "if False:"),  # No episode ends the job.
             ),
         ),
     ),
