@@ -77,6 +77,21 @@ def test_too_many_workers(real):
     assert found["fix"].startswith(f"DataLoader(num_workers=1) at {job.line()}")
 
 
+def test_fewer_workers_are_not_sold_as_a_cure_for_their_work(real):
+    job = real("""
+        def gather(rows):
+            end_s = time.thread_time() + 0.04
+            while time.thread_time() < end_s:
+                pass
+            return torch.stack(rows)
+        for x in batches(25, num_workers=5, collate_fn=gather):
+            model(x)
+    """)
+    on_a_machine(job, {"job_cores": 2, "job_waiting_cores": 4}, allowed_cores=2, machine_cores=2)
+    (found,) = [found for found in job.report["findings"] if found["cause"] == "workers"]
+    assert found["fix"].startswith("Do less work per sample")
+
+
 def test_workers_that_sleep_are_not_blamed_for_a_neighbours_load(real):
     job = real("""
         def gather(rows):

@@ -9,6 +9,7 @@ from whyidle.analysis.facts import Facts
 from whyidle.analysis.loader.waits import LoaderWaits
 from whyidle.analysis.machine.cores import Cores
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.changes import Changes
 from whyidle.model.claims import Basis, Bucket, Claim, Fix, Gain, Source
 from whyidle.model.kinds import CPU_CONTENTION
 from whyidle.rules.earlier import Earlier
@@ -136,19 +137,12 @@ def _too_many_workers(rank: RankFacts, cores: Cores, waits: LoaderWaits) -> Iter
     beyond_input_ms = lost_ms - waits.waits_ms["making"]
     if not has_a_surplus and not rank.step.matters(beyond_input_ms, MIN_CONTENTION_SHARE):
         return
-    hottest = place(waits.cost.spots["preprocessing"], "the data set")
-    less_work = f"do less work per sample, above all in {hottest}, or get more cores"
-    fixes: tuple[Fix, ...] = (Fix(sentence(less_work)),)
-    if loader.workers > cores.per_rank:
-        fewer = max(int(cores.per_rank) - 1, 1)
-        text = loader_call(rank, {"num_workers": fewer}) + "."
-        fixes = (Fix(text, {"num_workers": fewer}), Fix(f"Then {less_work}."))
     yield Claim(
         CPU_CONTENTION,
         f"{_waits_for_a_core(rank, lost_ms)} that a worker has.",
         f"{_demand(cores)}, and {count(loader.workers, 'worker')} and the trainer share "
         f"{cores.per_rank:.3g} cores.",
-        fixes,
+        _fixes_for_workers(rank, cores, waits, lost_ms),
         cause="workers",
         where=loader.line,
         lost_ms=lost_ms,
@@ -156,6 +150,25 @@ def _too_many_workers(rank: RankFacts, cores: Cores, waits: LoaderWaits) -> Iter
         urgency="warning",
         limit="cores",
     )
+
+
+def _fixes_for_workers(
+    rank: RankFacts, cores: Cores, waits: LoaderWaits, lost_ms: float
+) -> tuple[Fix, ...]:
+    hottest = place(waits.cost.spots["preprocessing"], "the data set")
+    less_work = f"do less work per sample, above all in {hottest}, or get more cores"
+    if waits.loader.workers <= cores.per_rank:
+        return (Fix(sentence(less_work)),)
+    changes: Changes = {"num_workers": max(int(cores.per_rank) - 1, 1)}
+    fewer = loader_call(rank, changes)
+    # Fewer workers still make the same batches, on the same cores.
+    work_ms = waits.batches_per_step * waits.cost.cpu_ms / cores.per_rank
+    if work_ms > lost_ms / 2 and rank.step.matters(work_ms, MIN_CONTENTION_SHARE / 2):
+        return Fix(sentence(less_work)), Fix(
+            f"{fewer} would save memory, but little time.", changes
+        )
+    gain = Gain(max(lost_ms - work_ms, 0), least_ms=0, frees_the_loader=True)
+    return Fix(f"{fewer}.", changes, gain), Fix(f"Then {less_work}.")
 
 
 def _other_threads(rank: RankFacts, cores: Cores) -> Iterator[Claim]:
