@@ -11,7 +11,7 @@ from whyidle.model.claims import Baseline, Basis, Forecast, Gain
 # Bounds that are closer than this ratio are not worth showing.
 NARROWEST_RANGE = 1.1
 # What is left of a step can be this many times slower or faster after a fix, by caches and noise.
-# Measured on the planted faults, where it holds about nine real gains in ten.
+# Set on the planted faults. docs/benchmarks.md says how often the ranges hold.
 REST_RATIO = 1.2
 # However much is removed, a step is not forecast to shrink below this share of itself,
 MIN_LEFT_SHARE = 0.01
