@@ -10,18 +10,10 @@ from support.jobs import ROOT, phases
 
 from whyidle.analysis import arrays
 from whyidle.journal import marks
-from whyidle.model.run import (
-    Collective,
-    DeviceMarks,
-    Fetches,
-    Loader,
-    Process,
-    Run,
-    Samples,
-    Timeline,
-    Worker,
-)
+from whyidle.model.process import Collective, Loader, Process, Worker
+from whyidle.model.run import Run
 from whyidle.model.stack import Frame
+from whyidle.model.timeline import DeviceMarks, Fetches, Samples, Timeline
 from whyidle.pipeline import diagnose_run, report_on
 from whyidle.readers.run import tables
 from whyidle.render.machine_readable import render_json

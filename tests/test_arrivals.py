@@ -6,7 +6,7 @@ import pytest
 from support.endings import ABORTED, KILLED, STEP, STOPPED, mark, rank, said, stops
 
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Failure, ProcessGroup
+from whyidle.model.process import Collective, Failure, ProcessGroup
 
 TO_THE_GRADIENTS = STEP[:6]
 FORWARD = STEP[:3]

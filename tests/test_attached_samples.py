@@ -12,8 +12,11 @@ from whyidle.attach.py_spy import Position, ThreadStacks, without_misread_stacks
 from whyidle.attach.rates import spare_cores
 from whyidle.attach.source_file import SourceFile
 from whyidle.journal import marks
-from whyidle.model.run import Attachment, Gpu, Process, Run, Samples, Series
+from whyidle.model.process import Attachment, Process
+from whyidle.model.readings import Gpu, Series
+from whyidle.model.run import Run
 from whyidle.model.stack import Frame
+from whyidle.model.timeline import Samples
 from whyidle.pipeline import diagnose_run
 
 SECONDS = 10

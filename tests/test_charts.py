@@ -7,7 +7,7 @@ from support.browser import DESKTOP, PHONE
 from support.cluster import USUAL_MS, Cluster
 from support.jobs import ROOT
 
-from whyidle.model.run import Gpu, Series
+from whyidle.model.readings import Gpu, Series
 from whyidle.pipeline import diagnose_paths, diagnose_run
 from whyidle.render.html import bars
 from whyidle.render.html.pages import render_html

@@ -14,7 +14,9 @@ from whyidle.doctor.checks import checks_of
 from whyidle.doctor.inventory import take_inventory
 from whyidle.model.log import Log
 from whyidle.model.machine import Driver, Machine, SeenGpu, Torch
-from whyidle.model.run import Gpu, Process, Run, Series
+from whyidle.model.process import Process
+from whyidle.model.readings import Gpu, Series
+from whyidle.model.run import Run
 from whyidle.pipeline import report_on
 
 T4 = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.jobs import PRELUDE
 
-from whyidle.model.run import Gpu, Series
+from whyidle.model.readings import Gpu, Series
 from whyidle.readers.run.folder import read_run
 
 UUIDS = ["GPU-11111111-aaaa-bbbb-cccc-00000000000" + last for last in "10"]  # In torch's order.

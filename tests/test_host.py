@@ -11,7 +11,8 @@ import pytest
 
 from whyidle.analysis.machine.cores import measure_cores
 from whyidle.launch.samplers.host import RunQueues
-from whyidle.model.run import Process, Series
+from whyidle.model.process import Process
+from whyidle.model.readings import Series
 from whyidle.probe.metadata import procfs
 
 MIB, GIB = 1 << 20, 1 << 30

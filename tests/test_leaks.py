@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from whyidle.analysis.machine.creep import find_creep
-from whyidle.model.run import Series
+from whyidle.model.readings import Series
 from whyidle.probe.leaks.objects import locals_of
 
 MIB = 1 << 20

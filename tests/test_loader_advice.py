@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from test_loader_causes import with_cores
 
-from whyidle.model.run import Series
+from whyidle.model.readings import Series
 
 DATA = """
     import support.virtual_workers

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.jobs import PRELUDE
 
-from whyidle.model.run import Series
+from whyidle.model.readings import Series
 from whyidle.rules.input.input_bound import _limiting_wait
 
 LOOP = """

@@ -11,7 +11,7 @@ from whyidle.analysis.ranks.aligned_steps import AlignedSteps, ThinnedSteps
 from whyidle.analysis.ranks.comparison import compare
 from whyidle.analysis.ranks.peers import Peers
 from whyidle.analysis.steps import phases, step_table
-from whyidle.model.run import Collective
+from whyidle.model.process import Collective
 from whyidle.pipeline import diagnose_paths
 from whyidle.readers.run import many_ranks
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from whyidle.model.run import Series, Worker
+from whyidle.model.process import Worker
+from whyidle.model.readings import Series
 
 MIB = 1 << 20
 

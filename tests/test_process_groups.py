@@ -5,7 +5,7 @@ import sys
 import pytest
 from support.jobs import PRELUDE, SHARDS_ON_THE_CPU
 
-from whyidle.model.run import ProcessGroup
+from whyidle.model.process import ProcessGroup
 from whyidle.probe.process_groups import Group
 
 RANKS = "from support.ranks import *"

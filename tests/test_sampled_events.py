@@ -15,7 +15,7 @@ from whyidle.analysis.steps.device_clock import device_times
 from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.journal import marks
 from whyidle.last_steps import LastSteps
-from whyidle.model.run import DeviceMarks, Timeline
+from whyidle.model.timeline import DeviceMarks, Timeline
 from whyidle.probe.event_schedule import EventSchedule
 
 # The device takes 1.5 ms for forward, 3 for backward and 0.5 for the update, times `scale`.

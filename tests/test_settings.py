@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from whyidle.analysis.rank_facts import RankFacts
-from whyidle.model.run import Gpu, Series
+from whyidle.model.readings import Gpu, Series
 
 ON_A_CARD = """
     simulator.card["major"] = 8

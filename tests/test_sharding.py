@@ -9,7 +9,7 @@ from support.jobs import PRELUDE, need_the_simulator
 from test_out_of_memory import JOB as OUT_OF_MEMORY
 from test_out_of_memory import TRAIN
 
-from whyidle.model.run import Collective
+from whyidle.model.process import Collective
 from whyidle.pipeline import diagnose_run
 from whyidle.readers.run.folder import read_run
 

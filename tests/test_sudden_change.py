@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from whyidle.analysis.steps.slow_stretch import find_slow_stretch
-from whyidle.model.run import Series
+from whyidle.model.readings import Series
 
 STEPS = np.arange(400)
 

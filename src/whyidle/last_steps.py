@@ -11,7 +11,7 @@ from whyidle import journal
 from whyidle.analysis.ranks.digest import digest_steps
 from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.analysis.steps.step_table import StepTable
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 from whyidle.model.summary import Report
 from whyidle.pipeline import diagnose_run
 from whyidle.readers.run.folder import journals_in, read_run

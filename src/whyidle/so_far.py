@@ -22,8 +22,11 @@ from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.steps.step_totals import StepTotals
 from whyidle.journal import marks
 from whyidle.model.kinds import Role
-from whyidle.model.run import Process, Run, Series, Trimmed
+from whyidle.model.process import Process
+from whyidle.model.readings import Series
+from whyidle.model.run import Run
 from whyidle.model.summary import PHASES, Report, Steps, Times
+from whyidle.model.timeline import Trimmed
 from whyidle.pipeline import Diagnosis, diagnose_paths
 from whyidle.readers.run.blocks import Contents
 from whyidle.readers.run.exits import Exits, journals_of

@@ -5,8 +5,10 @@ import signal
 import numpy as np
 
 from whyidle.journal import marks
-from whyidle.model.run import Collective, DeviceMarks, Failure, Process, Run, Samples, Timeline
+from whyidle.model.process import Collective, Failure, Process
+from whyidle.model.run import Run
 from whyidle.model.stack import Frame
+from whyidle.model.timeline import DeviceMarks, Samples, Timeline
 from whyidle.pipeline import diagnose_run
 
 GRADIENTS, STRAY, ITEM = 1, 2, 3

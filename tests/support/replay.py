@@ -16,7 +16,9 @@ from whyidle.analysis.traces.intervals import Intervals
 from whyidle.analysis.traces.launches import Launches, find_waits
 from whyidle.analysis.traces.steps import find_step_edges, host_phases
 from whyidle.journal import marks
-from whyidle.model.run import DeviceMarks, Process, Run, Timeline
+from whyidle.model.process import Process
+from whyidle.model.run import Run
+from whyidle.model.timeline import DeviceMarks, Timeline
 from whyidle.pipeline import diagnose_run
 
 EVENT_LATENCY_US = 5

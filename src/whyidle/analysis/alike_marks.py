@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from whyidle.model.run import Timeline
+from whyidle.model.timeline import Timeline
 
 F = TypeVar("F", bound=Callable[..., Any])
 

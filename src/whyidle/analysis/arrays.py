@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyidle.journal.readings import COUNT
-from whyidle.model.run import Floats, Ints, Mask, Series
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.readings import Series
 
 Window = tuple[float, float] | None  # The steady state, in Unix time.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 
 STRETCHES = 12  # A run's steps are averaged in this many stretches (the method of batch means).
 MAX_CORRELATION = 0.8

@@ -28,7 +28,8 @@ from whyidle.analysis.tables.table_facts import TableFacts, measure_tables
 from whyidle.analysis.traces.trace_facts import TraceFacts, measure_traces
 from whyidle.model.kinds import Workload
 from whyidle.model.log import Log
-from whyidle.model.run import ProcessGroup, Run
+from whyidle.model.process import ProcessGroup
+from whyidle.model.run import Run
 from whyidle.model.summary import GpuReadings
 
 # With this share of the steps on other threads, their work would pass for one thread's residual.

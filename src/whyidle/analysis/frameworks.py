@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 
 FSDP1 = "FSDP1"
 FSDP2 = "FSDP2"

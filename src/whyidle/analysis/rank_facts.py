@@ -20,7 +20,9 @@ from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.analysis.steps.steps_with_stacks import SampledSteps, find_hand_made_batches
 from whyidle.analysis.steps.transfers import CopyCost, SyncCost, find_sync_costs, slowest_copies
 from whyidle.model.claims import Baseline
-from whyidle.model.run import Gpu, Process, Run
+from whyidle.model.process import Process
+from whyidle.model.readings import Gpu
+from whyidle.model.run import Run
 from whyidle.model.summary import GpuReadings
 
 # Any loop spends this much on being a loop, and on being measured.

@@ -10,8 +10,8 @@ import numpy as np
 
 from whyidle.analysis.steps.phases import INPUT, RESIDUAL
 from whyidle.analysis.steps.step_stats import StepStats, step_table_of, trainer_of
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.charts import Slice
-from whyidle.model.run import Floats, Ints
 from whyidle.model.summary import PHASES
 
 # A policy: so many more steps are read, since the device's times are filled in from those nearby.

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from whyidle.model.arrays import Floats
 from whyidle.model.gaps import Gap
-from whyidle.model.run import Floats, Gpu, Series
+from whyidle.model.readings import Gpu, Series
 from whyidle.model.summary import Topology
 
 FIRST_DATED_S = 1e9  # In 2001. An earlier time has no date: it counts from midnight or the start.

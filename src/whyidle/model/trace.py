@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.gaps import Gap
-from whyidle.model.run import Floats, Ints, Mask, ProcessGroup
+from whyidle.model.process import ProcessGroup
 
 # What a device did. A graph is one that was recorded whole, without its kernels.
 KERNEL, COPY, MEMSET, GRAPH = range(4)

@@ -10,8 +10,9 @@ import numpy as np
 from whyidle.analysis.arrays import mean_of
 from whyidle.analysis.machine.gpu_health import gpu_name
 from whyidle.analysis.steps.step_chart import stretch_starts
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.charts import MOST_POINTS, Axis, Readings
-from whyidle.model.run import Floats, Gpu, Ints, Series
+from whyidle.model.readings import Gpu, Series
 from whyidle.model.serving import Scrape
 
 MOST_GPUS = 8  # There are no more colours. With more GPUs, the last line stands for the rest.

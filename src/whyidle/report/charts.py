@@ -15,10 +15,12 @@ from whyidle.analysis.ranks.group import RankGroup
 from whyidle.analysis.steps.step_chart import chart_steps, step_edges_unix_s, stretch_starts
 from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.analysis.traces.totals import DeviceTotals
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.charts import MOST_CAUSES, Charts, RankHeatmap, Readings, StepChart
 from whyidle.model.claims import Finding
 from whyidle.model.kinds import SLOW_START, Role
-from whyidle.model.run import Floats, Gpu, Ints, Run, Series
+from whyidle.model.readings import Gpu, Series
+from whyidle.model.run import Run
 from whyidle.model.summary import Report
 from whyidle.report.chart_readings import chart_readings
 from whyidle.units import ranks

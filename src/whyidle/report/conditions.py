@@ -9,7 +9,9 @@ from whyidle.analysis.facts import Facts
 from whyidle.analysis.steps.steady_state import SteadyState
 from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.analysis.steps.work_done import InputLayout
-from whyidle.model.run import Floats, Process, Run
+from whyidle.model.arrays import Floats
+from whyidle.model.process import Process
+from whyidle.model.run import Run
 from whyidle.model.summary import HostReadings, Progress, Work
 from whyidle.units import size
 

@@ -7,7 +7,8 @@ from datetime import datetime, timezone
 from whyidle.analysis.facts import Facts
 from whyidle.model.claims import Finding
 from whyidle.model.kinds import HANG, RANK_DIED
-from whyidle.model.run import Process, Run
+from whyidle.model.process import Process
+from whyidle.model.run import Run
 from whyidle.model.summary import Job, Stages, Status
 
 _NO_STAGES = Stages(

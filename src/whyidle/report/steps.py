@@ -11,10 +11,10 @@ from whyidle.analysis.rank_facts import loader_waits_of
 from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.analysis.tables.table_facts import TableFacts
 from whyidle.analysis.traces.totals import TracedSteps
+from whyidle.model.arrays import Floats
 from whyidle.model.claims import Finding, Source
 from whyidle.model.kinds import Role
 from whyidle.model.log import TraceMLSummary
-from whyidle.model.run import Floats
 from whyidle.model.summary import PHASES, HostWorkItem, LoaderCosts, Steps, Times
 from whyidle.report.attached import attached_steps
 from whyidle.rules.wording import line_of

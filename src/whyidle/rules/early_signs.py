@@ -12,7 +12,8 @@ import numpy as np
 from whyidle.analysis.arrays import Window, growth_of, last_of, max_of
 from whyidle.analysis.machine.creep import find_creep
 from whyidle.analysis.steps.slow_stretch import find_slow_stretch
-from whyidle.model.run import Floats, Series
+from whyidle.model.arrays import Floats
+from whyidle.model.readings import Series
 from whyidle.rules.machine.host_pressure import FULL_SHM_SHARE
 from whyidle.rules.machine.memory import MIN_ALLOCATOR_RETRIES, MIN_GROWTH_BYTES
 

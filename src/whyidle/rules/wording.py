@@ -8,7 +8,7 @@ from whyidle.analysis.stacks.hotspots import Hotspot
 from whyidle.analysis.traces.blame import Blame
 from whyidle.analysis.traces.totals import DeviceTotals
 from whyidle.journal import marks
-from whyidle.model.run import Collective
+from whyidle.model.process import Collective
 from whyidle.units import count, microseconds, milliseconds
 
 _COLLECTIVE_NAMES = {

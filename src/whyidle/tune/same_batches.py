@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from whyidle.model.run import Floats
+from whyidle.model.arrays import Floats
 from whyidle.tune.sandbox.scratch import Records
 from whyidle.tune.trial import TrialResult
 

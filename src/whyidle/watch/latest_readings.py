@@ -6,7 +6,7 @@ import numpy as np
 
 from whyidle.analysis.machine.gpu_health import busy_pct
 from whyidle.model.live import SPAN_S, LatestReadings
-from whyidle.model.run import Gpu, Series
+from whyidle.model.readings import Gpu, Series
 from whyidle.model.serving import Scrape
 
 STALE_AFTER_S = 5

@@ -14,7 +14,8 @@ from whyidle.launch.recording import Recording
 from whyidle.launch.samplers.threads import Samplers
 from whyidle.model import kinds
 from whyidle.model.live import SPAN_S, View
-from whyidle.model.run import Gpu, Run
+from whyidle.model.readings import Gpu
+from whyidle.model.run import Run
 from whyidle.model.summary import working_util_pct
 from whyidle.readers.run.launchers import launcher_of
 from whyidle.readers.run.tail import Tail

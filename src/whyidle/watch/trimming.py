@@ -15,7 +15,8 @@ from whyidle.analysis.steps.phases import COLLECTIVE
 from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Process, Timeline, Trimmed
+from whyidle.model.process import Process
+from whyidle.model.timeline import Timeline, Trimmed
 
 FEWEST_STEPS = 20  # Kept however long they take.
 SHORTEST_SPAN_S = 15  # Kept however many marks that is: ranks reach the disk at different times.

@@ -19,7 +19,8 @@ from whyidle.analysis.stacks.hotspots import (
     users_frames,
     where_of,
 )
-from whyidle.model.run import Attachment, Floats, Mask
+from whyidle.model.arrays import Floats, Mask
+from whyidle.model.process import Attachment
 from whyidle.model.stack import Stack
 
 # Policy: workers that are seen in a fetch for less of the wait than this do not explain it.

@@ -16,7 +16,9 @@ from whyidle.analysis.attached.rank import AttachedRank
 from whyidle.analysis.attached.thread_time import ThreadTime
 from whyidle.analysis.stacks.hotspots import users_frames
 from whyidle.analysis.steps import phases
-from whyidle.model.run import Floats, Process, Run
+from whyidle.model.arrays import Floats
+from whyidle.model.process import Process
+from whyidle.model.run import Run
 from whyidle.model.summary import PHASES
 
 # A rank's excess must lie this many standard errors from chance.

@@ -14,7 +14,7 @@ from whyidle.analysis.attached import activities
 from whyidle.analysis.attached.activities import Activity
 from whyidle.analysis.attached.thread_time import ThreadTime, entries
 from whyidle.analysis.stacks.hotspots import owner_of
-from whyidle.model.run import Ints, Mask
+from whyidle.model.arrays import Ints, Mask
 
 MIN_PASSES = 3
 # Policy: a line makes a call if it is seen to this often, for this share of the top line's time.

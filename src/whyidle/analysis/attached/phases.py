@@ -14,7 +14,8 @@ from whyidle.analysis.stacks import classify
 from whyidle.analysis.stacks.classify import BATCHES, Classifier
 from whyidle.analysis.stacks.hotspots import beneath_the_user, users_frames
 from whyidle.analysis.steps import phases
-from whyidle.model.run import Ints, Mask, Process
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.process import Process
 from whyidle.model.stack import Frame, Stack
 
 _PHASES = {

@@ -21,8 +21,11 @@ from whyidle.analysis.stacks.host_work import MAX_HOST_WORK_GROUPS, HostWork
 from whyidle.analysis.stacks.hotspots import Hotspot, Weights, hottest, users_frames, where_of
 from whyidle.analysis.stacks.recurrence import Pattern, Recurrence, find_recurrence
 from whyidle.analysis.steps import phases
+from whyidle.model.arrays import Floats, Mask
 from whyidle.model.claims import Baseline
-from whyidle.model.run import Attachment, Floats, Gpu, Mask, Process, Run
+from whyidle.model.process import Attachment, Process
+from whyidle.model.readings import Gpu
+from whyidle.model.run import Run
 from whyidle.model.summary import PHASES, GpuReadings
 
 # With fewer samples, a share of 15% cannot be told from one of 5%.

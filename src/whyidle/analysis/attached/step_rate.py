@@ -11,7 +11,8 @@ from whyidle.analysis.attached.activities import Activity
 from whyidle.analysis.attached.passes import MIN_PAUSE_SHARE, Passes, at_usual_sites
 from whyidle.analysis.attached.thread_time import ThreadTime, entries
 from whyidle.analysis.stacks import classify
-from whyidle.model.run import Attachment, Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Attachment
 
 # py-spy samples at random times, so it misses a stretch of this many periods once in 55.
 MIN_PERIODS = 4

@@ -11,8 +11,9 @@ import numpy as np
 from whyidle.analysis.attached.activities import Activity, activity_of
 from whyidle.analysis.stacks.hotspots import Weights, weights_by_stack
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Samples
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.stack import Stack
+from whyidle.model.timeline import Samples
 
 
 class ThreadTime:

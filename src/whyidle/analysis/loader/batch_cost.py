@@ -17,8 +17,9 @@ from whyidle.analysis.stacks.hotspots import (
     weights_by_stack,
 )
 from whyidle.journal import marks
-from whyidle.model.run import Fetches, Ints, Mask, Samples
+from whyidle.model.arrays import Ints, Mask
 from whyidle.model.stack import Stack
+from whyidle.model.timeline import Fetches, Samples
 
 STAGES = ("storage", "preprocessing", "collate")
 MAX_BATCH_PARTS = 8

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from whyidle.model.run import Loader, Process
+from whyidle.model.process import Loader, Process
 
 HF_TRAINER = "transformers.trainer"
 

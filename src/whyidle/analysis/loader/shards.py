@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.model.run import Floats, Ints, Process
+from whyidle.model.arrays import Floats, Ints
+from whyidle.model.process import Process
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,10 @@ from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.steady_state import SteadyState
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Fetches, Floats, Ints, Loader, Mask, Process, Timeline, Worker
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Loader, Process, Worker
 from whyidle.model.stack import Stack
+from whyidle.model.timeline import Fetches, Timeline
 
 # `sampling` is the trainer's own work beside the fetch: mostly, choosing the samples.
 WAITS = ("making", "handoff", "worker_startup", "sampling")

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.arrays import Window, during, growth_of, last_of, mean_of
-from whyidle.model.run import Process, Series
+from whyidle.model.process import Process
+from whyidle.model.readings import Series
 
 # Policies. The kernel's own work, and the error of counting in ticks, stay below both of these.
 MIN_OTHERS_CORES = 0.25

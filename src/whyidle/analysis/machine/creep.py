@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.arrays import Window
-from whyidle.model.run import Floats, Series
+from whyidle.model.arrays import Floats
+from whyidle.model.readings import Series
 
 # Policies. A run is cut into PIECES, and its lowest level must rise MIN_RISES times among them.
 PIECES = 5

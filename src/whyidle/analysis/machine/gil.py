@@ -13,7 +13,7 @@ from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.stacks.hotspots import Hotspot, hottest, owner_of
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.journal import marks
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 from whyidle.model.stack import Stack
 from whyidle.model.summary import PHASES
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from whyidle.analysis.arrays import count_of, max_of, mean_of, reading_counts
 from whyidle.journal import readings
-from whyidle.model.run import Floats, Gpu, Mask, Monitor, Series
+from whyidle.model.arrays import Floats, Mask
+from whyidle.model.readings import Gpu, Monitor, Series
 
 IDLE_PCT = readings.IDLE_PCT
 BUSY_PCT = readings.BUSY_PCT

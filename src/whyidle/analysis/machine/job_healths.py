@@ -8,7 +8,8 @@ import numpy as np
 
 from whyidle.analysis.arrays import Window, during
 from whyidle.analysis.machine.gpu_health import GpuHealth, measure_health
-from whyidle.model.run import Run, Series
+from whyidle.model.readings import Series
+from whyidle.model.run import Run
 
 
 def measure_healths(run: Run, steady: dict[str, Window], used: set[str | None]) -> list[GpuHealth]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from whyidle.analysis.machine.creep import Creep
-from whyidle.model.run import Notes
+from whyidle.model.process import Notes
 
 # Policies. An object is blamed if it gained this share of what the memory did,
 MOST_SHARE = 0.5

@@ -8,7 +8,7 @@ import numpy as np
 
 from whyidle.analysis.arrays import Window, during, mean_of, reading_counts
 from whyidle.analysis.machine.gpu_health import THROTTLE_BITS
-from whyidle.model.run import Gpu
+from whyidle.model.readings import Gpu
 
 # In one direction. NVLink's is that of Volta to Hopper; Blackwell's is twice as much.
 NVLINK_BYTES_PER_S = 25e9

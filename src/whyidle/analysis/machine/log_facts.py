@@ -9,9 +9,10 @@ import numpy as np
 
 from whyidle.analysis.arrays import FEWEST_SAMPLES, Window, mean_of
 from whyidle.analysis.machine.gpu_health import GpuHealth, active_stretch, busy_pct, measure_health
+from whyidle.model.arrays import Floats
 from whyidle.model.gaps import Gap
 from whyidle.model.log import FIRST_DATED_S, Log, with_clocks_not_put_back
-from whyidle.model.run import Floats, Gpu, Series
+from whyidle.model.readings import Gpu, Series
 from whyidle.model.summary import Topology
 
 # A card with a desktop on it reads this much, and holds this much memory, with no job.

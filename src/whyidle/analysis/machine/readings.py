@@ -10,7 +10,9 @@ import numpy as np
 from whyidle.analysis.arrays import Window, count_of, during, max_of, mean_of
 from whyidle.analysis.machine.gpu_health import active_stretch
 from whyidle.model.log import Log
-from whyidle.model.run import Gpu, Node, Process, Run, Series
+from whyidle.model.process import Process
+from whyidle.model.readings import Gpu, Series
+from whyidle.model.run import Node, Run
 from whyidle.model.summary import GpuReadings, HostReadings
 
 IDLE_UTIL_PCT = 0

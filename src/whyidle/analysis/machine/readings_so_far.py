@@ -10,7 +10,8 @@ import numpy as np
 from whyidle.analysis.arrays import Window, last_of
 from whyidle.analysis.machine import readings
 from whyidle.analysis.machine.gpu_health import active_stretch, busy_pct
-from whyidle.model.run import Gpu, Mask, Series
+from whyidle.model.arrays import Mask
+from whyidle.model.readings import Gpu, Series
 from whyidle.model.summary import GpuReadings, HostReadings
 
 _OVER_ALL_READINGS = ("util_pct_mean", "power_w_mean")

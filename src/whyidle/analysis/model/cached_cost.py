@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from whyidle.analysis.model.decoding import RepeatedCalls
+from whyidle.model.arrays import Floats
 from whyidle.model.claims import Basis
-from whyidle.model.run import Floats
 
 # Calls this short show the cost of one token directly,
 SHORT_TOKENS = 8

@@ -10,7 +10,8 @@ from whyidle.analysis.arrays import any_between
 from whyidle.analysis.steps.step_ends import MODEL, main_model_calls
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Process
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Process
 
 # An input must grow by one token in so many calls in a row, if it was seen to repeat the last one,
 MIN_GROWTHS = 2

@@ -7,7 +7,7 @@ import numpy as np
 from whyidle.analysis.model.model_facts import ModelFacts
 from whyidle.analysis.model.peaks import GENERIC_GPU, MIN_KERNEL_MS
 from whyidle.analysis.rank_facts import RankFacts
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 
 # Measured on small transformers, on one core of a server: an operator with the Python around it,
 CPU_OPERATOR_MS = 0.025

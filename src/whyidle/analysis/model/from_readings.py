@@ -14,7 +14,8 @@ import numpy as np
 from whyidle.analysis.arrays import count_of, during, reading_counts
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.machine.gpu_health import active_stretch
-from whyidle.model.run import Gpu, Mask
+from whyidle.model.arrays import Mask
+from whyidle.model.readings import Gpu
 
 MIN_READINGS = 3
 # Below this, the job's products are not on the tensor cores, and the figure says nothing of them.

@@ -24,7 +24,7 @@ from whyidle.analysis.stacks.hotspots import (
 )
 from whyidle.analysis.steps import phases
 from whyidle.journal import marks
-from whyidle.model.run import Mask
+from whyidle.model.arrays import Mask
 from whyidle.model.stack import Frame, Stack
 
 PLAIN_PYTHON = "plain Python"

@@ -18,8 +18,8 @@ from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.stacks.host_work import SampledTime
 from whyidle.analysis.stacks.hotspots import totals, where_of
 from whyidle.analysis.steps import phases
+from whyidle.model.arrays import Mask
 from whyidle.model.operators import Stage
-from whyidle.model.run import Mask
 from whyidle.model.stack import Frame, Loop, Stack
 
 # Policy: a loop of fewer turns is a way to write a few branches, such as a detector's scales.

@@ -10,7 +10,9 @@ import numpy as np
 from whyidle.analysis.model.memory import TEMPORARIES, USABLE_DEVICE_SHARE
 from whyidle.analysis.steps.step_ends import main_model_calls
 from whyidle.journal import marks
-from whyidle.model.run import Process, Run, Timeline
+from whyidle.model.process import Process
+from whyidle.model.run import Run
+from whyidle.model.timeline import Timeline
 
 # Policy: what a CUDA context and its libraries take outside the allocator, where the error does
 # not say.

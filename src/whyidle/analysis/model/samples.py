@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from whyidle.journal import marks
 from whyidle.model.operators import OperatorEvent, Scope, Stage
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 
 Signature = tuple[int, bool]  # A model's key, and whether gradients are on.
 

@@ -11,8 +11,8 @@ from whyidle.analysis.model.samples import Calls, ModelSample, Signature
 from whyidle.analysis.steps.step_ends import MODEL
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
+from whyidle.model.arrays import Ints, Mask
 from whyidle.model.operators import Stage
-from whyidle.model.run import Ints, Mask
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from whyidle.analysis.traces.flops import MAX_DEPTH
 from whyidle.analysis.traces.grouping import rows_by
 from whyidle.analysis.traces.inputs import decode_inputs
 from whyidle.analysis.traces.launches import Launches
+from whyidle.model.arrays import Ints
 from whyidle.model.operators import OperatorEvent, Scope
-from whyidle.model.run import Ints
 from whyidle.model.trace import Ranges, Trace
 
 # Before the name of a kernel that no operator launched. It makes that an operator of its own.

@@ -15,7 +15,8 @@ from whyidle.analysis.steps.alike_steps import same_for_alike_steps
 from whyidle.analysis.steps.step_ends import MODEL
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Ints, Mask, Process
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.process import Collective, Process
 
 LENGTH_CLASS_RATIO = 1.1  # A policy: steps of one class differ by less than this factor.
 SHORTEST_CLASS = 70  # So that classes from 0.8 ms to 2 minutes fit in a byte.

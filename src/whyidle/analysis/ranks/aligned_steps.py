@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from whyidle.analysis.steps import phases
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Collective
 
 _SAMPLED_COLUMNS = ("phases_us", "input_elements", "updates")
 _COUNT_COLUMNS = ("timed", "steps", "calls")

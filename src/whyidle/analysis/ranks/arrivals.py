@@ -9,7 +9,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from whyidle.analysis.ranks.last_position import LastPosition
-from whyidle.model.run import Collective
+from whyidle.model.process import Collective
 
 # Ranks often call these from different branches of an `if`, and they still meet.
 _CALLED_FROM_BRANCHES = ("barrier", "broadcast", "reduce", "gather", "scatter")

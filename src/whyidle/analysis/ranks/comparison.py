@@ -14,7 +14,7 @@ from whyidle.analysis.ranks.dimensions import count_calls
 from whyidle.analysis.ranks.peers import Peers
 from whyidle.analysis.ranks.traffic import Traffic, Weights, measure_communication
 from whyidle.analysis.steps import phases
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 
 MIN_ALIGNED_STEPS = 3
 # Ranks leave a collective together. Aligned steps that differ in length by this share,

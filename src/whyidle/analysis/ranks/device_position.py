@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Process, Timeline
+from whyidle.model.process import Collective, Process
+from whyidle.model.timeline import Timeline
 
 
 @dataclass(frozen=True)

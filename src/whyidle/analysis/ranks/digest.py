@@ -14,7 +14,8 @@ from whyidle.analysis.ranks.aligned_steps import AlignedSteps, DrawnSteps, Thinn
 from whyidle.analysis.ranks.routed_calls import RoutedCalls
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.step_stats import StepStats, measure_steps
-from whyidle.model.run import Ints, Mask, Process
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.process import Process
 
 # All of these are policies. The ranks' samples take about this much together,
 SAMPLE_BYTES = 16 << 20

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from whyidle.analysis.ranks.traffic import Traffic
 from whyidle.journal import marks
-from whyidle.model.run import ProcessGroup
+from whyidle.model.process import ProcessGroup
 from whyidle.model.summary import Parallelism
 
 # The words in the names of DeviceMesh's dimensions and of Megatron's groups. The first row that

@@ -14,7 +14,8 @@ from functools import reduce
 import numpy as np
 
 from whyidle.analysis.ranks.routed_calls import RoutedCalls
-from whyidle.model.run import Collective, Floats, Ints, Mask, ProcessGroup
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Collective, ProcessGroup
 
 # Policy: a layer's busiest rank must get this much more than the mean, on average.
 MIN_IMBALANCE = 1.1

@@ -12,7 +12,7 @@ import numpy as np
 
 from whyidle.analysis.ranks.comparison import RankComparison
 from whyidle.analysis.steps import phases
-from whyidle.model.run import Floats
+from whyidle.model.arrays import Floats
 
 
 def with_hidden_input(comparison: RankComparison, overlapped_ms: Floats) -> RankComparison:

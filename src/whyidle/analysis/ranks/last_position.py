@@ -35,8 +35,11 @@ from whyidle.analysis.stacks.hotspots import (
 from whyidle.analysis.steps.step_ends import StepEnds
 from whyidle.analysis.steps.step_stats import trainer_of
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Ints, Process, Run, Timeline
+from whyidle.model.arrays import Ints
+from whyidle.model.process import Collective, Process
+from whyidle.model.run import Run
 from whyidle.model.stack import Stack
+from whyidle.model.timeline import Timeline
 
 # An exception that ends a wait unwinds through this many timed calls at most.
 UNWINDING_MARKS = 6

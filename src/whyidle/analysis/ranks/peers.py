@@ -9,7 +9,8 @@ import numpy as np
 
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Mask, ProcessGroup
+from whyidle.model.arrays import Mask
+from whyidle.model.process import Collective, ProcessGroup
 
 
 @dataclass(frozen=True)

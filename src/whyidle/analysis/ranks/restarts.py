@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import numpy as np
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Floats, Ints, Process
+from whyidle.model.arrays import Floats, Ints
+from whyidle.model.process import Collective, Process
 
 
 @dataclass(frozen=True)

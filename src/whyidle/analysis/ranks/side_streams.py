@@ -8,7 +8,8 @@ from whyidle.analysis.steps.alike_steps import same_for_alike_steps
 from whyidle.analysis.steps.step_ends import MODEL
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Ints, Mask, Process
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.process import Process
 
 # A call that only launches takes tens of microseconds. One that the stream waits for takes the
 # exchange's time, and however much later than this rank the last one comes.

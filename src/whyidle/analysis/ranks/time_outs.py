@@ -8,7 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.ranks.device_position import DevicePosition
-from whyidle.model.run import Ints, Process, Run, Timeline
+from whyidle.model.arrays import Ints
+from whyidle.model.process import Process
+from whyidle.model.run import Run
+from whyidle.model.timeline import Timeline
 
 # Policies: a job's own time-out is at least this long, and at least this many of its usual steps.
 MIN_TIME_OUT_S = 2

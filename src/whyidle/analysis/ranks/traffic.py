@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps
-from whyidle.model.run import Collective, Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Collective
 
 # A group's ranks, or None for all that are compared.
 _Members = tuple[range, ...] | None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from whyidle.analysis.ranks.comparison import AllSteps, RankComparison
 from whyidle.analysis.steps import phases
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 
 # A rank is late if it is behind by this share of the step,
 LATE_STEP_SHARE = 0.05

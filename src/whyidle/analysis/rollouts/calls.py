@@ -7,7 +7,8 @@ import numpy as np
 from whyidle.analysis.arrays import latest, upcoming
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds, main_model_calls
 from whyidle.journal import marks
-from whyidle.model.run import Ints, Mask, Timeline
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.timeline import Timeline
 
 # Policies. An update may call one model thrice on the same batch, as for a triplet loss.
 MIN_REPEATS = 4

@@ -14,7 +14,9 @@ from whyidle.analysis.rollouts.evidence import Evidence
 from whyidle.analysis.rollouts.stacks import Sign
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds
 from whyidle.journal import marks
-from whyidle.model.run import Mask, Process, Timeline
+from whyidle.model.arrays import Mask
+from whyidle.model.process import Process
+from whyidle.model.timeline import Timeline
 
 # All of these are policies.
 MIN_SAMPLES = 3  # Fewer are no evidence.

@@ -15,7 +15,7 @@ from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_idle import DeviceIdle
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Mask
+from whyidle.model.arrays import Floats, Mask
 
 # Calls show how their time depends on their input once its sizes differ by this factor.
 MIN_SIZE_FACTOR = 2

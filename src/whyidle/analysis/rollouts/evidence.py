@@ -9,8 +9,10 @@ import numpy as np
 from whyidle.analysis.rollouts.calls import ModelCalls
 from whyidle.analysis.rollouts.stacks import LoopReader, Sign, above_the_model
 from whyidle.journal import marks
-from whyidle.model.run import Ints, Mask, Process, Samples, Timeline
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.process import Process
 from whyidle.model.stack import Frame
+from whyidle.model.timeline import Samples, Timeline
 
 # Measured: a line of small tensor operations has released the GIL in 15% to 60% of its samples,
 # and one of pure Python in under 4%.

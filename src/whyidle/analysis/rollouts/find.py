@@ -14,7 +14,9 @@ from whyidle.analysis.rollouts.stacks import Sign, names_an_environment_or_a_rew
 from whyidle.analysis.steps import validation as validating
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds
 from whyidle.journal import marks
-from whyidle.model.run import Mask, Process, Timeline
+from whyidle.model.arrays import Mask
+from whyidle.model.process import Process
+from whyidle.model.timeline import Timeline
 
 ENVIRONMENT_SPAN = "environment"
 

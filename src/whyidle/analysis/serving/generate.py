@@ -11,9 +11,10 @@ import numpy as np
 
 from whyidle.analysis.steps.device_clock import device_times
 from whyidle.journal import marks
-from whyidle.model.run import Process, Timeline
+from whyidle.model.process import Process
 from whyidle.model.serving import blank_serving
 from whyidle.model.summary import Latency, Serving
+from whyidle.model.timeline import Timeline
 
 
 @dataclass

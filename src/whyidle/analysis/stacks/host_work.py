@@ -15,7 +15,8 @@ from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_idle import UNCLEAR_IDLE_SHARE, DeviceIdle
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Process
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Process
 from whyidle.model.stack import Stack
 from whyidle.model.summary import PHASES
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.stack import Frame, Stack
 
 Weights = list[tuple[Stack, float]]  # Stacks, each with the time that was sampled in it.

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from whyidle.model.run import Ints
+from whyidle.model.arrays import Ints
 
 # Policy: work in this share of some steps is in all of them. Samples miss a few.
 EVERY_STEP_SHARE = 0.85

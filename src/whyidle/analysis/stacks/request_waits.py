@@ -13,7 +13,8 @@ from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.step_ends import MODEL
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Mask, Process
+from whyidle.model.arrays import Mask
+from whyidle.model.process import Process
 
 
 class RequestWaits(NamedTuple):

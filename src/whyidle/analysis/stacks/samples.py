@@ -13,8 +13,9 @@ from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_idle import DeviceIdle
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Samples
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.stack import Stack
+from whyidle.model.timeline import Samples
 
 # A line that was still running this long after the device had caught up was not waiting for it.
 CAUGHT_UP_MARGIN_US = 1000

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from whyidle.model.run import Floats
+from whyidle.model.arrays import Floats
 
 # Arithmetic: with forward and both halves of backward equally long, a zero-bubble schedule that
 # waits for the update is left with a third of 1F1B's bubble.

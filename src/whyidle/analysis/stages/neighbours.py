@@ -16,7 +16,8 @@ from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.step_ends import MODEL, main_model_calls
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Process
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Process
 
 # Policy: a module that receives and sends for itself does so within this share of either end.
 EDGE_OF_A_CALL_SHARE = 0.1

@@ -8,7 +8,9 @@ import numpy as np
 
 from whyidle.analysis.arrays import any_between
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Ints, Mask, Process, Timeline
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.process import Collective, Process
+from whyidle.model.timeline import Timeline
 
 
 def pass_ends(timeline: Timeline) -> Mask:

@@ -15,7 +15,8 @@ from whyidle.analysis.steps.step_ends import MODEL
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.steps.work_done import opens_a_micro_batch, training_calls
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Floats, Ints, Mask, Process
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Collective, Process
 
 _HOST_PHASES = (phases.INPUT, phases.H2D, phases.RESIDUAL)
 

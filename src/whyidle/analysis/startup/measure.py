@@ -18,7 +18,8 @@ from whyidle.analysis.startup.activities import (
     imported_library,
 )
 from whyidle.analysis.steps.step_stats import StepStats
-from whyidle.model.run import Process, Run
+from whyidle.model.process import Process
+from whyidle.model.run import Run
 from whyidle.model.stack import Frame, Stack
 
 K = TypeVar("K", bound=Hashable)

@@ -11,7 +11,7 @@ from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_idle import DeviceIdle
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Mask
+from whyidle.model.arrays import Mask
 from whyidle.model.stack import Stack
 
 # With this share of backward in waits, the host was ahead of the device up to the last of them.

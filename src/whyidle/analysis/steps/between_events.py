@@ -12,7 +12,8 @@ import numpy as np
 
 from whyidle.analysis.arrays import PIECE
 from whyidle.journal import marks
-from whyidle.model.run import DeviceMarks, Floats, Ints, Mask, Timeline
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.timeline import DeviceMarks, Timeline
 
 # A policy: tails are means over this many fully timed steps on either side.
 WINDOWS_ON_EACH_SIDE = 2

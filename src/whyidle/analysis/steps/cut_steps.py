@@ -10,7 +10,8 @@ from whyidle.analysis.alike_marks import same_for_alike_marks
 from whyidle.analysis.arrays import upcoming
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds, main_model_calls
 from whyidle.journal import marks
-from whyidle.model.run import Ints, Mask, Timeline
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.timeline import Timeline
 
 BY_HAND = "whyidle.step()"
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from whyidle.analysis.arrays import in_pieces, quantiles
 from whyidle.analysis.steps.between_events import Tails, fill_between_events
 from whyidle.journal import marks
-from whyidle.model.run import DeviceMarks, DeviceSoFar, Floats, Ints, Mask, Timeline
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.timeline import DeviceMarks, DeviceSoFar, Timeline
 
 # The most that NTP may slew the host's clock; crystals differ by less.
 MAX_DRIFT = 500e-6

@@ -8,7 +8,7 @@ from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_clock import CAUGHT_UP_US, DeviceTimes, kernel_supply
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Floats
+from whyidle.model.arrays import Floats
 
 # Events bound the gaps between kernels and do not measure them. These shares of the bound are
 # the estimates for a queue that was empty at the segment's end, and for one that was ambiguous.

@@ -7,7 +7,7 @@ import numpy as np
 from whyidle.analysis.stacks.host_work import MIN_PHASE_SAMPLES, HostWork
 from whyidle.analysis.stacks.hotspots import where_of
 from whyidle.analysis.steps.steps_with_stacks import SampledSteps
-from whyidle.model.run import Floats
+from whyidle.model.arrays import Floats
 from whyidle.model.summary import PHASES
 
 

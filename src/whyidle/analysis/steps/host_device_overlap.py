@@ -13,7 +13,7 @@ from whyidle.analysis.steps.device_idle import UNCLEAR_IDLE_SHARE
 from whyidle.analysis.steps.steps_with_stacks import SampledSteps
 from whyidle.analysis.steps.transfers import sampled_waits_ms
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Mask
+from whyidle.model.arrays import Floats, Mask
 
 # Of starved time, the share that is truly idle. These are about the median and the tenth
 # percentile, both in random simulated phases and in the launch-bound traces of real GPUs.

@@ -13,8 +13,10 @@ from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_idle import DeviceIdle
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Mask, Process, Timeline
+from whyidle.model.arrays import Mask
+from whyidle.model.process import Process
 from whyidle.model.stack import Stack
+from whyidle.model.timeline import Timeline
 
 
 @dataclass(frozen=True)

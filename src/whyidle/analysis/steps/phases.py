@@ -10,8 +10,9 @@ from whyidle.analysis.arrays import in_pieces, latest, upcoming
 from whyidle.analysis.rollouts.find import Rollouts
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Timeline
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.summary import PHASES
+from whyidle.model.timeline import Timeline
 
 INPUT, H2D, FORWARD, BACKWARD, OPTIMIZER, COLLECTIVE, RESIDUAL = range(len(PHASES))
 IN_THE_MODEL = [FORWARD, BACKWARD, OPTIMIZER]

@@ -9,7 +9,8 @@ import numpy as np
 
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.step_table import StepTable
-from whyidle.model.run import Ints, Process, Recompile
+from whyidle.model.arrays import Ints
+from whyidle.model.process import Process, Recompile
 
 # The second step often compiles again, once the optimizer has state and the model has gradients.
 SETTLING_STEPS = 2

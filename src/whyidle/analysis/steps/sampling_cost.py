@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 
 MIN_TIMED_STEPS = 3
 # A sample's own work may be this share of a step, beyond which the step would stand out,

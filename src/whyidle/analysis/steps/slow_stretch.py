@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 
 MAX_BLOCKS = 2000  # This bounds the cost.
 LEVEL_BLOCKS = 5  # A level is the median of this many blocks, so no stretch is shorter.

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from whyidle.analysis.arrays import in_pieces, thinned
 from whyidle.analysis.steps.step_ends import StepEnds
 from whyidle.journal import marks
-from whyidle.model.run import Excerpt, Floats, Ints, Mask, Timeline
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.timeline import Excerpt, Timeline
 
 MAX_FITTED_STEPS = 4096
 USUAL_LENGTH_RATIO = 2  # A policy: a step that is longer than this many median ones holds a pause.

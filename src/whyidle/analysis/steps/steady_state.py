@@ -13,8 +13,10 @@ from whyidle.analysis.steps.device_clock import FULL_QUEUE_US
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.steps.work_done import WorkDone, measure_work
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Loader, Mask, Process, Timeline
+from whyidle.model.arrays import Floats, Mask
+from whyidle.model.process import Loader, Process
 from whyidle.model.summary import PHASES
+from whyidle.model.timeline import Timeline
 
 QUICK_STEP_QUANTILE = 0.1
 

@@ -12,8 +12,8 @@ from whyidle.analysis.steps.phases import INPUT
 from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.steps.steps_with_stacks import find_hand_made_batches
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.charts import MOST_POINTS, Block, StepChart
-from whyidle.model.run import Floats, Ints
 from whyidle.model.summary import PHASES
 
 MIN_BLOCK_SHARE = 0.002  # Of a step. A narrower block would not be seen.

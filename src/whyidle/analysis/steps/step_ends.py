@@ -11,7 +11,8 @@ from whyidle.analysis.alike_marks import same_for_alike_marks
 from whyidle.analysis.arrays import any_between
 from whyidle.analysis.stages.passes import passes_and_which_train
 from whyidle.journal import marks
-from whyidle.model.run import Ints, Mask, Timeline
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.timeline import Timeline
 
 MODEL = (marks.FORWARD, marks.COMPILED)
 

@@ -23,7 +23,8 @@ from whyidle.analysis.steps.steps_with_stacks import (
 )
 from whyidle.analysis.steps.validation import find_validation
 from whyidle.journal import marks
-from whyidle.model.run import Process, Timeline
+from whyidle.model.process import Process
+from whyidle.model.timeline import Timeline
 
 
 @dataclass(frozen=True)

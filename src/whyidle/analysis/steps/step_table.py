@@ -22,7 +22,9 @@ from whyidle.analysis.steps.step_ends import StepEnds
 from whyidle.analysis.steps.warmup import count_warmup, late_compiles
 from whyidle.analysis.steps.work_per_step import input_elements
 from whyidle.journal import marks
-from whyidle.model.run import DeviceMarks, Floats, Ints, Mask, Process, Timeline
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Process
+from whyidle.model.timeline import DeviceMarks, Timeline
 
 
 class StepTable:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.steps.steady_state import SteadyState
-from whyidle.model.run import Floats, Ints
+from whyidle.model.arrays import Floats, Ints
 
 BIN_RATIO = 1.001  # Step times are binned this finely, which bounds a percentile's error.
 _SHORTEST_MS = 1e-3

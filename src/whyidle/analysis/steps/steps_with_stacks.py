@@ -13,7 +13,7 @@ from whyidle.analysis.steps.device_idle import DeviceIdle
 from whyidle.analysis.steps.phases import INPUT
 from whyidle.analysis.steps.steady_state import SteadyState
 from whyidle.analysis.steps.step_table import StepTable
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 
 # Policy: marked input that is less than this share of the unmarked is not where batches are made.
 MIN_MARKED_INPUT_SHARE = 0.25

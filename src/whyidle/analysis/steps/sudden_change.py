@@ -20,7 +20,8 @@ from whyidle.analysis.steps.step_ends import main_model_calls
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.steps.work_per_step import WorkPerStep
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Series
+from whyidle.model.arrays import Floats, Ints
+from whyidle.model.readings import Series
 from whyidle.model.summary import PHASES
 
 # Policy: a line is named if its samples show this share of the phase's growth.

@@ -8,7 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from whyidle.analysis.steps.step_table import StepTable
-from whyidle.model.run import Floats, Mask, Process, Timeline
+from whyidle.model.arrays import Floats, Mask
+from whyidle.model.process import Process
+from whyidle.model.timeline import Timeline
 
 # Ids are padded if this share of their rows begin or end in a run of one id. In text, under 1% do.
 PADDED_ROW_SHARE = 0.1

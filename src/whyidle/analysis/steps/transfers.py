@@ -23,7 +23,9 @@ from whyidle.analysis.steps.device_idle import DeviceIdle
 from whyidle.analysis.steps.optimizers import in_updates_of, optimizers_of
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Process, Timeline
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Process
+from whyidle.model.timeline import Timeline
 
 # A sync that waits less than this found the queue already drained by the one before it.
 NO_WAIT_US = 100

@@ -11,7 +11,7 @@ from whyidle.analysis.stacks.hotspots import Hotspot, hottest
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.analysis.steps.work_per_step import WorkPerStep
-from whyidle.model.run import Floats
+from whyidle.model.arrays import Floats
 from whyidle.model.summary import PHASES
 
 TREND_PIECES = 5  # A run is cut into this many pieces, whose levels are compared.

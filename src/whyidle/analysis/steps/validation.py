@@ -12,7 +12,8 @@ from whyidle.analysis.arrays import any_between, latest, upcoming
 from whyidle.analysis.stages.passes import passes_and_which_train
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds
 from whyidle.journal import marks
-from whyidle.model.run import Ints, Mask, Timeline
+from whyidle.model.arrays import Ints, Mask
+from whyidle.model.timeline import Timeline
 
 SPAN_NAME = "validation"
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from whyidle.analysis.arrays import higher_quantile, quantiles, thinned
 from whyidle.analysis.steps.work_per_step import MIN_WORK_GROWTH, MODEL_EXPONENT
-from whyidle.model.run import Floats, Mask
+from whyidle.model.arrays import Floats, Mask
 
 # Among this many first steps, autotuning and the allocator can slow one even after a normal one.
 EARLY_STEPS = 5

@@ -21,7 +21,8 @@ from whyidle.analysis.steps.tokens import (
     ids_are_padded,
 )
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Process, no_notes
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Process, no_notes
 
 # Calls without gradients are part of the loop, and no evaluation, if this share of steps has one.
 ACTING_STEP_SHARE = 0.2

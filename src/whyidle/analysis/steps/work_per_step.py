@@ -9,7 +9,8 @@ import numpy as np
 from whyidle.analysis.arrays import sum_between
 from whyidle.analysis.steps.step_ends import main_model_calls
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, Mask, Timeline
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.timeline import Timeline
 
 # Policy: inputs that grew by less than this factor are the same size.
 MIN_WORK_GROWTH = 1.1

@@ -11,7 +11,7 @@ import numpy as np
 from whyidle.analysis.traces import names
 from whyidle.analysis.traces.intervals import Intervals
 from whyidle.analysis.traces.launches import Launches
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.trace import Events
 
 T = TypeVar("T")

@@ -17,7 +17,8 @@ from whyidle.analysis.traces.launches import Launches
 from whyidle.analysis.traces.messages import SEND_OR_RECV, Carried, find_carried
 from whyidle.analysis.traces.steps import TracedStepEdges
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Floats, Ints, Mask, ProcessGroup
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Collective, ProcessGroup
 
 NO_STEP = -1
 # A kind's line is looked up for this many of its calls.

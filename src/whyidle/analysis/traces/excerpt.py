@@ -11,7 +11,7 @@ from whyidle.analysis.traces import names
 from whyidle.analysis.traces.flops import TracedFlops
 from whyidle.analysis.traces.launches import Launches
 from whyidle.analysis.traces.steps import TracedStepEdges
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.trace import E, Trace
 
 T = TypeVar("T")

@@ -14,8 +14,8 @@ from whyidle.analysis.traces import names
 from whyidle.analysis.traces.grouping import NO_ROWS, rows_by
 from whyidle.analysis.traces.inputs import decode_inputs
 from whyidle.analysis.traces.launches import Launches
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.operators import OperatorEvent, OperatorKind, Stage
-from whyidle.model.run import Floats, Ints, Mask
 from whyidle.model.trace import GRAPH, Ranges, Trace
 
 # A policy: with this share of the products' time uncounted, a total would mislead.

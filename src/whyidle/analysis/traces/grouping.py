@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from whyidle.model.run import Ints
+from whyidle.model.arrays import Ints
 
 NO_ROWS: Ints = np.zeros(0, dtype=int)
 

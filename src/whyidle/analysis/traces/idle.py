@@ -9,7 +9,7 @@ import numpy as np
 from whyidle.analysis.traces import names
 from whyidle.analysis.traces.intervals import EMPTY, Intervals
 from whyidle.analysis.traces.launches import Launches, Waits, blamed_until_us, is_among
-from whyidle.model.run import Floats
+from whyidle.model.arrays import Floats
 from whyidle.model.trace import COPY, Trace
 
 # The host launches more often than this while it runs a model, even with the profiler on.

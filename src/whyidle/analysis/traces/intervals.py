@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from whyidle.model.run import Floats, Mask
+from whyidle.model.arrays import Floats, Mask
 from whyidle.model.trace import Events
 
 

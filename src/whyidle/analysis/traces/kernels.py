@@ -8,7 +8,7 @@ import numpy as np
 
 from whyidle.analysis.traces import names
 from whyidle.analysis.traces.launches import Launches
-from whyidle.model.run import Mask
+from whyidle.model.arrays import Mask
 from whyidle.model.summary import Copies, Kernel
 from whyidle.model.trace import COPY, KERNEL
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from whyidle.analysis.traces import names
 from whyidle.analysis.traces.intervals import Intervals
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.trace import COPY, GRAPH, KERNEL, Events, Trace
 
 # A thread that launches fewer of the kernels only prefetches or communicates.

@@ -31,8 +31,8 @@ from whyidle.analysis.traces.totals import (
     TracedSyncs,
     TraceTotals,
 )
+from whyidle.model.arrays import Floats, Mask
 from whyidle.model.gaps import Gap, GapId
-from whyidle.model.run import Floats, Mask
 from whyidle.model.summary import PHASES
 from whyidle.model.trace import KERNEL, Card, Trace
 

@@ -13,7 +13,8 @@ from whyidle.analysis.traces.grouping import NO_ROWS, rows_by
 from whyidle.analysis.traces.inputs import tensors_of
 from whyidle.analysis.traces.launches import Launches
 from whyidle.journal import marks
-from whyidle.model.run import Floats, Ints, ProcessGroup
+from whyidle.model.arrays import Floats, Ints
+from whyidle.model.process import ProcessGroup
 from whyidle.model.trace import Events, Message
 
 # NCCL's kernel for both pipelines and all-to-alls, where nothing says which it serves.

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from whyidle.model.run import Ints, Mask
+from whyidle.model.arrays import Ints, Mask
 from whyidle.model.trace import Events
 
 # Kernels.

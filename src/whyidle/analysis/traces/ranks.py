@@ -16,7 +16,7 @@ from whyidle.analysis.traces.collectives import TracedCollectives
 from whyidle.analysis.traces.stages import hand_overs_of, pipeline_times, ranks_by_stage
 from whyidle.analysis.traces.totals import DeviceTotals, TraceTotals
 from whyidle.analysis.traces.traffic import TracedTraffic, compare_traffic
-from whyidle.model.run import Floats, Ints
+from whyidle.model.arrays import Floats, Ints
 
 # One step cannot tell a late rank from a rank that was late once.
 MIN_COMPARED_STEPS = 2

@@ -11,7 +11,7 @@ from whyidle.analysis.traces import names
 from whyidle.analysis.traces.grouping import rows_by
 from whyidle.analysis.traces.intervals import Intervals
 from whyidle.analysis.traces.launches import Launches, Waits
-from whyidle.model.run import Floats, Ints
+from whyidle.model.arrays import Floats, Ints
 
 # Leaving the profiler just after profiler.step() records a stub of a step.
 STUB_SHARE = 0.1

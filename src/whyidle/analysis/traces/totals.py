@@ -11,8 +11,8 @@ from whyidle.analysis.traces.excerpt import Excerpt
 from whyidle.analysis.traces.idle import NOT_JUDGED
 from whyidle.analysis.traces.intervals import Intervals
 from whyidle.analysis.traces.kernels import KernelStats
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.gaps import Gap
-from whyidle.model.run import Floats, Ints
 from whyidle.model.trace import Card
 
 # The causes of idle time that make up Bucket.HOST_WORK.

@@ -19,7 +19,8 @@ from whyidle.analysis.ranks.traffic import Traffic
 from whyidle.analysis.traces.collectives import NO_STEP, TracedCollectives
 from whyidle.analysis.traces.intervals import Intervals
 from whyidle.journal import marks
-from whyidle.model.run import Collective, Floats, Ints, Mask, ProcessGroup
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.process import Collective, ProcessGroup
 
 # An allowance for hosts' clocks, which drift apart during a trace, and for a ring's last hops.
 MAX_END_SPREAD_US = 1000

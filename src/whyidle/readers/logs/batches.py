@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from whyidle.errors import UnreadableError
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.cells import is_blank, parse_quantity, parse_time_s
 from whyidle.readers.logs.fields import Field

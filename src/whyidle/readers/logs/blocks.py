@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyidle.model.run import Ints
+from whyidle.model.arrays import Ints
 from whyidle.readers.logs import limits
 from whyidle.readers.logs.lines import visible_text
 from whyidle.readers.stream import InputFile

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyidle.model.run import Floats, Ints, Mask
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.readers.logs.batches import Fields
 from whyidle.readers.logs.blocks import Block
 from whyidle.readers.logs.byte_columns import (

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.log import FIRST_DATED_S
-from whyidle.model.run import Floats, Ints
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.batches import GARBLED, Batch, Fields, convert, merged, number_in
 from whyidle.readers.logs.blocks import shape_of

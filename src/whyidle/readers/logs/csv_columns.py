@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from whyidle.model.arrays import Floats
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import FIRST_DATED_S, Log
-from whyidle.model.run import Floats
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.batches import parse_index
 from whyidle.readers.logs.cells import is_blank, parse_quantity, parse_time_s

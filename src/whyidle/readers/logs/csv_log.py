@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from whyidle.model.arrays import Mask
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import FIRST_DATED_S, Layout, Log, with_clocks_not_put_back
-from whyidle.model.run import Mask
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.csv_columns import settle_units
 from whyidle.readers.logs.csv_table import Table

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.gaps import Gap, GapId
-from whyidle.model.run import Floats, Ints, Series
+from whyidle.model.readings import Series
 from whyidle.readers.logs.fields import COUNT
 from whyidle.units import count
 

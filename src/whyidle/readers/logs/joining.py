@@ -10,7 +10,7 @@ import numpy as np
 from whyidle.errors import UnreadableError
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import FIRST_DATED_S, Log
-from whyidle.model.run import Gpu
+from whyidle.model.readings import Gpu
 from whyidle.readers.logs.lines import LogReader
 from whyidle.readers.logs.rows import UnreadRows
 from whyidle.readers.logs.tasks import names_a_task, with_shared_cards_once

@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from whyidle.errors import UnreadableError
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.log import FIRST_DATED_S, with_clocks_not_put_back
-from whyidle.model.run import Floats, Gpu, Ints, Series
+from whyidle.model.readings import Gpu, Series
 from whyidle.readers.logs.batches import check_gpu_count
 
 FEWEST_ROUNDS = 4

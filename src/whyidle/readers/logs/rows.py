@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyidle.errors import UnreadableError
+from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import Layout, Log
-from whyidle.model.run import Floats, Gpu, Ints, Mask, Series, fit_in_32_bits
+from whyidle.model.readings import Gpu, Series, fit_in_32_bits
 from whyidle.readers.logs import limits
 from whyidle.readers.logs.batches import MAX_GPUS, Batch, Fields, Identity, check_gpu_count, convert
 from whyidle.readers.logs.cells import DAY_S

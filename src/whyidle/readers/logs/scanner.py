@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from whyidle.errors import UnreadableError
+from whyidle.model.arrays import Ints
 from whyidle.model.log import Layout
-from whyidle.model.run import Ints
 from whyidle.readers.logs.blocks import Block, shape_of
 from whyidle.readers.logs.bulk import Bulk
 from whyidle.readers.logs.lines import LONGEST_LINE_CHARS, MAX_SHAPES, Line, LineReader

@@ -8,7 +8,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from whyidle.model.run import Floats, Ints, Mask, Series
+from whyidle.model.arrays import Floats, Ints, Mask
+from whyidle.model.readings import Series
 
 # A print's counter is seen in so many lines, and goes up by one amount in this share of them.
 FEWEST_PRINTS = 4

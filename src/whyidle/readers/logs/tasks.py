@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from whyidle.model.arrays import Floats
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import Log
-from whyidle.model.run import Floats, Gpu
+from whyidle.model.readings import Gpu
 
 # Two loggers of one card read the same value in this share of their polls,
 SAME_SHARE = 0.8

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import Layout, Log
-from whyidle.model.run import Series
+from whyidle.model.readings import Series
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.fields import MIB, Field
 from whyidle.readers.logs.lines import Line, LogReader

@@ -8,8 +8,9 @@ from array import array
 import numpy as np
 
 from whyidle.errors import UnreadableError
+from whyidle.model.arrays import Mask
 from whyidle.model.log import Layout, Log
-from whyidle.model.run import Mask, Series
+from whyidle.model.readings import Series
 from whyidle.readers.logs.cells import parse_time_s
 from whyidle.readers.logs.dmon import split_words
 from whyidle.readers.logs.lines import Line, LogReader

@@ -12,7 +12,8 @@ import numpy as np
 
 from whyidle import journal
 from whyidle.journal import marks
-from whyidle.model.run import DeviceMarks, Ints, Timeline, Trimmed
+from whyidle.model.arrays import Ints
+from whyidle.model.timeline import DeviceMarks, Timeline, Trimmed
 from whyidle.readers.run.excerpts import probe_if_long, read_excerpt
 from whyidle.readers.run.mark_pieces import mark_columns, mark_pieces
 from whyidle.readers.run.step_scan import Anchor

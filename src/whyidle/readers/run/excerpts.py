@@ -14,7 +14,8 @@ import numpy as np
 
 from whyidle import journal
 from whyidle.journal import marks
-from whyidle.model.run import Excerpt, Ints, Timeline
+from whyidle.model.arrays import Ints
+from whyidle.model.timeline import Excerpt, Timeline
 from whyidle.readers.run.mark_pieces import NEAR_MARKS, mark_columns, mark_pieces, wanted_pieces
 from whyidle.readers.run.step_choice import Choice, choose_steps, stride_for
 from whyidle.readers.run.step_scan import Anchor, Scan, find_anchor, scan_steps

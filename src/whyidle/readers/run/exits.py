@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from whyidle import journal
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 from whyidle.readers.run.blocks import read_journal
 from whyidle.readers.run.folder import journals_in
 from whyidle.readers.run.many_ranks import WORKER_NOTE_WITHIN_BYTES

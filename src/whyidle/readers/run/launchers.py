@@ -11,7 +11,9 @@ import numpy as np
 
 from whyidle.journal.readings import COUNT
 from whyidle.model.gaps import Gap, GapId
-from whyidle.model.run import Gpu, Node, Process, Series, fit_in_32_bits
+from whyidle.model.process import Process
+from whyidle.model.readings import Gpu, Series, fit_in_32_bits
+from whyidle.model.run import Node
 from whyidle.model.serving import Scrape
 from whyidle.readers.run.blocks import Contents, read_journal
 from whyidle.readers.run.notes import Columns, join_columns

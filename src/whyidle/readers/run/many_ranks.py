@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from whyidle.model.run import Failure, Map, Process, Worker
+from whyidle.model.process import Failure, Process, Worker
+from whyidle.model.run import Map
 from whyidle.readers.pool import in_parallel
 from whyidle.readers.run.blocks import Contents, read_journal
 from whyidle.readers.run.process import ProcessReader

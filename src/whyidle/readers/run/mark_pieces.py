@@ -10,7 +10,7 @@ import numpy as np
 
 from whyidle import journal
 from whyidle.journal import marks
-from whyidle.model.run import Ints
+from whyidle.model.arrays import Ints
 from whyidle.readers.run.tables import ROWS_AT_ONCE, batches, decode, first_row_of
 
 # Wanted marks that are closer than this probably share a block, and are decoded together.

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from whyidle.journal import framing, readings
-from whyidle.model.run import Floats
+from whyidle.model.arrays import Floats
 from whyidle.readers.run.tables import inflate, malformed, whole
 
 NOTES_AT_ONCE = 4096  # As dicts, they take twenty times the memory of their columns.

@@ -11,22 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from whyidle.model.run import (
+from whyidle.model.arrays import Ints
+from whyidle.model.process import (
     Attachment,
     Collective,
-    Fetches,
-    Ints,
     Loader,
     Process,
     ProcessGroup,
     Recompile,
-    Samples,
-    Series,
     Settings,
-    Timeline,
     Worker,
 )
+from whyidle.model.readings import Series
 from whyidle.model.stack import Frame, Loop, Stack
+from whyidle.model.timeline import Fetches, Samples, Timeline
 from whyidle.readers.run.blocks import Contents, ThreadTables
 
 MAX_NOTED_STEPS = 512  # A policy, for each kind of note.

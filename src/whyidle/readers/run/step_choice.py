@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyidle.model.run import Ints, Mask
+from whyidle.model.arrays import Ints, Mask
 from whyidle.readers.run.step_scan import Scan, Times
 
 # All of these are policies. At most this many marks are drawn, or this many steps if that is more.

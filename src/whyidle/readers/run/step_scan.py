@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyidle.journal import marks
-from whyidle.model.run import Ints, Mask
+from whyidle.model.arrays import Ints, Mask
 
 Times = NDArray[np.float32]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from whyidle.errors import UnreadableError
 from whyidle.journal import framing
-from whyidle.model.run import Ints
+from whyidle.model.arrays import Ints
 
 ROWS_AT_ONCE = 1 << 16  # Decoding has a cost for each call, and needs memory for each row.
 MAX_INFLATED_BYTES = 64 << 20  # Of one block. The writer's have under 3 MiB.

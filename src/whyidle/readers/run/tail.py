@@ -12,7 +12,7 @@ from pathlib import Path
 from whyidle import journal
 from whyidle.journal import framing, readings
 from whyidle.journal.scrapes import merge_scrapes
-from whyidle.model.run import Trimmed
+from whyidle.model.timeline import Trimmed
 from whyidle.readers.run import notes
 from whyidle.readers.run.blocks import MARK_COLUMNS, Contents
 from whyidle.readers.run.stored import CHUNK_BYTES

@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from whyidle.model.run import Floats, Ints
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.trace import E
 from whyidle.readers.traces.limits import ENTRY_BYTES, LONGEST_NAME_CHARS
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from whyidle.journal import marks
-from whyidle.model.run import ProcessGroup
+from whyidle.model.process import ProcessGroup
 from whyidle.model.trace import Message, element_bytes
 from whyidle.readers.json_values import value_at
 from whyidle.readers.traces.events import CollectiveArguments

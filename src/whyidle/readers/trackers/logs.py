@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from whyidle.model.arrays import Floats
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import Log
-from whyidle.model.run import Floats, Gpu, Series
+from whyidle.model.readings import Gpu, Series
 from whyidle.readers.logs.rows import garbled_line_gaps
 from whyidle.readers.trackers.export import Export, Points, Run
 from whyidle.readers.trackers.metric_names import CORE_PCT, MLFLOW, Metric

@@ -18,9 +18,9 @@ from whyidle.analysis.stacks import classify
 from whyidle.analysis.stacks.hotspots import Hotspot, hottest, totals
 from whyidle.analysis.steps import phases
 from whyidle.journal import marks
+from whyidle.model.arrays import Mask
 from whyidle.model.claims import Claim, Fix
 from whyidle.model.kinds import HANG, INCOMPLETE_DATA
-from whyidle.model.run import Mask
 from whyidle.model.summary import Severity
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.stops import wording

@@ -7,7 +7,7 @@ from dataclasses import replace
 from whyidle.analysis.machine.readings import steady_util_pct
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.model.claims import Gain
-from whyidle.model.run import Gpu
+from whyidle.model.readings import Gpu
 
 
 def busy_ms(rank: RankFacts, cards: list[Gpu]) -> float | None:

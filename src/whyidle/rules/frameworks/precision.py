@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from whyidle.analysis.frameworks import DEEPSPEED, FSDP1, Framework
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 
 # The compute capability of Ampere, the first with bf16 and TF32.
 BF16_SINCE = 8

@@ -12,7 +12,7 @@ from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.ranks.traffic import Traffic
 from whyidle.journal import marks
 from whyidle.model.claims import Fix
-from whyidle.model.run import Collective
+from whyidle.model.process import Collective
 from whyidle.rules.frameworks.precision import has_bf16, precision_setting
 
 MAX_WAYS = 3

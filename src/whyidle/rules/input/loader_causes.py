@@ -8,7 +8,7 @@ from whyidle.analysis.loader.waits import LoaderWaits
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.changes import Changes
 from whyidle.model.claims import Fix, Gain, Limit
-from whyidle.model.run import Loader
+from whyidle.model.process import Loader
 from whyidle.rules.explanation import Explanation
 from whyidle.rules.forecast import cold_start_ms, most_gain_ms
 from whyidle.rules.input import idle_workers, worker_forecast, worker_limit, workers

@@ -10,9 +10,11 @@ from whyidle.analysis.arrays import during, max_of, mean_of
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.machine.log_facts import LogFacts
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.model.arrays import Mask
 from whyidle.model.claims import Claim, Fix, Source
 from whyidle.model.kinds import HOST_PRESSURE, INPUT_BOUND
-from whyidle.model.run import Mask, Run, Series
+from whyidle.model.readings import Series
+from whyidle.model.run import Run
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.input.loader_terms import option_name
 from whyidle.rules.machine.utilization import gpu_lacks_work

@@ -13,7 +13,8 @@ from whyidle.analysis.model.memory import measure_memory, ram_bytes
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.model.claims import Claim, Fix
 from whyidle.model.kinds import MEMORY_CREEP, MEMORY_PRESSURE
-from whyidle.model.run import Process, Series, Worker
+from whyidle.model.process import Process, Worker
+from whyidle.model.readings import Series
 from whyidle.model.summary import Severity
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.frameworks.precision import use_low_precision

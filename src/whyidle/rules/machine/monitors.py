@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from whyidle.analysis.machine.log_facts import LogFacts
-from whyidle.model.run import Monitor
+from whyidle.model.readings import Monitor
 from whyidle.rules.wording import LOG_FOR_LONGER
 
 

@@ -15,10 +15,11 @@ from whyidle.analysis.model.decoding import RepeatedCalls, find_repeated_calls
 from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.changes import USE_CACHE
+from whyidle.model.arrays import Floats, Mask
 from whyidle.model.claims import Baseline, Basis, Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import MODEL_INEFFICIENT, Workload
 from whyidle.model.operators import OperatorKind, Stage
-from whyidle.model.run import Floats, Mask, Process
+from whyidle.model.process import Process
 from whyidle.model.summary import PHASES
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.wording import at

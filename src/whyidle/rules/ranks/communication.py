@@ -16,7 +16,7 @@ from whyidle.analysis.ranks.traffic import Traffic
 from whyidle.journal import marks
 from whyidle.model.claims import Baseline, Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import COMMUNICATION_BOUND, Role
-from whyidle.model.run import Collective
+from whyidle.model.process import Collective
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.explanation import Explanation, claim_of, headline_of, loss_claim
 from whyidle.rules.frameworks import reductions

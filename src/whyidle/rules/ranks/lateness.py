@@ -17,9 +17,9 @@ from whyidle.analysis.ranks.waiting import (
 )
 from whyidle.analysis.steps.phases import IN_THE_MODEL
 from whyidle.analysis.steps.work_per_step import WORK_MARGIN
+from whyidle.model.arrays import Floats, Ints
 from whyidle.model.claims import Baseline
 from whyidle.model.kinds import Kind
-from whyidle.model.run import Floats, Ints
 from whyidle.rules.ranks.why_late import PHASES_OF
 
 # Lower than one rank's own thresholds, since every other rank loses this time too.

@@ -15,9 +15,9 @@ from whyidle.analysis.ranks.waiting import (
     gain_if_shared_ms,
     gain_without_ms,
 )
+from whyidle.model.arrays import Ints
 from whyidle.model.claims import Bucket, Claim, Fix, Gain
 from whyidle.model.kinds import COMPUTE_STRAGGLER, INPUT_STRAGGLER, Kind
-from whyidle.model.run import Ints
 from whyidle.model.summary import PHASES
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.ranks.lateness import (

@@ -17,9 +17,9 @@ from whyidle.analysis.steps.work_per_step import more_work_explains
 from whyidle.analysis.traces.blame import Blame
 from whyidle.analysis.traces.ranks import TracedPeers, without_the_worst_step
 from whyidle.analysis.traces.totals import HOST_WORK_CAUSES, DeviceTotals
+from whyidle.model.arrays import Ints
 from whyidle.model.claims import Baseline, Bucket, Claim, Fix, Gain, Source
 from whyidle.model.kinds import COMPUTE_STRAGGLER, H2D_STRAGGLER, INPUT_STRAGGLER, Kind
-from whyidle.model.run import Ints
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.explanation import Explanation, claim_of
 from whyidle.rules.input.input_bound import traced_loader_fix

@@ -14,9 +14,9 @@ from whyidle.analysis.stacks.host_work import HostWork
 from whyidle.analysis.stacks.hotspots import Hotspot, Weights, hottest, where_of
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.work_per_step import more_work_explains
+from whyidle.model.arrays import Floats
 from whyidle.model.claims import Fix
 from whyidle.model.kinds import COMPUTE_STRAGGLER, H2D_STRAGGLER, INPUT_STRAGGLER, STRAGGLER, Kind
-from whyidle.model.run import Floats
 from whyidle.model.summary import PHASES
 from whyidle.rules import host_work
 from whyidle.rules.device import copies

@@ -11,7 +11,7 @@ from whyidle.analysis.ranks.group import clock_offsets_s
 from whyidle.analysis.ranks.last_position import LastPosition, find_last_positions
 from whyidle.analysis.ranks.time_outs import job_end
 from whyidle.model.claims import Claim
-from whyidle.model.run import Process
+from whyidle.model.process import Process
 from whyidle.rules.earlier import Earlier
 from whyidle.rules.stops.death import (
     TOGETHER_S,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from whyidle.model.log import Layout, Log
-from whyidle.model.run import Gpu, Series
+from whyidle.model.readings import Gpu, Series
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.amd.names import PARTITION
 from whyidle.readers.logs.batches import check_gpu_count
