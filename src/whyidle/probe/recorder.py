@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import socket
@@ -148,7 +149,7 @@ class Recorder:
         self.trainer = ThreadRecord(0)
         self.trainer.ident = 0
         self.is_worker = False
-        self._notes: list[bytes] = []
+        self._notes: list[bytes | Callable[[], bytes]] = []
         self._keys: dict[tuple[str, str], int] = {}
         self.new_key = itertools.count(1).__next__  # Atomic, unlike adding to a number.
         self.pause_signal = PauseSignal()
@@ -165,6 +166,10 @@ class Recorder:
 
     def note(self, name: str, /, **fields: Any) -> None:
         self._notes.append(journal.note(name, **fields))
+
+    def note_a_reading(self, name: str, /, **fields: float | str | None) -> None:
+        """As `note`, for one that steps repeat. The writer encodes those, with warm caches."""
+        self._notes.append(functools.partial(journal.note, name, **fields))
 
     def key_of(self, kind: str, name: str) -> int:
         """Return the key by which marks refer to a name. A note defines it on first use."""
@@ -216,7 +221,8 @@ class Recorder:
 
     def _take_blocks(self, may_hold_back: bool) -> bytes:
         tables = [thread.take_blocks(may_hold_back) for thread in list(self.threads.values())]
-        return b"".join(_take(self._notes) + tables)
+        notes = [note() if callable(note) else note for note in _take(self._notes)]
+        return b"".join(notes + tables)
 
 
 def in_loader_worker() -> bool:

@@ -57,7 +57,7 @@ class Losses:
 
     def read_if_selected(self, root: torch.Tensor) -> None:
         index = self.passes - 1
-        if has_events(root.device) and capture_check(root.device)():
+        if not root.is_cpu and has_events(root.device) and capture_check(root.device)():
             return
         self.collect()
         # All runs pick the same passes, so that their losses can be compared.
@@ -87,7 +87,7 @@ class Losses:
         value = _tensor.item(loss)
         if not math.isfinite(value):
             value = None
-        recorder.note("loss", index=index, value=value)
+        recorder.note_a_reading("loss", index=index, value=value)
 
     def note_scaling(self) -> None:
         if not self.are_scaled:

@@ -73,7 +73,7 @@ class Periodic:
         fields = {name: value for name, value in self._read().items() if value is not None}
         if fields:
             # Journals store usage readings under this name.
-            recorder.note("vitals", at_us=now_ns // 1000, **fields)
+            recorder.note_a_reading("vitals", at_us=now_ns // 1000, **fields)
         period_s = max(so_far_s / PERIODS_SO_FAR, MIN_PERIOD_S) * self._slower
         self._count += 1
         affordable_s = (_thread_time() - began_s) / self._time_shares[self._count >= EARLY_READINGS]
