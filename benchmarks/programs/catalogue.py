@@ -156,7 +156,14 @@ PROGRAMS = (
         counts="model_calls",
     ),
     Program("makemore", "language", MAKEMORE, "makemore.py", (10, 1010)),
-    Program("mingpt_adder", "language", MINGPT, "projects/adder/adder.py", (10, 1010)),
+    Program(
+        "mingpt_adder",
+        "language",
+        MINGPT,
+        "projects/adder/adder.py",
+        (10, 1010),
+        stopwatch_steps=(10, 2010),
+    ),
     Program(
         "mindiffusion",
         "diffusion",

@@ -55,6 +55,13 @@ FIXES: dict[str, tuple[Fix, ...]] = {
     "tiny_diffusion": (
         Fix("Validate a quarter as often", "Sample a quarter as often", "--save_images_step 4"),
     ),
+    "mingpt_adder": (
+        Fix(
+            "Validate a quarter as often",
+            "Validate a quarter as often",
+            edits=(Edit("projects/adder/adder.py", 187, "% 500", "% 2000"),),
+        ),
+    ),
     "ppo": (
         Fix(
             "Act for 16 environments in place of 4",
