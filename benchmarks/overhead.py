@@ -1,6 +1,7 @@
 """Measure what whyidle, and TraceML, cost a job."""
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import sys
@@ -15,6 +16,11 @@ from whyidle.analysis.confidence import t_975
 
 TINY, START_AND_EXIT = "tiny model", "start and exit"
 MOST_PCT, MOST_OF_THE_PEERS, MOST_START_AND_EXIT_S = 1, 0.2, 1
+FIRST_S = 5
+LATER_S = 60
+LATER_ROUNDS = 6
+
+Rounds = list[dict[str, parts.Added]]
 
 # With these, how often glibc gives memory back is no longer luck, which moves a job by up to 20%.
 STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
@@ -30,29 +36,44 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def by_parts(jobs: list[str], each_s: float, steps: int) -> list[str]:
+def at_first(job: str, options: argparse.Namespace) -> tuple[Rounds, float]:
+    rounds = []
+    end_s = time.monotonic() + options.seconds
+    while len(rounds) < 2 or time.monotonic() < end_s:
+        rounds += parts.in_the_jobs_threads(job, options.steps)
+    return rounds, parts.beside_the_job_pct(job, 0, FIRST_S)
+
+
+def after_a_minute(job: str, options: argparse.Namespace) -> tuple[Rounds, float]:
+    """The two parts wait out their minute at once, each on its own core."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        beside = pool.apply_async(parts.beside_the_job_pct, (job, LATER_S, LATER_S + 2 * FIRST_S))
+        rounds = parts.in_the_jobs_threads(job, options.steps, LATER_ROUNDS, LATER_S + 3 * FIRST_S)
+        return rounds, beside.get()
+
+
+def by_parts(jobs: list[str], options: argparse.Namespace) -> list[str]:
     """Print each job's cost in percent beside the two controls, and return those that miss."""
     misses = []
     controls = ("Bare against bare", "Planted 1%")
-    own = ("In the job's threads", "Beside it, first 1 s", "Beside it, first 5 s")
-    row("Job", "Bare step, µs", *controls, *own, "In all, 1 s", "In all, 5 s", "One-off, ms")
-    for job in jobs:
-        forks, end_s = [], time.monotonic() + each_s
-        while len(forks) < 2 or time.monotonic() < end_s:
-            forks.append(parts.in_the_jobs_threads(job, steps))
-        pct = {side: [fork[side].pct for fork in forks] for side in forks[0]}
-        beside_pct = parts.beside_the_job_pct(job)
-        totals_pct = [[own + beside for own in pct["whyidle"]] for beside in beside_pct]
-        row(
-            job,
-            f"{statistics.fmean(fork['whyidle'].step_us for fork in forks):,.0f}",
-            *(with_interval(pct[side], "+.2f") for side in ("bare again", "planted", "whyidle")),
-            *(f"{beside:.2f}" for beside in beside_pct),
-            *(with_interval(total, "+.2f") for total in totals_pct),
-            with_interval([fork["whyidle"].one_off_ms for fork in forks], ".0f"),
-        )
-        if job != TINY and max(map(statistics.fmean, totals_pct)) >= MOST_PCT:
-            misses.append(job)
+    row("Job", "When", "Step, µs", *controls, "In the job's threads", "Beside it", "One-off, ms")
+    for when, measure in (("at first", at_first), ("after a minute", after_a_minute)):
+        for job in jobs:
+            rounds, beside_pct = measure(job, options)
+            pct = {side: [each[side].pct for each in rounds] for side in rounds[0]}
+            row(
+                job,
+                when,
+                f"{statistics.fmean(each['whyidle'].step_us for each in rounds):,.0f}",
+                *(
+                    with_interval(pct[side], "+.1f")
+                    for side in ("bare again", "planted", "whyidle")
+                ),
+                f"{beside_pct:.1f}",
+                with_interval([each["whyidle"].one_off_ms for each in rounds], ".0f"),
+            )
+            if job != TINY and statistics.fmean(pct["whyidle"]) + beside_pct >= MOST_PCT:
+                misses.append(f"{job}, {when}")
     return misses
 
 
@@ -99,8 +120,8 @@ def parse_options() -> argparse.Namespace:
         choices=("parts", "turns"),
         help="by default, turns for the tiny job, and parts for the rest. A GPU needs turns.",
     )
-    parser.add_argument("--seconds", type=float, default=40, help="parts: for each job")
-    parser.add_argument("--steps", type=int, default=40, help="parts: of each copy, from its first")
+    parser.add_argument("--seconds", type=float, default=40, help="parts: for each job, at first")
+    parser.add_argument("--steps", type=int, default=40, help="parts: of each copy in a round")
     parser.add_argument("--pairs", type=int, default=8, help="turns: fresh starts of each job")
     parser.add_argument("--turns", type=int, default=10, help="turns: in each start")
     return parser.parse_args()
@@ -124,7 +145,7 @@ def main() -> int:
         misses += start_and_exit(sides, max(options.pairs // 2, 2))
     if busy:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CPU time says little of a job on a GPU.
-        misses += by_parts(busy, options.seconds, options.steps)
+        misses += by_parts(busy, options)
     if misses:
         print("Missed the target:", "; ".join(misses))
     return bool(misses)

@@ -12,6 +12,7 @@ import signal
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -24,13 +25,14 @@ from whyidle import journal, probe
 from whyidle.probe.recorder import recorder
 
 SIDES = ("bare", "whyidle", "bare again", "planted")
+# The two controls stay young, so they also show what age alone does to a copy's speed.
+AGED_SIDES = ("bare", "whyidle")
 PLANTED_SHARE = 0.01
 # Steps that take microseconds go in longer turns, or each would find the caches cold.
 STEPS_PER_TURN = {"tiny model": 20}
 WAITS_NS = {"20 ms of waiting": overhead_job.WAIT_S * 1e9}
 # A paired difference that is this share of a turn from the median, either way, counts as one-off.
 ONE_OFF_SHARE = 0.1
-FIRST_S, ALL_S = 1, 5
 
 
 class Added(NamedTuple):
@@ -42,9 +44,9 @@ class Added(NamedTuple):
 
 
 @contextlib.contextmanager
-def on_one_core():
+def on_one_core(choose: Callable[[set[int]], int]):
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(cores)})
+    os.sched_setaffinity(0, {choose(cores)})
     yield
     os.sched_setaffinity(0, cores)
 
@@ -61,13 +63,36 @@ def workers_cpu_ns() -> int:
     return sum(cpu_ns(pid, pid) for pid in pids)
 
 
-def take_turns(job: str, side: str, folder: str, driver: Connection) -> None:
+class JobClock:
+    """Runs as fast, for each step of a copy, as the real clock does for a job on its own."""
+
+    def __init__(self) -> None:
+        self.added_ns = 0
+
+    def __call__(self) -> int:
+        return time.perf_counter_ns() // len(SIDES) + self.added_ns
+
+
+def run_freely(losses: Iterator, for_s: float, clock: JobClock) -> None:
+    """Take steps without waiting for turns, and so with a clock at full speed."""
+    began_ns = time.perf_counter_ns()
+    elapsed_ns = 0
+    while elapsed_ns < for_s * 1e9:
+        next(losses)
+        elapsed_ns = time.perf_counter_ns() - began_ns
+        clock.added_ns = elapsed_ns - elapsed_ns // len(SIDES)
+
+
+def take_turns(job: str, side: str, folder: str, age_s: float, driver: Connection) -> None:
+    clock = JobClock()
     if side == "whyidle":
-        # Readings that go by the clock then come as often, for each step, as in a job on its own.
-        recorder.clock_ns = lambda: time.perf_counter_ns() // len(SIDES)
+        recorder.clock_ns = clock
         os.mkdir(f"{folder}/{journal.FOLDER}")
         probe.activate(folder)
-    losses, workers_ns = overhead_job.steps(job), 0
+    losses = overhead_job.steps(job)
+    if side in AGED_SIDES:
+        run_freely(losses, age_s, clock)
+    workers_ns = workers_cpu_ns()
     driver.send(0)
     while driver.recv():
         began_ns = time.thread_time_ns()
@@ -84,30 +109,41 @@ def take_turns(job: str, side: str, folder: str, driver: Connection) -> None:
         driver.send(spent_ns)
 
 
-def in_the_jobs_threads(job: str, turns: int) -> dict[str, Added]:
+def in_the_jobs_threads(
+    job: str, turns: int, rounds: int = 1, age_s: float = 0
+) -> list[dict[str, Added]]:
     """Fork a copy for each side, so that all have one layout in memory, and time every step."""
     import torch._dynamo  # noqa: F401  (Optimizers do, so once is quicker.)
 
     forking = multiprocessing.get_context("fork")
-    pipes, times_ns = {}, {side: [] for side in SIDES}
-    with on_one_core(), contextlib.ExitStack() as stack:
+    pipes = {}
+    with on_one_core(max), contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         for side in random.sample(SIDES, len(SIDES)):
             pipes[side], its_end = forking.Pipe()
-            copy = forking.Process(target=take_turns, args=(job, side, folder, its_end))
+            copy = forking.Process(target=take_turns, args=(job, side, folder, age_s, its_end))
             copy.start()
             its_end.close()
             stack.callback(kill, copy)
-            pipes[side].recv()
+        for pipe in pipes.values():
+            pipe.recv()
         order = list(pipes)
-        for _ in range(turns):
-            # A copy that went twice in a row would find its data still in the caches.
-            order[1:-1] = random.sample(order[1:-1], len(order) - 2)
-            for side in order:
-                pipes[side].send(True)
-                times_ns[side].append(pipes[side].recv())
+        results = [one_round(job, pipes, order, turns) for _ in range(rounds)]
         if not list(Path(folder, journal.FOLDER).glob(f"*{journal.SUFFIX}")):
             raise RuntimeError("the probe recorded nothing")
+    return results
+
+
+def one_round(
+    job: str, pipes: dict[str, Connection], order: list[str], turns: int
+) -> dict[str, Added]:
+    times_ns = {side: [] for side in SIDES}
+    for _ in range(turns):
+        # A copy that went twice in a row would find its data still in the caches.
+        order[1:-1] = random.sample(order[1:-1], len(order) - 2)
+        for side in order:
+            pipes[side].send(True)
+            times_ns[side].append(pipes[side].recv())
     bare_ns = times_ns.pop("bare")
     return {side: added(job, bare_ns, its_ns) for side, its_ns in times_ns.items()}
 
@@ -146,17 +182,14 @@ def whyidles_cpu_ns(copy: Copy) -> dict[int, int]:
     return times_ns
 
 
-def beside_the_job_pct(job: str) -> list[float]:
-    """Return the share of a core that `whyidle run` takes, for FIRST_S and ALL_S from step one."""
-    shares_pct = []
-    with on_one_core(), contextlib.ExitStack() as stack:
+def beside_the_job_pct(job: str, from_s: float, to_s: float) -> float:
+    """Return the share of a core that `whyidle run` takes between two times after step one."""
+    with on_one_core(min), contextlib.ExitStack() as stack:
         copy = Copy([*commands(None)["whyidle"], job], stack)
         copy.answer()
+        copy.go(2 * to_s)
+        time.sleep(from_s)
         before_ns = whyidles_cpu_ns(copy)
-        began_s = time.monotonic()
-        copy.go(2 * ALL_S)
-        for after_s in (FIRST_S, ALL_S):
-            time.sleep(began_s + after_s - time.monotonic())
-            spent_ns = sum(ns - before_ns.get(id_, 0) for id_, ns in whyidles_cpu_ns(copy).items())
-            shares_pct.append(spent_ns / 1e7 / after_s)
-    return shares_pct
+        time.sleep(to_s - from_s)
+        spent_ns = sum(ns - before_ns.get(id_, 0) for id_, ns in whyidles_cpu_ns(copy).items())
+    return spent_ns / 1e7 / (to_s - from_s)
