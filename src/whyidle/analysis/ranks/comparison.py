@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps, DrawnSteps
-from whyidle.analysis.ranks.dimensions import count_calls
 from whyidle.analysis.ranks.peers import Peers
-from whyidle.analysis.ranks.traffic import Traffic, Weights, measure_communication
+from whyidle.analysis.ranks.traffic import TrafficTotals, Weights, measure_communication
 from whyidle.analysis.steps import phases
 from whyidle.model.arrays import Floats, Ints, Mask
 
@@ -35,13 +34,15 @@ class AllSteps:
 
 
 @dataclass(frozen=True)
-class RankComparison:
-    """The ranks' common aligned steps. Arrays have a row per rank, and times are per step."""
+class RankComparison(TrafficTotals):
+    """The ranks' common aligned steps, and the traffic of the rank that waits least.
+
+    Arrays have a row per rank, and times are per step.
+    """
 
     step_count: int
     phases_ms: NDArray[np.float32]  # By rank, aligned step and phase.
     input_elements: Floats  # By rank and aligned step.
-    traffic: list[Traffic]  # Of the rank that waits least.
     updates: float
     # These are by rank. Without the first, all ranks communicate for as long as `traffic` says.
     own_communication_ms: Floats | None = None
@@ -94,18 +95,6 @@ class RankComparison:
     @functools.cached_property
     def step_ms(self) -> float:
         return float(self.means_ms.sum(axis=1).mean())
-
-    @functools.cached_property
-    def communication_ms(self) -> float:
-        return sum(traffic.communication_ms for traffic in self.traffic)
-
-    @property
-    def size_bytes(self) -> float:
-        return sum(traffic.size_bytes for traffic in self.traffic)
-
-    @property
-    def calls(self) -> float:
-        return count_calls(self.traffic)
 
     @functools.cached_property
     def communication_by_row_ms(self) -> Floats:

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from whyidle.analysis.ranks.traffic import Traffic
+from whyidle.analysis.ranks.traffic import Traffic, TrafficTotals
 from whyidle.journal import marks
 from whyidle.model.process import ProcessGroup
 from whyidle.model.summary import Parallelism
@@ -28,23 +28,10 @@ _ALL_REDUCES = (marks.DDP_GRADIENTS, marks.DDP_HOOK, "all_reduce")
 
 
 @dataclass(frozen=True)
-class Dimension:
+class Dimension(TrafficTotals):
     """A rank's traffic in one process group, which is one dimension of a mesh. It is per step."""
 
     group: ProcessGroup
-    traffic: list[Traffic]
-
-    @property
-    def communication_ms(self) -> float:
-        return sum(traffic.communication_ms for traffic in self.traffic)
-
-    @property
-    def size_bytes(self) -> float:
-        return sum(traffic.size_bytes for traffic in self.traffic)
-
-    @property
-    def calls(self) -> float:
-        return count_calls(self.traffic)
 
     @property
     def usual_ms(self) -> float | None:
@@ -93,14 +80,6 @@ class Dimension:
         return None
 
 
-def count_calls(all_traffic: list[Traffic]) -> float:
-    """Return the calls per step that start an exchange, and do not only wait for one."""
-    waits = {marks.WAIT_FOR_WORK}
-    if any(traffic.collective.operation == marks.DDP_HOOK for traffic in all_traffic):
-        waits.add(marks.DDP_GRADIENTS)
-    return sum(each.calls for each in all_traffic if each.collective.operation not in waits)
-
-
 def by_dimension(all_traffic: list[Traffic], world_size: int) -> list[Dimension]:
     """Return the dimensions, costliest first. A call with no known group is among all ranks."""
     groups = (traffic.collective.group for traffic in all_traffic)
@@ -109,5 +88,5 @@ def by_dimension(all_traffic: list[Traffic], world_size: int) -> list[Dimension]
     for traffic in all_traffic:
         group = traffic.collective.group or world or ProcessGroup((range(world_size),))
         by_group[group].append(traffic)
-    dimensions = [Dimension(group, traffic) for group, traffic in by_group.items()]
+    dimensions = [Dimension(traffic, group) for group, traffic in by_group.items()]
     return sorted(dimensions, key=lambda dimension: -dimension.communication_ms)

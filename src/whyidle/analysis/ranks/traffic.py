@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps
+from whyidle.journal import marks
 from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.process import Collective
 
@@ -29,6 +30,29 @@ class Traffic:
     in_forward: bool = False
     usual_ms: float | None = None  # What the other groups that make the same calls take for them.
     transfer_ms: float | None = None  # With the part that overlap hides. Only a trace has it.
+
+
+@dataclass(frozen=True)
+class TrafficTotals:
+    """Some of one rank's traffic, and its sums per step."""
+
+    traffic: list[Traffic]
+
+    @property
+    def communication_ms(self) -> float:
+        return sum(each.communication_ms for each in self.traffic)
+
+    @property
+    def size_bytes(self) -> float:
+        return sum(each.size_bytes for each in self.traffic)
+
+    @property
+    def calls(self) -> float:
+        """Return the calls that start an exchange, and do not only wait for one."""
+        waits = {marks.WAIT_FOR_WORK}
+        if any(each.collective.operation == marks.DDP_HOOK for each in self.traffic):
+            waits.add(marks.DDP_GRADIENTS)
+        return sum(each.calls for each in self.traffic if each.collective.operation not in waits)
 
 
 @dataclass(frozen=True)
