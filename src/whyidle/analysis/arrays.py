@@ -61,6 +61,12 @@ def thinned(values: NDArray[Any], enough: int = PIECE) -> NDArray[Any]:
     return values[:: len(values) // enough | 1]
 
 
+def distinct(values: Ints) -> Ints:
+    """Return what np.unique does. For one of many ranks, it is far quicker."""
+    ordered = np.sort(values)
+    return np.concatenate((ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]))
+
+
 def quantiles(values: Floats, *shares: float) -> list[float]:
     """Return what np.quantile does. For the steps of one of many ranks, it is far quicker."""
     ordered = np.sort(values)

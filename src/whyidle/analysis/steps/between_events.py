@@ -8,9 +8,13 @@ among the tails by how much each varies.
 
 from __future__ import annotations
 
+from itertools import pairwise
+from typing import NamedTuple
+
 import numpy as np
 
-from whyidle.analysis.arrays import PIECE
+from whyidle.analysis.alike_marks import same_for_alike_marks
+from whyidle.analysis.arrays import PIECE, distinct
 from whyidle.journal import marks
 from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.timeline import DeviceMarks, Timeline
@@ -24,30 +28,27 @@ ERROR_SHARE = 0.1
 # Of the first steps, which are all timed, this share may be warm-up.
 WARMUP_SHARE = 0.1
 
-_SUBJECTS = marks.ACTIVITY_MASK << marks.SUBJECT_SHIFT
-_CODES = np.arange(1 << marks.CODE_BITS)
-_KEY_COUNTS = ~np.isin((_CODES & _SUBJECTS) >> marks.SUBJECT_SHIFT, marks.KEY_IS_A_COUNT)
-_IS_AN_INSTANT = _CODES & _SUBJECTS == marks.INSTANT << marks.SUBJECT_SHIFT
 _IN_THE_MODEL = np.isin(
-    _CODES & marks.ACTIVITY_MASK, (marks.FORWARD, marks.BACKWARD, marks.COMPILED)
+    range(marks.ACTIVITY_MASK + 1), (marks.FORWARD, marks.BACKWARD, marks.COMPILED)
 )
 
 
-def _kinds_of(timeline: Timeline, at: Ints) -> Ints:
-    """Return each segment's kind: its mark's, and whether an extra mark cuts it short."""
-    code = timeline.code.take(at)
-    kinds: Ints = (timeline.key.take(at) * _KEY_COUNTS.take(code)).astype(np.int64)
+class _Kinds(NamedTuple):
+    """A segment's kind is its mark's, and whether an extra mark cuts it short."""
+
+    distinct: Ints
+    of_segments: Ints  # Indices into those.
+
+
+@same_for_alike_marks
+def _kinds_in(timeline: Timeline) -> _Kinds:
+    kinds = (timeline.key * ~timeline.about(*marks.KEY_IS_A_COUNT)).astype(np.int64)
     kinds <<= marks.CODE_BITS
-    kinds += code
+    kinds += timeline.code
     kinds <<= 1
-    kinds += _IS_AN_INSTANT.take(timeline.code[1:].take(at))
-    return kinds
-
-
-def _distinct(values: Ints) -> Ints:
-    """Return what np.unique does. For one of many ranks, it is far quicker."""
-    ordered = np.sort(values)
-    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
+    kinds[:-1] += timeline.about(marks.INSTANT)[1:]
+    found = distinct(kinds)
+    return _Kinds(found, found.searchsorted(kinds).astype(np.min_scalar_type(len(found))))
 
 
 def _spread(group: Ints, values: Floats, group_count: int) -> Floats:
@@ -62,44 +63,46 @@ class Tails:
     """The tails of the segments that have an event at each end, for look-up by kind and place."""
 
     def __init__(self, timeline: Timeline, events: DeviceMarks, reached_us: Floats) -> None:
-        is_a_guide = (np.diff(events.mark) == 1) & (events.pending_us[1:] != marks.UNUSUAL)
+        mark = events.mark
+        is_a_guide = (mark[1:] - mark[:-1] == 1) & (events.pending_us[1:] != marks.UNUSUAL)
         is_sparse = events.pending_us <= marks.SPARSE
         is_a_guide[: int(WARMUP_SHARE * is_sparse.argmax())] = False
-        at = events.mark[:-1][is_a_guide]
+        at = mark[:-1][is_a_guide]
         if timeline.excerpt:
             at = np.setdiff1d(at, timeline.excerpt.seams, assume_unique=True)
-        tails_us = reached_us[at + 1] - np.maximum(reached_us[at], timeline.host_us[at + 1])
+        tails_us = reached_us[1:][at] - np.maximum(reached_us[at], timeline.host_us[1:][at])
         tails_us = np.maximum(tails_us, 0)
-        kinds = _kinds_of(timeline, at)
+        kinds, self._kind_numbers = _kinds_in(timeline)
+        numbers = self._kind_numbers[at]
+        timed_kinds = kinds[np.bincount(numbers, minlength=len(kinds)) > 0]
         before = timeline.trimmed.device.tails_us
         # The kind 0 is no segment's. It stands for those that were never timed.
-        self._kinds = np.array(sorted({0, *before, *_distinct(kinds).tolist()}))
+        self._kinds = np.array(sorted({0, *before, *timed_kinds.tolist()}))
         self._before_us, spread_before_us = np.array(
             [before.get(kind, (0.0, 0.0)) for kind in self._kinds.tolist()]
         ).T
-        column = np.searchsorted(self._kinds, kinds)
+        self._columns = self._kinds.searchsorted(kinds, "right") - 1  # By the kind's number.
+        self._columns *= self._kinds[self._columns] == kinds
+        column = self._columns.take(numbers)
         self._spread_us = np.maximum(_spread(column, tails_us, len(self._kinds)), spread_before_us)
         self._mark_count = len(timeline)
-        places = column * self._mark_count + at
-        order = np.argsort(column.astype(np.min_scalar_type(len(self._kinds))), kind="stable")
-        self._places = places[order]
-        self._so_far_us = np.append(0, np.cumsum(tails_us[order]))
-        in_windows = events.mark[~is_sparse]
-        window_count = int(np.count_nonzero(np.diff(in_windows) > 2)) + 1
+        order = column.astype(np.min_scalar_type(len(self._kinds))).argsort(kind="stable")
+        self._places = (column * self._mark_count + at)[order]
+        self._so_far_us = np.concatenate(([0], tails_us[order].cumsum()))
+        in_windows = mark[~is_sparse]
+        window_count = int(np.count_nonzero(in_windows[1:] - in_windows[:-1] > 2)) + 1
         # Marks in one stretch share their means, and there are never more means than marks.
         self._stretch = max((len(timeline) - len(in_windows)) // window_count, len(self._kinds))
 
-    def of(self, timeline: Timeline, at: Ints) -> tuple[Ints, Floats]:
+    def of(self, at: Ints) -> tuple[Ints, Floats]:
         """Return the mean and the spread of the tails of these segments, which are in order."""
-        kinds = _kinds_of(timeline, at)
-        column = np.searchsorted(self._kinds, kinds, "right") - 1
-        column *= self._kinds[column] == kinds
+        column = self._columns.take(self._kind_numbers.take(at))
         row = at // self._stretch
         means_us = self._means_us(np.arange(row[0], row[-1] + 1) * self._stretch)
         row -= row[0]
         row *= len(self._kinds)
         row += column
-        return means_us.round().astype(np.int64).ravel()[row], self._spread_us[column]
+        return means_us.round().astype(np.int64).take(row), self._spread_us.take(column)
 
     def latest(self) -> dict[int, tuple[float, float]]:
         """Return each kind's mean and spread at the timeline's end."""
@@ -125,16 +128,16 @@ class Tails:
 
 def fill_between_events(timeline: Timeline, events: DeviceMarks, reached_us: Floats) -> None:
     """Fill in `reached_us` at the marks that the probe chose to give no event."""
-    is_a_gap = (np.diff(events.mark) > 1) & (events.pending_us[1:] <= marks.SPARSE)
-    starts = events.mark[:-1][is_a_gap]
-    stops = events.mark[1:][is_a_gap]
-    if not len(starts):
+    mark = events.mark
+    gaps = np.flatnonzero((mark[1:] - mark[:-1] > 1) & (events.pending_us[1:] <= marks.SPARSE))
+    if not len(gaps):
         return
-    stalled = events.pending_us[1:][is_a_gap] == marks.UNUSUAL
     tails = Tails(timeline, events, reached_us)
-    cuts = np.flatnonzero(np.diff(starts // (PIECE // 4))) + 1  # Small enough to stay in the cache.
-    for piece in zip(*(np.split(each, cuts) for each in (starts, stops, stalled)), strict=True):
-        _fill(timeline, tails, reached_us, *piece)
+    piece = mark[gaps] // (PIECE // 4)  # Small enough to stay in the cache.
+    for first, stop in pairwise([0, *np.flatnonzero(piece[1:] != piece[:-1]) + 1, len(gaps)]):
+        before = gaps[first:stop]
+        stalled = events.pending_us[1:][before] == marks.UNUSUAL
+        _fill(timeline, tails, reached_us, mark[before], mark[1:][before], stalled)
 
 
 def _fill(
@@ -142,12 +145,12 @@ def _fill(
 ) -> None:
     """Fill in the gaps from each of `starts` to its stop. Arrays have a row for each segment."""
     lengths = stops - starts
-    last = np.cumsum(lengths) - 1
+    last = lengths.cumsum() - 1
     first = last - lengths + 1
     at = np.arange(last[-1] + 1) + (starts - first).repeat(lengths)
-    left_us = timeline.host_us[1:][at]
-    tail_us, spread_us = tails.of(timeline, at)
-    so_far_us = np.cumsum(tail_us)
+    left_us = timeline.host_us[1:].take(at)
+    tail_us, spread_us = tails.of(at)
+    so_far_us = tail_us.cumsum()
 
     # Less the tails so far, each end is a running maximum, which starts anew in each gap.
     base_us = left_us.copy()
@@ -158,7 +161,7 @@ def _fill(
     ends_us = (base_us + so_far_us).astype(float)
 
     # Each tail's share is its covariance with the whole. The model's tails vary together.
-    in_the_model = _IN_THE_MODEL.take(timeline.code.take(at))
+    in_the_model = _IN_THE_MODEL.take(timeline.activity.take(at))
     error_us = ERROR_SHARE * spread_us * in_the_model
     np.maximum(spread_us, MIN_MODEL_SPREAD_SHARE * tail_us * in_the_model, out=spread_us)
     # A host that took unusually long may have launched unusual work, unless it was fetching.
@@ -169,7 +172,7 @@ def _fill(
     together_us = np.add.reduceat(spread_us * in_the_model, first).repeat(lengths)
     weights = spread_us * np.where(in_the_model, together_us, spread_us)
     weights /= np.maximum(np.add.reduceat(weights, first), 1).repeat(lengths)
-    shares = np.cumsum(weights)
+    shares = weights.cumsum()
     shares -= (shares[first] - weights[first]).repeat(lengths)
     stopped_us = reached_us[stops]
     ends_us += shares * (stopped_us - ends_us[last]).repeat(lengths)

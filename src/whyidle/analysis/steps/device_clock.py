@@ -33,7 +33,17 @@ class DeviceTimes(NamedTuple):
     """The device's progress through a timeline."""
 
     reached_us: Floats  # When the device reached each mark, on the host's clock.
-    drift_us: NDArray[np.float32]  # How much of its lag at each mark was put down to drift.
+    events: DeviceMarks
+    events_drift_us: NDArray[np.float32]
+
+    def drift_us(self) -> NDArray[np.float32]:
+        """Return how much of its lag at each mark was put down to drift."""
+        mark = self.events.mark
+        drift_us = np.zeros(len(self.reached_us), np.float32)
+        if self.events.pending_us.min() <= marks.SPARSE:
+            drift_us[mark[0] : mark[-1]] = self.events_drift_us[:-1].repeat(np.diff(mark))
+        drift_us[mark] = self.events_drift_us
+        return drift_us
 
 
 def device_times(timeline: Timeline, events: DeviceMarks) -> DeviceTimes:
@@ -42,12 +52,8 @@ def device_times(timeline: Timeline, events: DeviceMarks) -> DeviceTimes:
     reached_us = timeline.host_us.astype(float)
     reached_us[events.mark] = events.device_us + offset_us
     fill_between_events(timeline, events, reached_us)
-    drift_us = np.zeros(len(timeline), np.float32)
-    at_events_us = (offset_us.max() - offset_us).astype(np.float32)
-    if events.pending_us.min() <= marks.SPARSE:
-        drift_us[events.mark[0] : events.mark[-1]] = at_events_us[:-1].repeat(np.diff(events.mark))
-    drift_us[events.mark] = at_events_us
-    return DeviceTimes(np.maximum.accumulate(reached_us, out=reached_us), drift_us)
+    np.maximum.accumulate(reached_us, out=reached_us)
+    return DeviceTimes(reached_us, events, (offset_us.max() - offset_us).astype(np.float32))
 
 
 def device_so_far(timeline: Timeline) -> DeviceSoFar:
@@ -70,8 +76,9 @@ def _offsets_us(timeline: Timeline, events: DeviceMarks) -> Floats:
     bound_us += events.pending_us * ~is_sparse
     # A mark that was lost from a damaged journal has the time of the next that was not.
     is_lost = timeline.code[events.mark] == marks.BREAK << marks.SUBJECT_SHIFT
-    is_lost &= timeline.host_us[events.mark] == timeline.host_us.take(events.mark + 1, mode="clip")
-    bound_us[is_lost] = bound_us.min()
+    if is_lost.any():
+        next_us = timeline.host_us.take(events.mark + 1, mode="clip")
+        bound_us[is_lost & (timeline.host_us[events.mark] == next_us)] = bound_us.min()
     offset_us = _tightest_bound_us(bound_us, events.device_us.astype(float) * MAX_DRIFT)
     if not is_sparse.any():
         return offset_us
@@ -87,8 +94,8 @@ def _offsets_us(timeline: Timeline, events: DeviceMarks) -> Floats:
 def _through_the_windows(device_us: Ints, offset_us: Floats, is_sparse: Mask) -> Floats:
     """Return the offsets on straight lines through the best bound of each fully timed step."""
     timed = np.flatnonzero(~is_sparse)
-    edges = np.concatenate(([0], np.flatnonzero(np.diff(timed) > 1) + 1, [len(timed)]))
-    lengths = np.diff(edges)
+    edges = np.concatenate(([0], np.flatnonzero(timed[1:] - timed[:-1] > 1) + 1, [len(timed)]))
+    lengths = edges[1:] - edges[:-1]
     drift = 0.0
     for _ in range(2):  # Drift also decides which bound is the best.
         heights_us = offset_us[timed] - drift * device_us[timed]
@@ -129,21 +136,19 @@ class KernelSupply(NamedTuple):
 def kernel_supply(host_us: Ints, device: DeviceTimes) -> KernelSupply:
     """Return how well the host kept the device supplied with kernels in each segment."""
     whole = KernelSupply(*(np.empty(len(host_us), kind) for kind in (float, bool, bool)))
+    drift_us = device.drift_us()
     for piece in in_pieces(len(host_us)):
         rows = slice(piece.start, piece.stop + 2)  # A segment is judged by the next one too.
-        in_piece = _supply_in_piece(
-            host_us[rows], DeviceTimes(device.reached_us[rows], device.drift_us[rows])
-        )
+        in_piece = _supply_in_piece(host_us[rows], device.reached_us[rows], drift_us[rows])
         for column, values in zip(whole, in_piece, strict=True):
             column[piece] = values[: piece.stop - piece.start]
     return whole
 
 
-def _supply_in_piece(host_us: Ints, device: DeviceTimes) -> KernelSupply:
+def _supply_in_piece(host_us: Ints, device_us: Floats, drift_us: NDArray[Any]) -> KernelSupply:
     def following(values: NDArray[Any]) -> Floats:
         return np.append(values[1:], values[-1]).astype(float)
 
-    device_us = device.reached_us
     end_us = following(host_us)
     span_us = following(device_us) - device_us
     lag_before_us = device_us - host_us
@@ -155,7 +160,7 @@ def _supply_in_piece(host_us: Ints, device: DeviceTimes) -> KernelSupply:
     # A lag that never changes looks, in the long run, like drift. But a device that has really
     # caught up sits through the host's next pause, where a busy one skips it.
     skips_the_pause = following(span_us) < following(end_us - host_us) / 4
-    in_doubt = (lag_us + following(device.drift_us) > caught_up_us) & skips_the_pause
+    in_doubt = (lag_us + following(drift_us) > caught_up_us) & skips_the_pause
     starved = (lag_us <= caught_up_us) & ~in_doubt
     supplied = (lag_us >= FAR_BEHIND_SHARE * span_us) | (
         (lag_before_us >= FULL_QUEUE_US) & (lag_us >= STILL_FULL_SHARE * lag_before_us)
