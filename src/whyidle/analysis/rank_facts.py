@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from whyidle.analysis.arrays import Window
+from whyidle.analysis.arrays import Window, quantiles
 from whyidle.analysis.frameworks import Framework, sharding_of
 from whyidle.analysis.loader.waits import LoaderWaits, measure_loader_waits
 from whyidle.analysis.machine import readings
@@ -13,9 +13,10 @@ from whyidle.analysis.machine.cores import Cores, measure_cores
 from whyidle.analysis.stacks import classify
 from whyidle.analysis.stacks.host_work import HostWork
 from whyidle.analysis.stacks.hotspots import Hotspot, hottest
+from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.host_device_overlap import Overlap, measure_overlap
 from whyidle.analysis.steps.recompiles import Recompiles, Shapes, find_recompiles, find_shapes
-from whyidle.analysis.steps.steady_state import SteadyState
+from whyidle.analysis.steps.steady_state import SteadyState, opening_ms
 from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.analysis.steps.steps_with_stacks import SampledSteps, find_hand_made_batches
 from whyidle.analysis.steps.transfers import CopyCost, SyncCost, find_sync_costs, slowest_copies
@@ -33,6 +34,7 @@ MODEL_SHARE = 0.8
 BUSY_UTIL_PCT = 90
 # With this much of the model's time in doubt, "the GPU was kept busy" would be a guess.
 DOUBTFUL_SHARE = 0.25
+QUICK_STEP_QUANTILE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +87,37 @@ class RankFacts:
     def phase_ms(self, phase: str) -> float:
         """Return the phase's mean time in a step, which is 0 if it was not seen."""
         return self.steady.phases_ms.get(phase, 0.0)
+
+    @cached_property
+    def host_input_ms(self) -> float:
+        """Return the input in a step, before overlap with the device's work is taken off."""
+        table = self.sampled.table
+        input_ms = table.mean(table.host_duration_us, table.phase == phases.INPUT) / 1000
+        if self.hand_made_batches:
+            input_ms += self.hand_made_batches.host_ms
+        return input_ms
+
+    @cached_property
+    def opening_ms(self) -> float:
+        """Return the part of the input that is spent starting a pass over the loader."""
+        return opening_ms(self.sampled.table)
+
+    @cached_property
+    def quickest_fed_ms(self) -> float:
+        """Return the shortest step, less its input."""
+        input_us = self.sampled.table.timed_phases_us[:, phases.INPUT]
+        return float((self.steady.step_ms - input_us / 1000).min())
+
+    @cached_property
+    def quick_model_ms(self) -> float:
+        """Return the model's time in its quickest tenth of steps."""
+        model_us = self.sampled.table.timed_phases_us[:, phases.IN_THE_MODEL].sum(axis=1)
+        return quantiles(model_us / 1000, QUICK_STEP_QUANTILE)[0]
+
+    @cached_property
+    def compile_ms(self) -> float:
+        table = self.sampled.table
+        return float(table.compile_us[table.timed].mean() / 1000)
 
     @property
     def model_fills_the_step(self) -> bool:

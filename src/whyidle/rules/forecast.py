@@ -92,7 +92,7 @@ def cold_start_ms(rank: RankFacts, pause_ms: float) -> float:
     steady = rank.steady
     if rank.process.device or pause_ms < MIN_PAUSE_MS:
         return 0.0
-    spread_ms = max(steady.model_ms - steady.quick_model_ms, 0)
+    spread_ms = max(steady.model_ms - rank.quick_model_ms, 0)
     return min(spread_ms, COLD_START_SHARE * steady.model_ms, COLD_START_MS, pause_ms)
 
 

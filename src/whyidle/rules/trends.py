@@ -132,9 +132,7 @@ def recompiling(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
                 loss,
                 f"{share:.0%} of the steps' time goes to compiling again.",
                 _recorded_recompiles(measured.recompiles),
-                explains=dict.fromkeys(
-                    (Bucket.LAUNCHES, Bucket.FORWARD), measured.steady.compile_ms
-                ),
+                explains=dict.fromkeys((Bucket.LAUNCHES, Bucket.FORWARD), measured.compile_ms),
             )
 
 

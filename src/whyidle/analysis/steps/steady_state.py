@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.analysis.alike_marks import same_for_alike_marks
-from whyidle.analysis.arrays import latest, quantiles
+from whyidle.analysis.arrays import distinct, latest
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_clock import FULL_QUEUE_US
 from whyidle.analysis.steps.step_table import StepTable
@@ -16,9 +15,6 @@ from whyidle.journal import marks
 from whyidle.model.arrays import Floats, Mask
 from whyidle.model.process import Loader, Process
 from whyidle.model.summary import PHASES
-from whyidle.model.timeline import Timeline
-
-QUICK_STEP_QUANTILE = 0.1
 
 
 @dataclass(frozen=True)
@@ -27,13 +23,8 @@ class SteadyState:
 
     step_ms: Floats
     phases_ms: dict[str, float]  # Only the phases that occurred.
-    host_input_ms: float  # Before overlap with the device's work is taken off.
-    overlapped_input_ms: float  # The part of that which the device's queue outlasted.
-    quickest_fed_ms: float  # The shortest step, less its input.
-    quick_model_ms: float  # The model's time in its quickest tenth of steps.
-    opening_ms: float  # The part of input that is spent starting a pass over the loader.
+    overlapped_input_ms: float  # The part of the host's input that the device's queue outlasted.
     validation_ms: float
-    compile_ms: float
     spans_ms: dict[str, float]
     loader: Loader | None  # The one that the steps waited for longest.
     work: WorkDone
@@ -57,8 +48,6 @@ class SteadyState:
 
 def measure_steady(table: StepTable, process: Process, fed_by_a_thread: bool) -> SteadyState:
     """Return the figures of a table that has at least one timed step."""
-    timeline = table.timeline
-    is_input = table.phase == phases.INPUT
     has_phase = np.array([(table.in_steady & (table.phase == i)).any() for i in range(len(PHASES))])
     has_phase[phases.RESIDUAL] = True
     has_phase[phases.INPUT] |= fed_by_a_thread
@@ -67,20 +56,14 @@ def measure_steady(table: StepTable, process: Process, fed_by_a_thread: bool) ->
     means_ms = phases_us.mean(axis=0, dtype=float) / 1000
     step_ms = phases_us.sum(axis=1, dtype=float)
     step_ms /= 1000
-    model_ms = np.asarray(sum(phases_us[:, phase] for phase in phases.IN_THE_MODEL)) / 1000
     loader = _slowest_loader(table, process.loaders)
     if loader is None and fed_by_a_thread:
         loader = next(iter(process.loaders.values()), None)
     return SteadyState(
         step_ms=step_ms,
         phases_ms={PHASES[i]: float(means_ms[i]) for i in np.flatnonzero(has_phase)},
-        host_input_ms=table.mean(table.host_duration_us, is_input) / 1000,
-        overlapped_input_ms=_overlapped_ms(table, is_input),
-        quickest_fed_ms=float((step_ms - phases_us[:, phases.INPUT] / 1000).min()),
-        quick_model_ms=quantiles(model_ms, QUICK_STEP_QUANTILE)[0],
-        opening_ms=table.mean_ms(is_input & _starts_a_pass(timeline)),
+        overlapped_input_ms=_overlapped_ms(table, table.phase == phases.INPUT),
         validation_ms=table.mean_ms(table.validation),
-        compile_ms=float(table.compile_us[table.timed].mean() / 1000),
         spans_ms=_spans_ms(table, process.span_names),
         loader=loader,
         work=measure_work(table, process),
@@ -99,21 +82,21 @@ def _overlapped_ms(table: StepTable, where: Mask) -> float:
     return table.per_step_ms((hidden_us * table.weights[at]).sum())
 
 
-@same_for_alike_marks
-def _starts_a_pass(timeline: Timeline) -> Mask:
-    """Return the segments of iter(loader) and its first fetch, which waits for the workers."""
+def opening_ms(table: StepTable) -> float:
+    """Return the input in iter(loader) and its first fetch, which waits for the workers."""
+    timeline = table.timeline
     at = np.flatnonzero(timeline.begins(marks.INPUT))
     opening = timeline.has(marks.OPENING)[at]
     starts = np.zeros(len(timeline), dtype=bool)
     starts[at] = opening | np.roll(opening, 1)
-    return starts
+    return table.mean_ms(starts & (table.phase == phases.INPUT))
 
 
 def _spans_ms(table: StepTable, names: dict[int, str]) -> dict[str, float]:
     """Return the time per step inside each named span."""
     timeline = table.timeline
     spans_ms = {}
-    for key in np.unique(timeline.key[timeline.about(marks.SPAN)]):
+    for key in distinct(timeline.key[timeline.about(marks.SPAN)]):
         of_this_span = timeline.key == key
         opens = of_this_span & timeline.begins(marks.SPAN)
         closes = of_this_span & timeline.ends(marks.SPAN)
@@ -127,7 +110,8 @@ def _spans_ms(table: StepTable, names: dict[int, str]) -> dict[str, float]:
 
 
 def _slowest_loader(table: StepTable, loaders: dict[int, Loader]) -> Loader | None:
-    fetches = table.timeline.begins(marks.INPUT) & table.in_steady & ~table.validation
+    begins = table.timeline.begins(marks.INPUT)
+    fetches = np.flatnonzero(begins & table.in_steady & ~table.validation)
     waited_us = table.duration_us[fetches] * table.weights[fetches]
     by_pass_us = np.bincount(table.timeline.key[fetches], waited_us)
     waits_us: dict[Loader | None, float] = {}

@@ -64,4 +64,4 @@ def count_as_input(steady: SteadyState, work: HostWork) -> SteadyState:
         moved_ms = min(time_ms, phases_ms[phase])
         phases_ms[phase] -= moved_ms
         phases_ms["input"] = phases_ms.get("input", 0.0) + moved_ms
-    return replace(steady, phases_ms=phases_ms, host_input_ms=steady.host_input_ms + work.host_ms)
+    return replace(steady, phases_ms=phases_ms)

@@ -75,7 +75,7 @@ def _explain_loss(wait: Loss, earlier: Earlier) -> Explanation:
     if isinstance(measured, AttachedRank):
         return input_wait.explain(measured, wait.ms)
     explanation = explain(measured, wait.ms)
-    hidden_ms = measured.steady.host_input_ms - wait.ms
+    hidden_ms = measured.host_input_ms - wait.ms
     if measured.overlap and hidden_ms > 0.1 * wait.ms and not earlier.explained_ms(Bucket.INPUT):
         hidden = f"Queued GPU work hides {milliseconds(hidden_ms)} a step."
         return replace(explanation, evidence=f"{explanation.evidence} {hidden}")
@@ -173,9 +173,9 @@ def _inside_unseen(rank: RankFacts, lost_ms: float) -> Explanation:
     gain = Gain(lost_ms, frees_the_loader=True)
     if loader is None:
         return _in_a_span(rank, evidence, gain)
-    if loader.workers and rank.steady.opening_ms > lost_ms / 2:
+    if loader.workers and rank.opening_ms > lost_ms / 2:
         evidence += " Most of it comes at the start of each pass."
-        fix = startup_fix(rank, loader, replace(gain, ms=min(rank.steady.opening_ms, lost_ms)))
+        fix = startup_fix(rank, loader, replace(gain, ms=min(rank.opening_ms, lost_ms)))
         return Explanation(evidence, (fix,), "worker_startup", loader.where, gain)
     evidence += " " + sentence(f"{loader_name(rank)} has {count(loader.workers, 'worker')}")
     text = (
@@ -196,7 +196,7 @@ def _in_a_span(rank: RankFacts, evidence: str, gain: Gain) -> Explanation:
     if not sampled_us:
         text = "Prepare batches ahead of time, in other processes: a DataLoader with workers does."
         return Explanation(evidence, (Fix(text, gain=half_to_all(gain)),), gain=gain)
-    work_ms = max(rank.steady.host_input_ms, gain.ms)
+    work_ms = max(rank.host_input_ms, gain.ms)
     blocked_share = samples.own_us[in_input & (samples.state == marks.BLOCKED)].sum() / sampled_us
     blocked_ms = _blocked_ms(rank, float(blocked_share) * work_ms)
     cause = _cause_of(work_ms, blocked_ms)

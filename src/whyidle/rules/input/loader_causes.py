@@ -182,7 +182,7 @@ def _making_gain(
     else:
         host_ms = waits.batches_per_step * stage_ms * (1 + cost.queue_ms / max(cost.ms, 1e-6))
         without_stage_ms = step_ms - host_ms - cold_start_ms(rank, host_ms)
-        most_ms = most_gain_ms(rank, rank.steady.host_input_ms)
+        most_ms = most_gain_ms(rank, rank.host_input_ms)
     least_ms = None
     if plan.workers:
         least_ms = step_ms - plan.step_ms

@@ -43,7 +43,7 @@ def fed_step_ms(rank: RankFacts, waits: LoaderWaits) -> float:
         # Each thread of torch's pool waits like the training thread, and holds all the others up.
         threads = min(rank.cores.threads or 1, rank.cores.per_rank)
         queue_ms = rank.cores.queue_share * rank.step.ms * max(threads, 1)
-        slowed_ms = max(slowed_ms, min(queue_ms, step_ms - rank.steady.quickest_fed_ms))
+        slowed_ms = max(slowed_ms, min(queue_ms, step_ms - rank.quickest_fed_ms))
     return max(step_ms - slowed_ms, 0.01 * rank.step.ms)
 
 
