@@ -148,10 +148,13 @@ def _swing_count(series: Series, busy: Mask, idle: Mask) -> int:
 
 def _throttle(series: Series, busy: Mask, hot_c: float) -> Throttle | None:
     clock_mhz = series.column("sm_clock_mhz")
-    reasons = series.column("clock_reasons")
     full_mhz = max_of(series, "max_sm_clock_mhz") or max_of(series, "sm_clock_mhz")
-    if not full_mhz or not busy.any():
+    if not full_mhz:
         return None
+    lowered = busy & (clock_mhz < readings.LOWERED_SHARE * full_mhz)
+    if not lowered.any():
+        return None
+    reasons = series.column("clock_reasons")
     is_hot = series.column("temperature_c") >= hot_c
     is_capped = series.column("power_w") >= AT_THE_LIMIT_SHARE * series.column("power_limit_w")
     has_reasons = ~np.isnan(reasons)
@@ -163,7 +166,6 @@ def _throttle(series: Series, busy: Mask, hot_c: float) -> Throttle | None:
     power = (
         np.where(has_reasons, (bits & THROTTLE_BITS["power"] > 0) | slowed, is_capped) & ~thermal
     )
-    lowered = busy & (clock_mhz < readings.LOWERED_SHARE * full_mhz)
     cause, throttled = max(
         (("thermal", lowered & thermal), ("power", lowered & power)),
         key=lambda pair: count_of(series, pair[1]),

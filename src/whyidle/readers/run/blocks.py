@@ -18,7 +18,7 @@ from whyidle.readers.run.excerpts import probe_if_long, read_excerpt
 from whyidle.readers.run.mark_pieces import mark_columns, mark_pieces
 from whyidle.readers.run.step_scan import Anchor
 from whyidle.readers.run.stored import Blocks
-from whyidle.readers.run.tables import batches, decode, extent
+from whyidle.readers.run.tables import batches, decode, extent, joined
 
 # For each kind of table, the column that holds an index into the thread's marks.
 MARK_COLUMNS = {journal.DEVICE_TIMES: 0, journal.SAMPLES: 1, journal.FETCHES: 1}
@@ -127,7 +127,7 @@ class Contents(Blocks):
                 break
         if not pieces:
             return None
-        rows = np.concatenate(pieces, axis=1)
+        rows = joined(pieces)
         mark = rows[MARK_COLUMNS[kind]]
         kept = mark < marks_kept.stop
         if marks_kept.start:

@@ -11,7 +11,7 @@ import numpy as np
 from whyidle import journal
 from whyidle.journal import marks
 from whyidle.model.arrays import Ints
-from whyidle.readers.run.tables import ROWS_AT_ONCE, batches, decode, first_row_of
+from whyidle.readers.run.tables import ROWS_AT_ONCE, batches, decode, first_row_of, joined
 
 # Wanted marks that are closer than this probably share a block, and are decoded together.
 NEAR_MARKS = 4096
@@ -20,12 +20,8 @@ NEAR_MARKS = 4096
 def mark_pieces(bodies: list[bytes], next_row: int, columns: int | None = None) -> Iterator[Ints]:
     """Yield the marks from `next_row` on, with lost blocks filled in and repeated ones dropped."""
     for batch in batches(bodies):
-        rows, starts, first_rows = decode(batch, journal.MARKS, columns)
-        # A run is a stretch of blocks whose rows follow on from one another.
-        runs = np.flatnonzero(np.append(True, np.diff(first_rows) != np.diff(starts)))
-        for first_row, run in zip(
-            first_rows[runs].tolist(), np.split(rows, starts[runs[1:]], 1), strict=True
-        ):
+        rows, counts = decode(batch, journal.MARKS, columns)
+        for first_row, run in _runs(rows, counts, batch):
             # Placeholders keep later marks at the indices that other tables refer to.
             for start in range(next_row, first_row, ROWS_AT_ONCE):
                 lost = np.zeros((len(run), min(first_row - start, ROWS_AT_ONCE)), dtype=np.int64)
@@ -34,6 +30,20 @@ def mark_pieces(bodies: list[bytes], next_row: int, columns: int | None = None) 
                 yield lost
             yield run[:, max(next_row - first_row, 0) :]
             next_row = max(next_row, first_row + run.shape[1])
+
+
+def _runs(rows: Ints, counts: list[int], bodies: list[bytes]) -> Iterator[tuple[int, Ints]]:
+    """Yield the first row's number and the rows of each stretch of blocks that follow on."""
+    first_row = first_row_of(bodies[0])
+    start = 0
+    stop = 0
+    for count, its_first_row in zip(counts, map(first_row_of, bodies), strict=True):
+        if its_first_row != first_row + stop - start:
+            yield first_row, rows[:, start:stop]
+            first_row = its_first_row
+            start = stop
+        stop += count
+    yield first_row, rows[:, start:]
 
 
 def wanted_pieces(bodies: list[bytes], wanted: Ints) -> Iterator[Ints]:
@@ -58,4 +68,4 @@ def mark_columns(pieces: Iterable[Ints]) -> list[Any]:
     if not narrow:
         return []
     # They are emptied column by column, so that none is held twice.
-    return [np.concatenate([piece.pop(0) for piece in narrow]) for _ in range(len(narrow[0]))]
+    return [joined([piece.pop(0) for piece in narrow]) for _ in range(len(narrow[0]))]

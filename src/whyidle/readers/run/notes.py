@@ -86,6 +86,8 @@ def _as_arrays(lists: dict[str, list[Any]], count: int) -> Columns:
 
 def join_columns(pieces: list[Columns]) -> Columns:
     """Join the pieces, emptying them column by column so that none is held twice."""
+    if len(pieces) == 1:
+        return pieces[0]
     counts = [len(next(iter(piece.values()))) for piece in pieces]
     names = dict.fromkeys(name for piece in pieces for name in piece)
     if len(names) > MAX_COLUMNS:

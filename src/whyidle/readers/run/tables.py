@@ -102,8 +102,8 @@ def batches(bodies: list[bytes], rows: int = ROWS_AT_ONCE) -> Iterator[list[byte
             count = 0
 
 
-def decode(bodies: list[bytes], kind: int, columns: int | None = None) -> tuple[Ints, Ints, Ints]:
-    """Return the blocks' columns, each block's offset in them, and each one's first row number.
+def decode(bodies: list[bytes], kind: int, columns: int | None = None) -> tuple[Ints, list[int]]:
+    """Return the blocks' columns, and how many rows each block has.
 
     With `columns`, only that many of the first columns are decoded.
     """
@@ -120,8 +120,14 @@ def decode(bodies: list[bytes], kind: int, columns: int | None = None) -> tuple[
             rows, its_counts = _decode_format_1(list(grouped), width)
         pieces.append(rows[:columns])
         counts += its_counts
-    rows = np.concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0]
-    return rows, np.cumsum(counts) - counts, np.array(list(map(first_row_of, bodies)))
+    return joined(pieces), counts
+
+
+def joined(pieces: list[Ints]) -> Ints:
+    """Return the rows of all the pieces, with no copy of a single one."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return np.concatenate(pieces, axis=-1)
 
 
 def _decode_raw(bodies: list[bytes], width: int) -> tuple[Ints, list[int]]:
