@@ -382,11 +382,12 @@ def test_a_thread_that_fetches_and_runs_a_model(virtual, excerpted):
 
 
 def test_each_of_many_long_ranks_is_measured_apart(tmp_path, excerpted, monkeypatch):
-    monkeypatch.setattr(many_ranks, "LONG_JOURNAL_MARKS", 1000)
+    monkeypatch.setattr(many_ranks, "LONG_JOURNAL_BYTES", 1000)
     cluster = Cluster(3, 2000)
     always_late(cluster)
     cut, _ = excerpted(written(cluster, tmp_path), rel=0.05)
     assert cut.report["verdict"]["rank"] == 2
+    assert all(process.digest for process in cut.facts.run.processes)
 
 
 def test_a_damaged_stretch_is_left_out_as_in_a_short_run(tmp_path, excerpted):

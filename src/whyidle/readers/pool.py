@@ -65,14 +65,24 @@ def in_parallel(
     most: int = MAX_MAPPING_PROCESSES,
 ) -> list[T]:
     """Return `function(item)` for each item. Only the results need to be picklable."""
+    return in_batches(lambda batch: list(map(function, batch)), items, items_per_process, most)
+
+
+def in_batches(
+    function: Callable[[Sequence[S]], list[T]],
+    items: Sequence[S],
+    items_per_process: int | None = None,
+    most: int = MAX_MAPPING_PROCESSES,
+) -> list[T]:
+    """As `in_parallel`, for a function that takes any number of items and has a result for each."""
     process_count = pool_size(min(most, len(items) // (items_per_process or ITEMS_PER_PROCESS)))
     if process_count == 1:
-        return list(map(function, items))
+        return function(items)
     at_once = min(len(items) // (4 * process_count) + 1, MAX_ITEMS_PER_MESSAGE)
     starts = range(0, len(items), at_once)
 
     def results_from(start: int) -> list[T]:
-        return list(map(function, items[start : start + at_once]))
+        return function(items[start : start + at_once])
 
     parts = list(try_in_a_pool(results_from, starts, process_count))
     pairs = zip(starts, parts, strict=True)

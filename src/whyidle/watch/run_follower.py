@@ -6,7 +6,7 @@ import socket
 import time
 from pathlib import Path
 
-from whyidle.analysis.steps.step_stats import measure_steps
+from whyidle.analysis.steps.step_stats import measure_in_parts
 from whyidle.errors import UnreadableError
 from whyidle.model.live import SPAN_S, View
 from whyidle.model.run import Run
@@ -40,7 +40,7 @@ class Follower:
         """Read what is new, and return the view of the window."""
         try:
             self._catch_up()
-            run = read_run(self.folder, digest=measure_steps, held=self._tails)
+            run = read_run(self.folder, digest=measure_in_parts, held=self._tails)
             silence_s = time.monotonic() - max(self._last_growth_s.values())
             if silence_s < DEAD_AFTER_S and self._may_be_alive(run):
                 run.status = "running"

@@ -13,8 +13,9 @@ import numpy as np
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps, DrawnSteps, ThinnedSteps
 from whyidle.analysis.ranks.routed_calls import RoutedCalls
 from whyidle.analysis.steps import phases
-from whyidle.analysis.steps.step_stats import StepStats, measure_steps
+from whyidle.analysis.steps.step_stats import StepStats, measure_in_parts
 from whyidle.model.arrays import Ints, Mask
+from whyidle.model.interleaving import InParts
 from whyidle.model.process import Process
 
 # All of these are policies. The ranks' samples take about this much together,
@@ -31,9 +32,10 @@ _CALL_BYTES = 12
 _ROUTED_CALL_BYTES = 32
 
 
-def digest_steps(process: Process) -> StepStats | None:
+def digest_steps(process: Process) -> InParts[StepStats | None]:
     """Return the process's step stats, thinned if all ranks' would not fit in memory."""
-    stats = measure_steps(process)
+    stats = yield from measure_in_parts(process)
+    yield
     if stats is None or stats.aligned is None or stats.steady is None:
         return stats
     aligned = stats.aligned

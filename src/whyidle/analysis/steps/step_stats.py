@@ -23,6 +23,7 @@ from whyidle.analysis.steps.steps_with_stacks import (
 )
 from whyidle.analysis.steps.validation import find_validation
 from whyidle.journal import marks
+from whyidle.model.interleaving import InParts, interleave
 from whyidle.model.process import Process
 from whyidle.model.timeline import Timeline
 
@@ -99,17 +100,25 @@ def measure_steps(
     given: Process, keep_samples: bool = False, passes_per_step: int | None = None
 ) -> StepStats | None:
     """Return the process's step stats, or None if it took no step."""
+    return interleave([measure_in_parts(given, keep_samples, passes_per_step)])[0]
+
+
+def measure_in_parts(
+    given: Process, keep_samples: bool = False, passes_per_step: int | None = None
+) -> InParts[StepStats | None]:
     if isinstance(given.digest, StepStats):
         return given.digest
     process = given.unpacked(with_causes=False)
     if not process.timelines:
         return None
+    yield
     (timeline, step_ends), *others = _threads_trainer_first(process)
     if passes_per_step:
         step_ends = by_counting(timeline, passes_per_step)
     table = _step_table(process, timeline, step_ends)
     if table is None:
         return None
+    yield
     timeline = table.timeline
     steps = table.steps
     first_us, last_us = table.clock_us[steps.edges[[0, -1]]].tolist()
@@ -128,6 +137,7 @@ def measure_steps(
             steady = count_as_input(steady, batches)
     if not keep_samples:
         sampled = None
+    yield
     return StepStats(
         process=given,
         count=len(table.timed) + table.trimmed.steps,

@@ -6,21 +6,20 @@ Where there are many, or several long ones, each is read apart, and only a diges
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from whyidle.model.interleaving import InParts, interleave
 from whyidle.model.process import Failure, Process, Worker
 from whyidle.model.run import Map
-from whyidle.readers.pool import in_parallel
+from whyidle.readers.pool import in_batches, in_parallel
 from whyidle.readers.run.blocks import Contents, read_journal
 from whyidle.readers.run.process import ProcessReader
 
-Digest = Callable[[Process], object]
+Digest = Callable[[Process], InParts[object]]
 
 MANY_FILES = 16
-# A journal is long if it has this many marks, or bytes.
-LONG_JOURNAL_MARKS = 200_000
 LONG_JOURNAL_BYTES = 2 << 20
 MAX_LONG_JOURNALS_AT_ONCE = 4  # A policy: each takes much memory while it is measured.
 # Measuring takes about 150 bytes for each step, so the ranks of a week's run are read in turn,
@@ -30,6 +29,9 @@ MAX_LONG_JOURNALS_IN_TURN = 16
 # A DataLoader worker's journal usually says that it is one within this many bytes.
 WORKER_NOTE_WITHIN_BYTES = 2048
 STARTS_PER_PROCESS = 1024
+# Short journals are interleaved until they have this many marks, which take about 5 MB to measure.
+INTERLEAVED_MARKS = 100_000
+MAX_INTERLEAVED_JOURNALS = 16
 
 
 class _JournalResult(NamedTuple):
@@ -93,17 +95,19 @@ def read_processes(
     def notes(path: Path, process: Process, name: str) -> list[dict[str, Any]]:
         return unpack(path, process, with_causes=True).notes(name)
 
-    read = functools.partial(
-        _read_process, load=load, cwds=cwds, digest=digest if is_large else None
-    )
+    def read(batch: Sequence[Path]) -> list[_JournalResult]:
+        one = functools.partial(_read_process, cwds=cwds, digest=digest if is_large else None)
+        groups = _in_groups(map(load, batch))
+        return [result for group in groups for result in interleave(map(one, group))]
+
     processes = {}
     failures: dict[tuple[str, int], tuple[int, dict[str, Any]]] = {}
     if held or not is_large:
-        results = list(map(read, others))
+        results = read(others)
     elif are_long:
-        results = in_parallel(read, others, 1, _long_journals_at_once(others))
+        results = in_batches(read, others, 1, _long_journals_at_once(others))
     else:
-        results = in_parallel(read, others)
+        results = in_batches(read, others)
     for path, (process, failure_notes, is_worker, damaged) in zip(others, results, strict=True):
         if damaged and not is_worker:
             on_damage(path)
@@ -134,12 +138,7 @@ def map_for(processes: list[Process]) -> Map:
 
 def _are_long(paths: list[Path]) -> bool:
     """Return whether several journals are too long to be held together."""
-    if len(paths) < 2:
-        return False
-    size_bytes, second_largest = sorted((path.stat().st_size, str(path)) for path in paths)[-2]
-    if size_bytes > LONG_JOURNAL_BYTES:
-        return True
-    return read_journal(Path(second_largest)).mark_count() > LONG_JOURNAL_MARKS
+    return sum(path.stat().st_size > LONG_JOURNAL_BYTES for path in paths) > 1
 
 
 def _long_journals_at_once(paths: list[Path]) -> int:
@@ -148,15 +147,29 @@ def _long_journals_at_once(paths: list[Path]) -> int:
     return min(max(fitting, len(paths) // MAX_LONG_JOURNALS_IN_TURN, 1), MAX_LONG_JOURNALS_AT_ONCE)
 
 
+def _in_groups(journals: Iterable[Contents]) -> Iterator[list[Contents]]:
+    """Yield as many journals at a time as are measured together."""
+    group = []
+    mark_count = 0
+    for contents in journals:
+        group.append(contents)
+        mark_count += contents.mark_count()
+        if mark_count >= INTERLEAVED_MARKS or len(group) == MAX_INTERLEAVED_JOURNALS:
+            yield group
+            group = []
+            mark_count = 0
+    yield group
+
+
 def _read_process(
-    path: Path, load: Callable[[Path], Contents], cwds: dict[str, str], digest: Digest | None
-) -> _JournalResult:
-    contents = load(path)
+    contents: Contents, cwds: dict[str, str], digest: Digest | None
+) -> InParts[_JournalResult]:
     reader = ProcessReader(contents, cwds)
     process = reader.as_process() if contents else None
     if process and digest and process.last_seen_unix_s is not None:
         process.unpack = functools.partial(reader.unpack, process, lambda *_: None)
-        process.digest = digest(process)
+        yield
+        process.digest = yield from digest(process)
         process.unpack = None
     return _JournalResult(process, reader.failures(), reader.is_worker, contents.damaged)
 

@@ -62,8 +62,9 @@ class Blocks:
         return bool(self._notes or self._tables)
 
     def mark_count(self) -> int:
-        """Return how many marks all threads made, less those of each one's last block."""
-        return sum(self._mark_counts.values())
+        """Return about how many marks all threads made."""
+        last = [bodies[-1] for (_, kind), bodies in self._tables.items() if kind == framing.MARKS]
+        return sum(tables.first_row_of(body) + tables.row_count(body) for body in last)
 
     def all(self, name: str) -> list[dict[str, Any]]:
         """Return every note with this name, oldest first."""
