@@ -278,6 +278,37 @@ def test_topology(read):
     }
 
 
+def test_the_exporter_s_names_with_units_read_as_its_older_ones(read):
+    older = {
+        "GPU_UTIL": 97,
+        "FB_USED": 40960,
+        "FB_TOTAL": 81920,
+        "POWER_USAGE": 600,
+        "SM_CLOCK": 1980,
+        "MEM_CLOCK": 2619,
+    }
+    newer = {
+        "GPU_UTIL_RATIO": 0.97,
+        "FB_USED_BYTES": 40 << 30,
+        "FB_CAPACITY_BYTES": 80 << 30,
+        "BOARD_POWER_WATTS": 600,
+        "SM_CLOCK_HERTZ": 1.98e9,
+        "MEMORY_CLOCK_HERTZ": 2.619e9,
+    }
+
+    def gpu_in(metrics, energy, step):
+        lines = (
+            f'DCGM_FI_DEV_{name}{{gpu="0"}} {value} {1_780_000_000_000 + 1000 * at}\n'
+            for at in range(10)
+            for name, value in {**metrics, energy: step * at}.items()
+        )
+        return read("".join(lines))["gpus"][0]
+
+    gpu = gpu_in(newer, "GPU_ENERGY_JOULES_TOTAL", 600)
+    assert gpu["util_pct_mean"] == pytest.approx(97)
+    assert gpu == pytest.approx(gpu_in(older, "TOTAL_ENERGY_CONSUMPTION", 600_000))
+
+
 def test_a_value_too_large_for_a_float_is_garbled(read):
     summary = read(FORMS["exporter"] + 'DCGM_FI_DEV_GPU_UTIL{gpu="0"} ' + "9" * 400 + "\n")
     assert means(summary) == MEANS

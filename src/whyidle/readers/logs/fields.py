@@ -106,9 +106,10 @@ DMON = by_name(
     (Field("dram_active_pct"), "dram"),
 )
 
-# dcgmi's short names, then the exporter's old and new ones, without their prefix.
+# dcgmi's short names, then the exporter's, without their prefix. From DCGM 4.7, which comes with
+# dcgm-exporter 4.9, a name ends in its unit.
 DCGM = by_name(
-    (Field("util_pct"), "gputl gpu_util gpu_util_ratio"),
+    (Field("util_pct"), "gputl gpu_util"),
     (Field("memory_util_pct"), "mcutl mem_copy_util"),
     (Field("memory_used_bytes", MIB), "fbusd fb_used"),
     (Field("memory_free_bytes", MIB), "fbfre fb_free"),
@@ -130,6 +131,15 @@ DCGM = by_name(
     (Field("sm_active_pct", 100), "smact sm_active sm_util_ratio"),
     (Field("tensor_active_pct", 100), "tenso pipe_tensor_active tensor_util_ratio"),
     (Field("dram_active_pct", 100), "drama dram_active dram_util_ratio"),
+    (Field("util_pct", 100), "gpu_util_ratio"),
+    (Field("memory_util_pct", 100), "memory_util_ratio"),
+    (Field("memory_used_bytes"), "fb_used_bytes"),
+    (Field("memory_free_bytes"), "fb_free_bytes"),
+    (Field("memory_total_bytes"), "fb_capacity_bytes"),
+    (Field("energy_j"), "gpu_energy_joules_total"),
+    (Field("sm_clock_mhz", 1e-6), "sm_clock_hertz"),
+    (Field("max_sm_clock_mhz", 1e-6), "sm_max_clock_hertz"),
+    (Field("memory_clock_mhz", 1e-6), "memory_clock_hertz"),
 )
 
 _UNITS = {"gib": 1024.0, "gb": 1024.0, "kib": 1 / 1024, "mw": 0.001, "ghz": 1000.0}
