@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from whyidle.analysis.machine.cores import measure_cores
-from whyidle.launch.samplers.host import RunQueues
+from whyidle.launch.samplers.job_cpu import RunQueues
 from whyidle.model.process import Process
 from whyidle.model.readings import Series
 from whyidle.probe.metadata import procfs

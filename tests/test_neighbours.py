@@ -9,7 +9,7 @@ import pytest
 from test_host import on_a_machine
 
 from whyidle.launch.samplers.busy_cores import read_busy_time
-from whyidle.launch.samplers.host import JobProcesses
+from whyidle.launch.samplers.job_cpu import JobCpu
 from whyidle.readers.run.folder import read_run
 
 NEIGHBOURS = "CPU_CONTENTION neighbours"
@@ -102,8 +102,8 @@ def test_workers_that_would_keep_up_on_free_cores(real):
 
 
 def test_a_child_counts_as_the_jobs_before_the_next_scan(tmp_path, monkeypatch):
-    monkeypatch.setattr("whyidle.launch.samplers.host.MAX_CPU_SHARE", 1e-9)
-    job = JobProcesses(os.getpid(), tmp_path / "no ranks")
+    monkeypatch.setattr("whyidle.launch.samplers.job_cpu.MAX_CPU_SHARE", 1e-9)
+    job = JobCpu(os.getpid(), tmp_path / "no ranks")
     job.read()
     with subprocess.Popen([sys.executable, "-Sc", "input()"], stdin=subprocess.PIPE) as child:
         job.read()
@@ -127,12 +127,12 @@ def test_the_launcher_records_them_only_for_tests_that_ask(project):
 
 
 def test_whyidle_s_own_helpers_are_no_neighbours(tmp_path, monkeypatch):
-    monkeypatch.setattr("whyidle.launch.samplers.host.read_busy_time", lambda _: {"busy_s": 1e6})
+    monkeypatch.setattr("whyidle.launch.samplers.job_cpu.read_busy_time", lambda _: {"busy_s": 1e6})
     monkeypatch.setattr("time.process_time", lambda: 0)
     working = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\ninput()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["cat"], **pipes) as attached_to:
-        job = JobProcesses(attached_to.pid, tmp_path / "no ranks")
+        job = JobCpu(attached_to.pid, tmp_path / "no ranks")
         job.read()
         before_s = job.read()[1]["busy_s"]
         with subprocess.Popen([sys.executable, "-Sc", working], **pipes) as helper:

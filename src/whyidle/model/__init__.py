@@ -1,1 +1,1 @@
-"""The types that the layers pass to each other. They hold no logic and do no I/O."""
+"""The types that the layers pass to each other. They judge nothing, and do no I/O."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from whyidle.model.gaps import Gap
+from whyidle.model.readings import Series
 from whyidle.model.summary import Latency, Serving
 
 # These do not count the engine's work. The API server's CPU time grows even while it is idle.
@@ -23,6 +26,15 @@ class Scrape:
     unix_s: float | None = None
     model: str | None = None
     reading_count: int = 1  # A long recording's alike scrapes are merged into their last.
+
+
+def series_of(scrapes: list[Scrape], *names: str) -> Series:
+    """Return these values of the scrapes over time."""
+    unix_s = np.array([scrape.unix_s or np.nan for scrape in scrapes])
+    columns = {
+        name: np.array([scrape.values.get(name, np.nan) for scrape in scrapes]) for name in names
+    }
+    return Series(unix_s, columns)
 
 
 @dataclass(frozen=True)

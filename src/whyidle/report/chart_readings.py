@@ -13,7 +13,7 @@ from whyidle.analysis.steps.step_chart import stretch_starts
 from whyidle.model.arrays import Floats, Ints
 from whyidle.model.charts import MOST_POINTS, Axis, Readings
 from whyidle.model.readings import Gpu, Series
-from whyidle.model.serving import Scrape
+from whyidle.model.serving import Scrape, series_of
 
 MOST_GPUS = 8  # There are no more colours. With more GPUs, the last line stands for the rest.
 MOST_VALUES = 8 * MOST_POINTS  # In one chart.
@@ -44,10 +44,8 @@ def chart_readings(
     """Return a chart for each quantity. The GPUs named in `blamed` get lines of their own."""
     found: list[Readings] = []
     if len(scrapes) > 1:
-        names = ("running", "waiting", "kv_cache")
-        columns = {n: np.array([s.values.get(n, np.nan) for s in scrapes]) for n in names}
-        server = Series(np.array([scrape.unix_s or np.nan for scrape in scrapes]), columns)
-        found += _chart("Requests", {name: (server, name) for name in names[:2]})
+        server = series_of(scrapes, "running", "waiting", "kv_cache")
+        found += _chart("Requests", {name: (server, name) for name in ("running", "waiting")})
         found += _chart("KV cache, %", {"in use": (server, "kv_cache")}, 100)
     series = {gpu_name(gpu): gpu.series for gpu in gpus}
     rest = _without_a_line(series, blamed)

@@ -7,7 +7,7 @@ import numpy as np
 from whyidle.analysis.machine.gpu_health import busy_pct
 from whyidle.model.live import SPAN_S, LatestReadings
 from whyidle.model.readings import Gpu, Series
-from whyidle.model.serving import Scrape
+from whyidle.model.serving import Scrape, series_of
 
 STALE_AFTER_S = 5
 TOKEN_RATE_OVER_S = 5
@@ -26,17 +26,14 @@ def latest_host_readings(series: Series, now_unix_s: float) -> LatestReadings:
 
 
 def latest_server_readings(scrapes: list[Scrape], now_unix_s: float) -> LatestReadings:
-    unix_s = np.array([scrape.unix_s or np.nan for scrape in scrapes])
-    columns = {
-        name: np.array([scrape.values.get(name, np.nan) for scrape in scrapes])
-        for name in ("running", "waiting", "kv_cache", "generated_tokens")
-    }
+    series = series_of(scrapes, "running", "waiting", "kv_cache", "generated_tokens")
+    unix_s = series.unix_s
+    columns = series.columns
     earlier = np.maximum(np.searchsorted(unix_s, unix_s - TOKEN_RATE_OVER_S, "right") - 1, 0)
     tokens = columns["generated_tokens"] - columns["generated_tokens"][earlier]
     elapsed_s = unix_s - unix_s[earlier]
     is_known = (tokens >= 0) & (elapsed_s > 0)  # A restart makes the counter fall.
     columns["tokens_per_s"] = tokens / np.where(is_known, elapsed_s, np.nan)
-    series = Series(unix_s, columns)
     latest = _fresh_values(series, now_unix_s)
     return LatestReadings(latest, _history(series, "tokens_per_s", now_unix_s))
 

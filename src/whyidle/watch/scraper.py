@@ -8,7 +8,7 @@ import time
 
 from whyidle.launch.recording import Recording
 from whyidle.launch.samplers.server import Endpoint, ScrapeError
-from whyidle.model.gaps import GapId
+from whyidle.model.gaps import Gap, GapId
 from whyidle.model.serving import Scrape
 
 
@@ -25,9 +25,8 @@ class Scraper:
         recording.sample(os.getpid(), ["whyidle", "watch"])
         if not endpoint.is_local:
             why = "The server seems to be on another machine, and the readings are this one's."
-            recording.note(
-                "gap", id=GapId.SERVER_MACHINE.value, what="the server's own GPUs and host", why=why
-            )
+            gap = Gap(GapId.SERVER_MACHINE, "the server's own GPUs and host", why)
+            recording.write([gap.as_note()])
         recording.note("scrape", **vars(first))
         self._thread = threading.Thread(target=self._record, args=(first, interval_s), daemon=True)
         self._thread.start()

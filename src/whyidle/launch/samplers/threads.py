@@ -103,6 +103,7 @@ def _host() -> Iterator[Notes]:
 
 
 def _host_and_job(pid: int, rank_pids_file: Path) -> Iterator[Notes]:
-    from whyidle.launch.samplers.host import JobProcesses, sample_host
+    from whyidle.launch.samplers.host import sample_host
+    from whyidle.launch.samplers.job_cpu import JobCpu
 
-    return sample_host(JobProcesses(pid, rank_pids_file))
+    return sample_host(JobCpu(pid, rank_pids_file))

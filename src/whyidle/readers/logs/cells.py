@@ -9,7 +9,13 @@ import math
 import re
 from datetime import datetime, timezone
 
+import numpy as np
+
+from whyidle.model.arrays import Floats
+
 DAY_S = 86_400
+# The days since 1900 with which a spreadsheet dates the years from 1982 to 2118.
+SPREADSHEET_DAYS = (30_000, 80_000)
 CTIME = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} +\d+ \d\d:\d\d:\d\d \d{4}")
 # DCGM's values for "not supported" begin here: for 32-bit fields, and for all the others.
 _DCGM_BLANK_32 = 0x7FFFFFF0
@@ -141,8 +147,16 @@ def _parse_numeric_time_s(cell: str) -> float:
         return math.nan
     while 1e11 < value < 1e20:  # Milliseconds, or finer.
         value /= 1000
-    if 30_000 < value < 80_000 and not value.is_integer():  # A spreadsheet's days since 1900.
+    if SPREADSHEET_DAYS[0] < value < SPREADSHEET_DAYS[1] and not value.is_integer():
         return (value - _SPREADSHEET_DAYS_TO_1970) * DAY_S
     if 0 <= value <= 1e11:
         return value
     return math.nan
+
+
+def unwrap_midnight(times_s: Floats) -> Floats:
+    """Return the times with a day added wherever a time with no date wraps around midnight."""
+    if not (times_s < DAY_S).any():
+        return times_s
+    steps_back = np.diff(times_s, prepend=times_s[:1]) < -DAY_S / 2
+    return times_s + DAY_S * np.cumsum(steps_back & (times_s < DAY_S))

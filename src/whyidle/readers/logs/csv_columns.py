@@ -12,9 +12,9 @@ from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import FIRST_DATED_S, Log
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.batches import parse_index
-from whyidle.readers.logs.cells import is_blank, parse_quantity, parse_time_s
+from whyidle.readers.logs.cells import SPREADSHEET_DAYS, is_blank, parse_quantity, parse_time_s
 from whyidle.readers.logs.fields import MIB, Field
-from whyidle.readers.logs.headings import Column
+from whyidle.readers.logs.headings import Column, has_times
 from whyidle.readers.logs.interleaving import MAX_GPUS_PER_HOST
 
 # The rows of one poll are written within this time.
@@ -27,8 +27,6 @@ FEWEST_MIB = 200
 MOST_MIB = 1 << 20
 # A power column with no unit is in milliwatts, as NVML gives it, if it goes above this.
 MOST_W = 3000
-# The days since 1900 with which a spreadsheet dates the years from 1982 to 2118.
-_SPREADSHEET_DAYS = (30_000, 80_000)
 
 
 def borne_out(columns: Sequence[Column], rows: Sequence[Sequence[str]]) -> list[Column]:
@@ -40,7 +38,7 @@ def borne_out(columns: Sequence[Column], rows: Sequence[Sequence[str]]) -> list[
             checked[at] = column._replace(field=_time_field(column, cells[at]))
         elif column.is_own and column.is_a_reading:
             checked[at] = column._replace(field=_reading_field(column, cells[at]))
-    if not any(each.holds(fields.TIME) or each.holds(fields.ELAPSED) for each in checked):
+    if not has_times(checked):
         for at, column in enumerate(columns):
             if not column.field and 2 * sum(map(_is_dated, cells[at])) > len(cells[at]):
                 checked[at] = column._replace(field=Field(fields.TIME))
@@ -70,7 +68,7 @@ def _time_field(column: Column, cells: Sequence[str]) -> Field | None:
     if len(numbers) * 2 <= len(cells) or not np.nanmin([*numbers, math.inf]) < FIRST_DATED_S:
         is_a_time = [not math.isnan(parse_time_s(cell)) for cell in cells]
         return Field(fields.TIME) if sum(is_a_time) * 2 >= len(cells) else None
-    if _SPREADSHEET_DAYS[0] < numbers[0] < _SPREADSHEET_DAYS[1] and np.ptp(numbers) < 1:
+    if SPREADSHEET_DAYS[0] < numbers[0] < SPREADSHEET_DAYS[1] and np.ptp(numbers) < 1:
         return Field(fields.TIME)
     goes_back_count = np.count_nonzero(np.diff(numbers) < 0)
     if "epoch" in column.heading.lower() or goes_back_count > (1 - FORWARD_SHARE) * len(numbers):

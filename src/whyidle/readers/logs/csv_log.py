@@ -13,7 +13,7 @@ from whyidle.model.log import FIRST_DATED_S, Layout, Log, with_clocks_not_put_ba
 from whyidle.readers.logs import fields
 from whyidle.readers.logs.csv_columns import settle_units
 from whyidle.readers.logs.csv_table import Table
-from whyidle.readers.logs.headings import lists_experiments
+from whyidle.readers.logs.headings import has_times, lists_experiments
 from whyidle.readers.logs.interleaving import MAX_GPUS_PER_HOST, count_gpus
 from whyidle.readers.logs.nodes import series_rows
 from whyidle.readers.logs.parts import check_undated_parts
@@ -91,8 +91,7 @@ def _refuse_what_is_no_log(readings: Readings, tables: Sequence[Table]) -> None:
             fix = f"other output is mixed with them; {_KEEP_APART}"
         rows = f"{misfit_count:,} of its {row_count:,} rows, from line {line:,},"
         raise UnreadRows(f"{rows} are not what its header names; {fix}", row_count)
-    has_times = any(each.holds(fields.TIME) or each.holds(fields.ELAPSED) for each in columns)
-    if not has_times and lists_experiments(columns):
+    if not has_times(columns) and lists_experiments(columns):
         why = "a table of results, with no time in its rows; if it is a log, give --columns"
         raise UnreadRows(why, 0)
 

@@ -13,7 +13,7 @@ from whyidle.readers.logs.bulk import RowFormat
 from whyidle.readers.logs.cells import is_blank, parse_quantity, split_cells
 from whyidle.readers.logs.csv_columns import borne_out
 from whyidle.readers.logs.fields import Field
-from whyidle.readers.logs.headings import Column
+from whyidle.readers.logs.headings import Column, has_times
 from whyidle.readers.logs.lines import MAX_SHAPES, Line
 from whyidle.readers.logs.rows import Readings
 
@@ -205,10 +205,8 @@ class Table:
             if is_dated and column.holds(fields.TIME):
                 self._dated.append(at)
         self._is_numbered = 2 * sum(_form(row[0]) == "whole" for row in rows) > len(rows)
-        has_times = any(
-            each.holds(fields.TIME) or each.holds(fields.ELAPSED) for each in self.columns
-        )
-        self.has_only_whole_numbers = not has_times and all(map(str.isdecimal, rows[0]))
+        is_whole = all(map(str.isdecimal, rows[0]))
+        self.has_only_whole_numbers = is_whole and not has_times(self.columns)
         self._readings = readings = self._readings_for(self)
         for line, cells in self._sample:
             self._add(readings, line, cells)
@@ -249,7 +247,8 @@ class Table:
                 )
 
     @property
-    def has_index(self) -> bool:
+    def is_wide(self) -> bool:
+        """Whether each GPU has columns of its own."""
         return bool(self._by_gpu)
 
 

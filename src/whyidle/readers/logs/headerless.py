@@ -45,7 +45,7 @@ def bare_row(text: str) -> list[str] | None:
     return None
 
 
-def is_surely_a_gpu_s(cells: list[str]) -> bool:
+def is_surely_from_smi(cells: list[str]) -> bool:
     """Return whether a bare row has nvidia-smi's units, its timestamp or a card's name."""
     return any(
         (" " in cell and _unit_of(cell) in _LIKELY_FIELDS)
@@ -67,7 +67,7 @@ def refuse_unknown_rows(head: bytes) -> None:
             )
         cells = split_cells(text, delimiter_of(text))
         if any(parse_quantity(cell) and not is_blank(cell) for cell in cells):
-            if not (bare_row(text) or is_surely_a_gpu_s(cells)):
+            if not (bare_row(text) or is_surely_from_smi(cells)):
                 return
             headings = split_cells(above, delimiter_of(text))
             if len(headings) == len(cells) > 1:
@@ -96,7 +96,7 @@ def ambiguous_columns(cells: list[str], row_count: int) -> UnreadRows:
     )
     if "utilization.gpu" in guesses:
         message += f", perhaps {','.join(guesses)}"
-    return UnreadRows(message, row_count, is_surely_a_gpu_s(cells))
+    return UnreadRows(message, row_count, is_surely_from_smi(cells))
 
 
 def _is_a_time(cell: str) -> bool:

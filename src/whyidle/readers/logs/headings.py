@@ -184,7 +184,7 @@ def columns_named(headings: Sequence[str]) -> list[Column] | None:
     """Return the columns, or None unless these are headings that name a reading of a GPU."""
     if any(_HAS_A_VALUE.search(heading) for heading in headings):
         return None
-    columns = _without_the_host_s([_column(heading) for heading in headings])
+    columns = _without_host_readings([_column(heading) for heading in headings])
     if "memoryUtil" in headings and "load" in headings:  # GPUtil's names.
         columns[headings.index("load")] = _column("gpu_load")
     readings = [column for column in columns if column.is_a_reading]
@@ -196,7 +196,7 @@ def columns_named(headings: Sequence[str]) -> list[Column] | None:
     return _numbered(columns)
 
 
-def _without_the_host_s(columns: list[Column]) -> list[Column]:
+def _without_host_readings(columns: list[Column]) -> list[Column]:
     """Beside the host's columns, a bare `mem_used` is a GPU's only if it follows a GPU's column."""
     of_the_host = [bool(_OF_THE_HOST.intersection(_words(column.heading))) for column in columns]
     named = {
@@ -204,14 +204,14 @@ def _without_the_host_s(columns: list[Column]) -> list[Column]:
         for column in columns
         if column.field and column.names_a_gpu and not column.holds("memory_util_pct")
     }
-    is_a_gpu_s = not any(of_the_host)
+    is_of_a_gpu = not any(of_the_host)
     kept = []
-    for column, is_the_host_s in zip(columns, of_the_host, strict=True):
-        if is_the_host_s or column.names_a_gpu:
-            is_a_gpu_s = not is_the_host_s
+    for column, names_the_host in zip(columns, of_the_host, strict=True):
+        if names_the_host or column.names_a_gpu:
+            is_of_a_gpu = not names_the_host
         elif column.field and column.is_a_reading:
             has_a_namesake = any(of_the_host) and column.field.column.split("_")[0] in named
-            if has_a_namesake or not is_a_gpu_s:
+            if has_a_namesake or not is_of_a_gpu:
                 column = column._replace(field=None)
         kept.append(column)
     return kept
@@ -234,6 +234,10 @@ def _numbered(columns: list[Column]) -> list[Column]:
         else column
         for column in columns
     ]
+
+
+def has_times(columns: Sequence[Column]) -> bool:
+    return any(each.holds(fields.TIME) or each.holds(fields.ELAPSED) for each in columns)
 
 
 def lists_experiments(columns: Sequence[Column]) -> bool:

@@ -17,7 +17,7 @@ from whyidle.model.log import Layout, Log
 from whyidle.model.readings import Gpu, Series, fit_in_32_bits
 from whyidle.readers.logs import limits
 from whyidle.readers.logs.batches import MAX_GPUS, Batch, Fields, Identity, check_gpu_count, convert
-from whyidle.readers.logs.cells import DAY_S
+from whyidle.readers.logs.cells import unwrap_midnight
 from whyidle.readers.logs.fields import Field
 from whyidle.readers.logs.interleaving import MAX_GPUS_PER_HOST, poll_starts
 from whyidle.readers.logs.nodes import with_nodes_apart
@@ -280,14 +280,6 @@ def _add_total_memory(series: Series) -> None:
     if "memory_total_bytes" not in series.columns and "memory_used_bytes" in series.columns:
         used_bytes = series.column("memory_used_bytes")
         series.columns["memory_total_bytes"] = used_bytes + series.column("memory_free_bytes")
-
-
-def unwrap_midnight(times_s: Floats) -> Floats:
-    """Return the times with a day added wherever a time with no date wraps around midnight."""
-    if not (times_s < DAY_S).any():
-        return times_s
-    steps_back = np.diff(times_s, prepend=times_s[:1]) < -DAY_S / 2
-    return times_s + DAY_S * np.cumsum(steps_back & (times_s < DAY_S))
 
 
 def no_rows(format: str, garbled_lines: Sequence[int]) -> UnreadRows:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections import deque
 
@@ -11,6 +10,7 @@ from whyidle.model.log import Layout, Log
 from whyidle.readers.logs import fields, headerless
 from whyidle.readers.logs.bulk import RowFormat, RowReader
 from whyidle.readers.logs.cells import is_blank, parse_quantity, split_cells
+from whyidle.readers.logs.csv_header import HEADER_WORDS, header_in
 from whyidle.readers.logs.csv_log import log_of
 from whyidle.readers.logs.csv_table import Table
 from whyidle.readers.logs.dmon import names_dmon_columns
@@ -22,66 +22,23 @@ from whyidle.readers.logs.scanner import EARLIER_LINES
 
 FORMAT = "an nvidia-smi CSV log"
 OWN_FORMAT = "a CSV log of GPU readings"
-DELIMITERS = ",;\t|"
 # Rows are tried against so many of the last headers.
 OPEN_TABLES = 4
 MAX_TABLES = 256
 # A header of someone's own has its first row within so many lines, or else it was a sentence.
 FIRST_ROW_LINES = 6
-# Of the headings in a header that only spaces divide.
-KNOWN_SHARE = 0.6
 
-_UNNAMED = re.compile(r"Unnamed: [\d.]+")  # pandas' index, once it has been read back.
 _ELIDED = re.compile(r" *\.{2,3} +\.{2,3} ")
-_HEADER_WORDS = ("util", "gpu", "vram", "power.", "memory.", "clocks")
-_HEADER_WORD = re.compile("|".join(map(re.escape, _HEADER_WORDS)), re.IGNORECASE)
-_NOT_A_HEADER = re.compile(r"[:=] ?\d|--query-|, \d")
 _QUERY = re.compile(r"""--query-gpu[= ]["']?([\w.]+(?:, ?[\w.]+)*)""")
 _REDIRECTED = re.compile(r"--\w[^>]{0,1000}>| -f |--filename")
 _PROCESSES = re.compile(r"\b(?:pid|process_name|used_gpu_memory)\b")
 _SMI_UNIT = re.compile(r"\.\w+ \[(?:%|MiB|W|MHz)\]")
 
 
-@functools.lru_cache(maxsize=1 << 6)  # A shell's loop repeats its header.
-def _header(text: str) -> tuple[str, list[Column]] | None:
-    """Return a header's delimiter and columns. The delimiter that names the most wins."""
-    if not _HEADER_WORD.search(text):
-        return None
-    text = _UNNAMED.sub("", text)
-    if _NOT_A_HEADER.search(text):
-        return None
-    candidates = []
-    for delimiter in [each for each in DELIMITERS if each in text] or ",":
-        headings = split_cells(text.lstrip("# "), delimiter)
-        filled = list(filter(None, headings))
-        if len(filled) == 1 and not re.fullmatch(
-            r"[^\W_]+[._][\w.]+(?: ?[\[(].*)?", filled[0]
-        ):  # A title.
-            continue
-        columns = columns_named(headings)
-        if columns:
-            candidates.append((delimiter, columns))
-    if not candidates:
-        return _aligned_header(text)
-    return max(candidates, key=lambda pair: sum(bool(each.field) for each in pair[1]))
-
-
-def _aligned_header(text: str) -> tuple[str, list[Column]] | None:
-    """A sentence is split by spaces too, so most of these words must be headings."""
-    if any(delimiter in text for delimiter in DELIMITERS):
-        return None
-    columns = columns_named(split_cells(text, " ")) or []
-    known_count = sum(bool(column.field) for column in columns)
-    is_mostly_known = known_count >= max(2, KNOWN_SHARE * len(columns))
-    if is_mostly_known and any(each.holds("util_pct") and each.names_a_gpu for each in columns):
-        return " ", columns
-    return None
-
-
 class CsvReader(RowReader):
     """Reads each row by the header, the command or the --columns that it fits."""
 
-    NEEDLES = (*_HEADER_WORDS, " %,", " mib,", " w,", "nvidia", "tesla")
+    NEEDLES = (*HEADER_WORDS, " %,", " mib,", " w,", "nvidia", "tesla")
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
@@ -101,10 +58,10 @@ class CsvReader(RowReader):
     @classmethod
     def starts_at(cls, text: str, layout: Layout) -> bool:
         # Under nvidia-smi's table, rows of bare numbers are likely to be its log.
-        if "--query-gpu" in text or "NVIDIA-SMI" in text or _header(text):
+        if "--query-gpu" in text or "NVIDIA-SMI" in text or header_in(text):
             return True
         cells = headerless.bare_row(text)
-        return bool(cells and headerless.is_surely_a_gpu_s(cells))
+        return bool(cells and headerless.is_surely_from_smi(cells))
 
     @classmethod
     def is_asked_for(cls, layout: Layout) -> bool:
@@ -179,7 +136,7 @@ class CsvReader(RowReader):
         return True
 
     def _read_header(self, line: Line) -> bool:
-        header = _header(line.text)
+        header = header_in(line.text)
         has_util = header and any(column.holds("util_pct") for column in header[1])
         if not has_util and "," in line.text and _PROCESSES.search(line.text):
             self._is_among_processes = True
@@ -197,7 +154,7 @@ class CsvReader(RowReader):
         if is_new and table.is_verbatim:
             for earlier in self._bare:
                 cells = headerless.bare_row(earlier.stamped)
-                if cells and headerless.is_surely_a_gpu_s(cells) and table.read(earlier):
+                if cells and headerless.is_surely_from_smi(cells) and table.read(earlier):
                     self._bare_count -= 1
         table.note_a_header(line)
         return True
@@ -223,7 +180,7 @@ class CsvReader(RowReader):
         """Return where a table's rows go. Headers that name their GPUs alike share that."""
         telling = ("util_pct", fields.INDEX, fields.UUID, fields.BUS, fields.HOST, fields.NAME)
         key = (
-            table.has_index,
+            table.is_wide,
             *(any(each.holds(name) for each in table.columns) for name in telling),
         )
         format = FORMAT
@@ -255,12 +212,12 @@ class CsvReader(RowReader):
             if is_prose:
                 self._prose_shapes.add(line.shape)
             return
-        is_sure = headerless.is_surely_a_gpu_s(bare)
-        if is_sure and not headerless.is_surely_a_gpu_s(self._bare_cells):
+        is_sure = headerless.is_surely_from_smi(bare)
+        if is_sure and not headerless.is_surely_from_smi(self._bare_cells):
             self._bare_cells = bare
             self._bare_count = 0
         self._bare_cells = self._bare_cells or bare
-        if is_sure == headerless.is_surely_a_gpu_s(self._bare_cells):
+        if is_sure == headerless.is_surely_from_smi(self._bare_cells):
             self._bare.append(line)
             self._bare_count += 1
 
@@ -277,7 +234,7 @@ class CsvReader(RowReader):
         for readings, tables in found:
             if not logs or len(readings):
                 logs.append(log_of(readings, tables, self.layout))
-        if headerless.is_surely_a_gpu_s(self._bare_cells) and self._bare_count > len(found[0][0]):
+        if headerless.is_surely_from_smi(self._bare_cells) and self._bare_count > len(found[0][0]):
             self._refuse()
         return fullest(logs)
 
@@ -297,7 +254,7 @@ class CsvReader(RowReader):
             why = f"its header names {len(table.columns)} columns, but its rows have"
             message = f"{why} {len(self._bare_cells)}; give the right names as --columns"
             raise UnreadRows(
-                message, self._bare_count, headerless.is_surely_a_gpu_s(self._bare_cells)
+                message, self._bare_count, headerless.is_surely_from_smi(self._bare_cells)
             )
         if table and (table.garbled_lines or (table.is_verbatim and not self._bare_cells)):
             raise no_rows(FORMAT, table.garbled_lines)

@@ -11,10 +11,10 @@ from whyidle.errors import UnreadableError
 from whyidle.model.arrays import Mask
 from whyidle.model.log import Layout, Log
 from whyidle.model.readings import Series
-from whyidle.readers.logs.cells import parse_time_s
+from whyidle.readers.logs.cells import parse_time_s, unwrap_midnight
 from whyidle.readers.logs.dmon import split_words
 from whyidle.readers.logs.lines import Line, LogReader
-from whyidle.readers.logs.rows import garbled_line_gaps, unwrap_midnight
+from whyidle.readers.logs.rows import garbled_line_gaps
 
 _HEADER = re.compile(r"\W*r\W+b\W+swpd\b.*\bus\W+sy\W+id\b")
 _ROW = re.compile(r'[\s"]*\d[\d\s,;"]*')

@@ -17,7 +17,7 @@ _PARTITIONED = re.compile(r"[CDQT]PX")
 
 _MONITOR_HEADER = re.compile(r"\s*(?:TIMESTAMP\s+)?GPU\s[A-Z_%\d\s]+$")
 _MONITOR_ROW = re.compile(r"\s*(?:\d{10}\s+)?\d{1,4}\s.*(?:\d (?:W|%|MHz|[MG]B|\S{0,2}C)|N/A)")
-_MONITOR_S_OWN = {"gfx%", "gfx_util", "pwr_cap", "gpu_t", "mem_temp", "vram_usage", "vram_total"}
+_MONITOR_NAMES = {"gfx%", "gfx_util", "pwr_cap", "gpu_t", "mem_temp", "vram_usage", "vram_total"}
 _COUNTS = ("_ecc", "_replay")
 _UNITS = re.compile(r"W|%|MHz|[KMG]B|Mb/s|[^\d/]{0,2}C")
 _PAIR = re.compile(r"(N/A|[\d.]+)/(N/A|[\d.]+)(W|[MG]B)?")
@@ -75,7 +75,7 @@ class AmdSmiMonitorReader(LogReader):
         if _MONITOR_HEADER.match(line.text):
             self._columns = [plain(name) for name in line.text.split()]
             # Under another header come the processes of `-q`, or another tool's rows.
-            if not _MONITOR_S_OWN.intersection(self._columns):
+            if not _MONITOR_NAMES.intersection(self._columns):
                 self._columns = []
             return bool(self._columns)
         text = line.text

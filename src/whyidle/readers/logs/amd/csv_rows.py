@@ -7,11 +7,10 @@ import itertools
 import re
 from dataclasses import replace
 
-from whyidle.errors import UnreadableError
 from whyidle.model.log import Layout, Log
 from whyidle.readers.logs.amd.cards import Cards
 from whyidle.readers.logs.amd.names import AMD_SMI, ROCM_SMI, plain
-from whyidle.readers.logs.batches import MAX_GPUS
+from whyidle.readers.logs.batches import check_gpu_count
 from whyidle.readers.logs.fields import Field
 from whyidle.readers.logs.lines import Line, LogReader
 
@@ -90,8 +89,7 @@ class _CsvReader(LogReader):
 
     def _cards_of(self, host: str) -> Cards:
         if host not in self._cards_by_host:
-            if len(self._cards_by_host) >= MAX_GPUS:
-                raise UnreadableError(f"over the limit of {MAX_GPUS:,} GPUs in a log")
+            check_gpu_count(len(self._cards_by_host) + 1)
             self._cards_by_host[host] = Cards(self.FORMAT, self.NAMES, self.layout)
         return self._cards_by_host[host]
 
@@ -101,7 +99,7 @@ class _CsvReader(LogReader):
         if len(columns) < 2 or self.CARD_COLUMN not in columns:
             return False
         self._columns = []  # The rows under another header are not this tool's.
-        if not self._is_the_tool_s(columns):
+        if not self._is_from_the_tool(columns):
             return False
         self._columns = columns
         self._named_count = len(columns) - (not columns[-1])
@@ -110,7 +108,7 @@ class _CsvReader(LogReader):
         self._host_column = next(filter(_HOST_COLUMN.fullmatch, columns), "")
         return True
 
-    def _is_the_tool_s(self, columns: list[str]) -> bool:
+    def _is_from_the_tool(self, columns: list[str]) -> bool:
         """Return whether it has the tool's names, and not a person's own for utilization."""
         has_own_name = any(needle in name for name in columns for needle in self._own_names())
         if any(self.NAMES.get(name) == Field("util_pct") for name in columns):
@@ -165,9 +163,9 @@ class AmdSmiCsvReader(_CsvReader):
     CARD_COLUMN = "gpu"
     CARD = re.compile(r"(\d{1,4})(?:\.0)?")
 
-    def _is_the_tool_s(self, columns: list[str]) -> bool:
+    def _is_from_the_tool(self, columns: list[str]) -> bool:
         is_static = "slowdown_hotspot_temperature" in columns  # There, socket_power is the limit.
-        return not is_static and super()._is_the_tool_s(columns)
+        return not is_static and super()._is_from_the_tool(columns)
 
 
 def _split(text: str, delimiter: str) -> list[str]:

@@ -50,7 +50,7 @@ class _JsonReader(LogReader):
             return True
         first = self._first
         whole = self._take_text()
-        if not self._is_the_tool_s(whole):
+        if not self._is_from_the_tool(whole):
             return False
         try:
             value = json.loads(f"[{whole[whole.find('{') : whole.rfind('}') + 1]}]")
@@ -71,10 +71,10 @@ class _JsonReader(LogReader):
 
     def _drop_unfinished(self) -> None:
         first = self._first
-        if first and self._is_the_tool_s(self._take_text()):
+        if first and self._is_from_the_tool(self._take_text()):
             self._cards.readings.garbled_lines.append(first.number)
 
-    def _is_the_tool_s(self, text: str) -> bool:
+    def _is_from_the_tool(self, text: str) -> bool:
         text = text.lower()
         return any(needle in text for needle in self.NEEDLES)
 
