@@ -129,6 +129,46 @@ def test_a_lone_print_of_whole_numbers_is_no_reading(read, header, row, gpus, pr
     assert "1 unreadable line" in notes(summary)
 
 
+@pytest.mark.parametrize(
+    ("header", "row", "printed"),
+    [
+        ("utilization.gpu [%]", "{util}", "{n}"),
+        ("utilization.gpu [%], utilization.memory [%]", "{util}, 40", "0, {n}"),
+        ("gpu_util,gpu_mem_mb", "{util}.0,9000.0", "{n},{loss}"),
+        ("step,gpu_util", "{n},{util}", "{n}00,{loss}"),
+        ("elapsed_s,gpu_util", "{n}.0,{util}", "{n}00,{loss}"),
+        ("time,gpu_util", "17800000{n:02}.0,{util}", "{n},3"),
+        ("# gpu sm mem enc dec", "0 {util} 40 0 0", "{n} 3 3 0 0"),
+        ("# gpu sm mem enc dec", "0 {util} 40 0 0", "0 {n} 3 {loss} {loss}"),
+        ("#Entity GPUTL", "GPU 0 {util}", "{n}00 {loss}"),
+    ],
+)
+def test_prints_with_as_many_numbers_as_a_row(read, header, row, printed):
+    lines = [header]
+    for n in range(1, 41):
+        lines.append(row.format(n=n, util=88 + n % 5))
+        if n % 3 == 0:
+            lines.append(printed.format(n=n, loss=f"{7 / n**0.6:.4f}"))
+    assert utils(read(lines)) == [(40, 90)]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "pause"),
+    [
+        ("gpu_util,mem_used_mb", "97,{leaked_mib}", "0,{leaked_mib}"),
+        ("step,gpu_util", "{n},97", "{n},64.6667"),
+        ("step,gpu_util", "{n},97", "{n},{mean:.2f}"),
+        ("step,gpu_util", "{n},100", "{n},{mean}"),
+    ],
+)
+def test_regular_pauses_are_no_prints(read, header, row, pause):
+    lines = [
+        (row, row, pause)[n % 3].format(n=n, leaked_mib=9000 + n // 3 * 20, mean=40 + n**0.5)
+        for n in range(40)
+    ]
+    assert read([header, *lines])["gpus"][0]["samples"] == 40
+
+
 def test_a_pause_between_two_jobs_is_a_reading(read):
     rows = ["90, 9000"] * 6
     summary = read(["utilization.gpu [%], memory.used [MiB]", *rows, "0, 4", *rows])

@@ -65,7 +65,7 @@ def _numbers(cells: Sequence[str]) -> Floats:
 def _time_field(column: Column, cells: Sequence[str]) -> Field | None:
     """Tell a timestamp from the seconds since the start, and both from an epoch or a duration."""
     numbers = _numbers(cells)
-    if len(numbers) * 2 <= len(cells) or not np.nanmin([*numbers, math.inf]) < FIRST_DATED_S:
+    if len(numbers) * 2 <= len(cells) or 2 * np.sum(numbers < FIRST_DATED_S) <= len(numbers):
         is_a_time = [not math.isnan(parse_time_s(cell)) for cell in cells]
         return Field(fields.TIME) if sum(is_a_time) * 2 >= len(cells) else None
     if SPREADSHEET_DAYS[0] < numbers[0] < SPREADSHEET_DAYS[1] and np.ptp(numbers) < 1:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from whyidle.model.arrays import Mask
 from whyidle.model.gaps import Gap, GapId
 from whyidle.model.log import FIRST_DATED_S, Layout, Log, with_clocks_not_put_back
 from whyidle.readers.logs import fields
@@ -20,8 +19,11 @@ from whyidle.readers.logs.parts import check_undated_parts
 from whyidle.readers.logs.rows import Readings, UnreadRows, host_of_row
 from whyidle.readers.logs.strays import (
     FEWEST_PRINTS,
+    ROWS_BESIDE_A_STRAY,
     above_the_totals,
     between_polls,
+    finer_than_the_driver,
+    of_lone_gpus,
     prints_among,
     unlike_their_card,
 )
@@ -30,8 +32,6 @@ from whyidle.units import count
 
 # Nodes' clocks differ by less than this.
 CLOCK_SKEW_S = 60
-# A GPU with one row, beside another with so many, is a torn line that happens to fit.
-ROWS_BESIDE_A_STRAY = 5
 # The rest cannot be trusted if so large a share of the rows do not fit their header, and so many.
 MISFIT_SHARE = 0.25
 FEWEST_MISFITS = 8
@@ -46,11 +46,15 @@ def log_of(readings: Readings, tables: Sequence[Table], layout: Layout) -> Log:
     _refuse_what_is_no_log(readings, tables)
     readings.sort_by_line()  # Each table held its first rows back.
     notes = [_drop_the_remains(readings, tables[0].is_verbatim)]
-    _drop_strays(readings)
+    readings.drop_as_garbled(of_lone_gpus(readings.identity_numbers))
     if len(readings) and np.isnan(readings.times_s[-1]):
         readings.keep(above_the_totals(readings.series))
     if len(readings) and tables[0].has_only_whole_numbers:
         _drop_prints(readings, tables)
+    elif len(readings) and not (tables[0].is_verbatim or has_times(columns)):
+        readings.drop_as_garbled(prints_among(readings.series, readings.identity_numbers))
+    if not tables[0].is_verbatim:
+        readings.drop_as_garbled(finer_than_the_driver(readings.series))
     gpu_count = None
     if not all(identity.is_unique for identity in readings.identities):
         gpu_count = layout.gpu_count
@@ -132,15 +136,6 @@ def _drop_the_remains(readings: Readings, is_verbatim: bool) -> Gap | None:
     return Gap(GapId.UNREADABLE_LINES, what, why)
 
 
-def _drop_strays(readings: Readings) -> None:
-    numbers = readings.identity_numbers
-    if not len(numbers):
-        return
-    row_counts = np.bincount(numbers)
-    if row_counts.max() >= ROWS_BESIDE_A_STRAY and row_counts.min() == 1:
-        _drop_as_garbled(readings, row_counts[numbers] == 1)
-
-
 def _drop_prints(readings: Readings, tables: Sequence[Table]) -> None:
     """Drop the prints that stand out. If others were only out of range, more may have passed."""
     is_a_print = prints_among(readings.series, readings.identity_numbers)
@@ -149,7 +144,7 @@ def _drop_prints(readings: Readings, tables: Sequence[Table]) -> None:
         line = min(readings.garbled_lines, default=tables[0].last_line)
         why = f"lines such as {line:,} look like its rows and are none, so other output is mixed in"
         raise UnreadRows(f"{why}; {_KEEP_APART}", len(readings))
-    _drop_as_garbled(readings, is_a_print)
+    readings.drop_as_garbled(is_a_print)
 
 
 def _drop_lone_prints(readings: Readings, is_verbatim: bool) -> None:
@@ -158,12 +153,7 @@ def _drop_lone_prints(readings: Readings, is_verbatim: bool) -> None:
     is_a_print = unlike_their_card(readings.series, numbers)
     if is_verbatim:
         is_a_print |= between_polls(numbers, readings.lines, len(readings.identities))
-    _drop_as_garbled(readings, is_a_print)
-
-
-def _drop_as_garbled(readings: Readings, is_garbled: Mask) -> None:
-    readings.garbled_lines.extend(readings.lines[is_garbled].tolist())
-    readings.drop(is_garbled)
+    readings.drop_as_garbled(is_a_print)
 
 
 def _count_gpus(readings: Readings) -> tuple[int, Gap | None]:

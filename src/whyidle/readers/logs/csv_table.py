@@ -25,7 +25,7 @@ _DESCRIBED = ("count", "25%", "50%", "75%")  # The other rows of pandas' describ
 _COMMA_IN_A_TIME = re.compile(r"(?<=\d:\d\d),(?=\d{3}(?:\d{6})?[-+Z,])")
 _DECIMAL_COMMA = re.compile(r"((?:^|, )\d+),(?=\d+(?: ?[A-Za-z%]+)?(?:, |$))")
 _IDENTITIES = (fields.INDEX, fields.UUID, fields.BUS, fields.HOST)
-_TIME_FORM = re.compile(r"\d{4}\D\d\d?\D\d|\d\D\d\d?\D\d{4}")
+_TIME_FORM = re.compile(r"\d{4}\D\d\d?\D\d|\d\D\d\d?\D\d{4}|^\d{10}")  # Of a time with a date.
 
 
 @functools.lru_cache(maxsize=1 << 16)

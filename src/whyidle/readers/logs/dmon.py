@@ -22,6 +22,7 @@ from whyidle.readers.logs.nodes import FEWEST_ROUNDS
 from whyidle.readers.logs.parts import check_undated_parts
 from whyidle.readers.logs.rows import Readings
 from whyidle.readers.logs.scanner import EARLIER_LINES
+from whyidle.readers.logs.strays import of_lone_gpus, prints_among
 
 ROW_CHARS = 200
 # A print may well end with fewer numbers than this.
@@ -161,6 +162,9 @@ class DmonReader(RowReader):
         if names_dmon_columns(self.layout) and not len(self._readings):
             raise UnreadableError(f"--columns names {len(self._columns)}, but no row has as many")
         readings = self._readings
+        if len(readings) and not self._is_indented:  # Then a print of numbers looks like a row.
+            readings.drop_as_garbled(of_lone_gpus(readings.identity_numbers))
+            readings.drop_as_garbled(prints_among(readings.series, readings.identity_numbers))
         readings.header_lines = _starts(readings)
         log = readings.log()
         if not self.layout.gpu_count:
@@ -205,6 +209,7 @@ class DcgmiReader(RowReader):
         self._cards = Readings("a dcgmi dmon log", layout)
         self._instances = Readings("a dcgmi dmon log of MIG instances", layout)
         self._columns: Fields = ()
+        self._names_entities = False  # Each row begins with "GPU", as no print of numbers does.
         self._before_header: deque[Line] = deque(maxlen=EARLIER_LINES)
 
     @classmethod
@@ -219,6 +224,8 @@ class DcgmiReader(RowReader):
         if not self._columns:
             self._before_header.append(line)
             return False
+        if self._names_entities and not entity:
+            return False
         readings = self._cards if entity in (None, "GPU") else self._instances
         cells = values.split()
         if len(cells) == len(self._columns):
@@ -229,7 +236,7 @@ class DcgmiReader(RowReader):
         return bool(entity)
 
     def row_format(self) -> RowFormat:
-        return RowFormat(self._cards, (_INDEX, *self._columns), None)
+        return RowFormat(self._cards, (_INDEX, *self._columns), self._names_entities)
 
     def cells_of(self, line: Line) -> list[str] | None:
         row = _DCGMI_ROW.match(line.text)
@@ -242,6 +249,7 @@ class DcgmiReader(RowReader):
         if not columns:
             return False
         self._columns = columns
+        self._names_entities = "entity" in line.text.lower()
         while self._before_header:
             self.read(self._before_header.popleft())
         return True

@@ -29,7 +29,7 @@ def outputs(chunks: Iterable[bytes]) -> Iterator[bytes]:
         return None
 
     # If the file is cut short, the cells before the cut have been kept.
-    with contextlib.suppress(json.JSONDecodeError, RecursionError):
+    with contextlib.suppress(ValueError, RecursionError):
         json.loads(b"".join(chunks), object_hook=keep_the_text)
     for text in texts:
         yield _joined(text).encode(errors="replace") + b"\n"

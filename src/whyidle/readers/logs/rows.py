@@ -167,6 +167,10 @@ class Readings:
         if is_dropped.any():
             self.keep(~is_dropped)
 
+    def drop_as_garbled(self, is_garbled: Mask) -> None:
+        self.garbled_lines.extend(self.lines[is_garbled].tolist())
+        self.drop(is_garbled)
+
     def keep(self, rows: Ints | Mask) -> None:
         """Keep only these rows, in this order, and the GPUs that they are of."""
         self._number_the_gpus(self.identity_numbers[rows])

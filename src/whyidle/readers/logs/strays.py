@@ -14,6 +14,15 @@ from whyidle.model.readings import Series
 # A print's counter is seen in so many lines, and goes up by one amount in this share of them.
 FEWEST_PRINTS = 4
 COUNTING_SHARE = 0.85
+# A GPU may well pause for one poll, so a counter must show in so many to make prints of them.
+FEWEST_PAUSES = 8
+PAUSE_PCT = 20
+# A GPU with one row, beside another with so many, is a torn line that happens to fit.
+ROWS_BESIDE_A_STRAY = 5
+# Utilization may be a mean over up to 16 GPUs or polls, or be rounded to hundredths.
+_DENOMINATORS = (*range(9, 17), 100)
+# A mean over more is whole in less than this share of its rows.
+WHOLE_SHARE = 0.2
 # Totals are told from readings only under so many rows.
 ROWS_ABOVE_TOTALS = 4
 # What a card keeps from one poll to the next, and a change that it seldom makes.
@@ -21,6 +30,29 @@ _JUMPS = {"memory_total_bytes": 1, "memory_used_bytes": 256 << 20, "temperature_
 # No CUDA context fits in less memory than the first, and a job holds more than the second.
 NO_CONTEXT_BYTES = 128 << 20
 JOB_BYTES = 1 << 30
+
+
+def of_lone_gpus(gpu_of_row: Ints) -> Mask:
+    """Return the rows whose GPU has no other, if another GPU has many."""
+    row_counts = np.bincount(gpu_of_row)
+    is_lone: Mask = (row_counts == 1) & (row_counts.max(initial=0) >= ROWS_BESIDE_A_STRAY)
+    return is_lone[gpu_of_row]
+
+
+def finer_than_the_driver(rows: Series) -> Mask:
+    """Return the rows with a figure such as a loss for utilization, among whole percentages."""
+    util_pct = rows.column("util_pct").round(4)
+    is_fine: Mask = util_pct % 1 > 0
+    fine_pct = util_pct[is_fine]
+    # A mean of any kind is whole while the GPU is idle or full.
+    whole_count = np.count_nonzero(~is_fine & (util_pct > 1) & (util_pct < 99))
+    if len(fine_pct) < FEWEST_PRINTS or whole_count < WHOLE_SHARE * (whole_count + len(fine_pct)):
+        return np.zeros_like(is_fine)
+    for count in _DENOMINATORS:
+        is_a_mean = np.abs(fine_pct - np.round(fine_pct * count) / count) < 0.001
+        if is_a_mean.mean() >= COUNTING_SHARE:
+            return np.zeros_like(is_fine)
+    return is_fine
 
 
 def unlike_their_card(rows: Series, gpu_of_row: Ints) -> Mask:
@@ -55,16 +87,33 @@ def prints_among(rows: Series, gpu_of_row: Ints) -> Mask:
     is_a_print = np.zeros(len(rows.unix_s), dtype=bool)
     if gpu_of_row.any() and np.ptp(np.bincount(gpu_of_row)) <= 1:  # No GPU has rows too many.
         return is_a_print
+    columns = list(map(rows.column, rows.columns))
     for name, jump in _JUMPS.items():
-        changes = np.diff(np.pad(rows.column(name), 1, mode="reflect"))
-        for rises in (changes, -changes):
-            stands_out = (rises[:-1] >= jump) & (rises[1:] <= -jump)
-            # Where the others count up too, it is two GPUs that warm up or fill.
+        for stands_out in _dips_and_peaks(rows.column(name), jump):
+            is_a_print |= stands_out & any(_counts_alone(each, stands_out) for each in columns)
+    for stands_out in _dips_and_peaks(rows.column("util_pct"), PAUSE_PCT):
+        if np.count_nonzero(stands_out) >= FEWEST_PAUSES:
             is_a_print |= stands_out & any(
-                _counts_up(column[stands_out]) and not _counts_up(column[~stands_out])
-                for column in map(rows.column, rows.columns)
+                _counts_alone(each, stands_out) and _lies_apart(each, stands_out)
+                for each in columns
             )
     return is_a_print
+
+
+def _dips_and_peaks(values: Floats, jump: float) -> list[Mask]:
+    """Return the rows that are this much above both neighbours, and those that are below."""
+    changes = np.diff(np.pad(values, 1, mode="reflect"))
+    return [(rises[:-1] >= jump) & (rises[1:] <= -jump) for rises in (changes, -changes)]
+
+
+def _lies_apart(values: Floats, rows: Mask) -> bool:
+    """Return whether these rows are not between their neighbours, as those of a leak would be."""
+    return bool(np.logical_or(*_dips_and_peaks(values, 1))[rows].mean() >= COUNTING_SHARE)
+
+
+def _counts_alone(values: Floats, rows: Mask) -> bool:
+    """Where the other rows count up too, it is two GPUs that warm up or fill."""
+    return _counts_up(values[rows]) and not _counts_up(values[~rows])
 
 
 def _counts_up(values: Floats) -> bool:
