@@ -14,6 +14,7 @@ import pytest
 from support.jobs import PRELUDE, has_ended, kinds, wait_until
 
 import whyidle
+from whyidle.launch.command import torchrun_command
 
 COLD = pytest.mark.cold
 LOOP = """
@@ -303,3 +304,9 @@ def test_the_launcher_opens_no_socket(project):
     assert [process.net_connections("all") for process in family] == [[], [], []]
     run.communicate()
     assert not any(process.is_running() for process in family)
+
+
+def test_pythons_own_options_get_past_torchrun():
+    *_, flag, python, unbuffered, option, script = torchrun_command({}, ["-O", "train.py"])
+    assert (flag, python, unbuffered) == ("--no-python", sys.executable, "-u")
+    assert (option, script) == ("-O", "train.py")

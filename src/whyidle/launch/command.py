@@ -27,6 +27,8 @@ def torchrun_command(options: dict[str, str], job_args: list[str]) -> list[str]:
         job_args = ["--no-python", *job_args[1:]]
     elif _is_a_program(job_args[0]):
         job_args = ["--no-python", *job_args]
+    elif job_args[0].startswith("-") and job_args[0] != "-m":  # One of Python's, such as -u.
+        job_args = ["--no-python", job_python(), "-u", *job_args]
     return [job_python(), "-m", _TORCHRUN, *flags, *job_args]
 
 
