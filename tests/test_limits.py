@@ -24,7 +24,7 @@ IMPATIENT = """
 import sys
 from whyidle.cli import main
 from whyidle.launch import limit, limit_watcher as watcher
-watcher.STEPPING_S = watcher.ONE_STEPS_SIGNS_S = watcher.HELPERS_S = 0
+watcher.STEPPING_S = watcher.ONE_STEPS_SIGNS_S = watcher.HELPERS_S = watcher.NO_STEP_NOTICE_S = 0
 watcher.AFTER_SIGTERM_S = limit.MIN_FIRST_STEP_S = 0.2
 sys.exit(main(sys.argv[1:]))
 """
@@ -144,6 +144,15 @@ def test_a_script_with_no_step_ends_whole_and_leaves_nothing(project):
     result = run_impatiently(project, "--duration", "0.05", "--", "sh", "-c", script)
     assert "with no step" in result.stderr
     assert has_ended(int(result.stdout))
+
+
+def test_steps_alone_says_once_that_it_cannot_end_a_job_without_torch(project):
+    waiting = "for _ in $(seq 600); do grep -q 'no step was' errors && break; sleep 0.1; done"
+    job = ("sh", "-c", f"{waiting}; sleep 0.2; exit 3")
+    launcher = (sys.executable, "-c", IMPATIENT, "run", "--steps", "5", "--")
+    result = project.call("sh", "-c", 'exec "$@" 2>errors', "sh", *launcher, *job)
+    assert result.returncode == 3
+    assert (project.path / "errors").read_text().count("--steps waits for steps of PyTorch") == 1
 
 
 def test_an_ignored_sigint_is_not_passed_on_to_the_job(project):

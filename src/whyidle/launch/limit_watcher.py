@@ -19,6 +19,7 @@ from whyidle.probe.writer import warn
 from whyidle.units import count, duration
 
 POLL_PERIOD_S = 0.05
+NO_STEP_NOTICE_S = 60  # A policy: most jobs have taken a step by then.
 
 # Policies. After SIGINT, a job may take this long to save a checkpoint and end,
 SAVING_S = 60
@@ -40,6 +41,7 @@ class LimitWatcher:
         self._processes = JobProcesses(pid)
         self._job_has_ended = threading.Event()
         self._has_interrupted = False
+        self._has_looked_for_a_step = False
         self._thread = threading.Thread(target=self._watch_safely, daemon=True)
         self._thread.start()
 
@@ -74,10 +76,10 @@ class LimitWatcher:
         while not self._job_has_ended.wait(POLL_PERIOD_S):
             if self._exists(limit_files.REACHED):
                 return self._reached_by_another()
-            if not limit.duration_s:
-                continue
             now_s = time.monotonic()
-            if first_step_s is not None:
+            if not limit.duration_s:
+                self._warn_of_no_step(now_s - started_s)
+            elif first_step_s is not None:
                 if now_s - first_step_s >= limit.duration_s:
                     return f"after {duration(limit.duration_s)} of steps"
             elif self._exists(limit_files.STEPPED):
@@ -85,6 +87,17 @@ class LimitWatcher:
             elif now_s - started_s >= limit.first_step_timeout_s:
                 return f"after {duration(limit.first_step_timeout_s)} with no step"
         return None
+
+    def _warn_of_no_step(self, waited_s: float) -> None:
+        """Say once that nothing is counted. The job is left to run, since it may yet train."""
+        if waited_s < NO_STEP_NOTICE_S or self._has_looked_for_a_step:
+            return
+        self._has_looked_for_a_step = True
+        if not self._exists(limit_files.STEPPED):
+            warn(
+                f"no step was counted in {duration(waited_s)}. --steps waits for steps of PyTorch, "
+                "however long; --duration also ends a job that takes none."
+            )
 
     def _reached_by_another(self) -> str:
         """Return the words for a limit that the job, or another node's launcher, has reached."""
