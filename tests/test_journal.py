@@ -17,6 +17,7 @@ from whyidle.analysis.arrays import count_of, during, mean_of
 from whyidle.analysis.machine.gpu_health import active_stretch, measure_health
 from whyidle.analysis.machine.readings import host_readings, readings_of
 from whyidle.analysis.serving.metrics import measure_scrapes
+from whyidle.cli import main
 from whyidle.errors import UnreadableError
 from whyidle.journal import framing, readings, writer
 from whyidle.pipeline import report_on
@@ -349,6 +350,20 @@ def test_a_damaged_journal_gives_a_report_or_one_line(tmp_path, monkeypatch, nam
         monkeypatch.setattr(journal.Writer, "close", lambda self: None)
     Cluster(1, 42).write(lambda node: tmp_path)
     fuzz(tmp_path / journal.FOLDER / name, 5, damage, source=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [("exit", {"unix_s": 1.0, "returncode": "1"}), ("gap", {"id": "other", "what": "", "why": 5})],
+)
+def test_a_field_of_the_wrong_type_gives_one_line(tmp_path, monkeypatch, capsys, name, fields):
+    monkeypatch.delenv("WHYIDLE_DEBUG")
+    Cluster(1, 42).write(lambda node: tmp_path)
+    with (tmp_path / journal.FOLDER / "launcher-node0.journal").open("ab") as file:
+        file.write(journal.note(name, **fields))
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "input is damaged, or this is a bug" in line
 
 
 def bombs():

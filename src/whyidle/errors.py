@@ -1,5 +1,7 @@
 """The errors that a user can cause, and fix. `cli.main` prints each as one line."""
 
+DEBUG_VARIABLE = "WHYIDLE_DEBUG"  # If it is 1, an unexpected error is raised, and not summed up.
+
 
 class WhyidleError(Exception):
     """A failure whose message is one line that names the cause."""

@@ -11,7 +11,7 @@ import sys
 
 import whyidle
 from whyidle.cli.output import Parser, say
-from whyidle.errors import WhyidleError
+from whyidle.errors import DEBUG_VARIABLE, WhyidleError
 
 COMMANDS = {
     "run": "run a job unedited, and say why it is slow",
@@ -28,7 +28,7 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Run a command, and return its exit code. A WhyidleError is printed as one line."""
+    """Run a command, and return its exit code. An error is printed as one line."""
     owns_the_process = argv is None
     if argv is None:
         argv = sys.argv[1:]
@@ -54,6 +54,14 @@ def main(argv: list[str] | None = None) -> int:
     except MemoryError as error:
         error.__traceback__ = None  # Its frames hold the memory.
         say(f"there is not enough memory for `whyidle {command}`")
+        return WhyidleError.exit_code
+    except Exception as error:  # Such as a journal's note with a field of the wrong type.
+        if os.environ.get(DEBUG_VARIABLE) == "1":
+            raise
+        say(
+            f"`whyidle {command}` failed ({type(error).__name__}: {error})."
+            f" Its input is damaged, or this is a bug; {DEBUG_VARIABLE}=1 shows where"
+        )
         return WhyidleError.exit_code
     except KeyboardInterrupt:
         if not owns_the_process:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from whyidle.analysis.facts import Facts
+from whyidle.errors import DEBUG_VARIABLE
 from whyidle.model import kinds
 from whyidle.model.claims import Baseline, Basis, Claim, Finding, Fix, Forecast, Source
 from whyidle.model.gaps import Gap, GapId
@@ -17,8 +18,6 @@ from whyidle.rules.forecast import CRITICAL_SHARE, WARNING_SHARE, forecast_of, r
 from whyidle.rules.order import in_order
 
 Rule = Callable[[Facts, Earlier], Iterable[Claim | Gap]]
-
-DEBUG_VARIABLE = "WHYIDLE_DEBUG"
 
 _SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
