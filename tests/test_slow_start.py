@@ -220,23 +220,21 @@ def test_no_thread_is_added_without_torch_or_with_unshare(project, rest):
     assert output_of(project, "print(threads())", rest) == ["1"]
 
 
-def test_work_before_torch_is_sampled_by_a_thread_that_a_fork_does_not_meet(project):
+def test_work_before_torch_is_sampled_on_both_sides_of_a_fork(project):
     script = """
         from whyidle.probe import startup_sampler
-        startup_sampler.FORK_WARNS = True  # As from Python 3.12 on.
         samples = startup_sampler.startup_sampler.samples
         def prepare():
             while not any(stack[0][0].co_name == "prepare" for _, _, stack in samples):
                 time.sleep(0.01)
         prepare()
-        os.register_at_fork(after_in_parent=lambda: print(threads()))
         if os.fork() == 0:
             os._exit(0)
         os.wait()
         samples.clear()
         prepare()
-        print(len(threading.enumerate()), sys.getprofile())
+        print(len(threading.enumerate()))
         exit()
         import torch
     """
-    assert output_of(project, script) == ["1", "1", "None"]
+    assert output_of(project, script) == ["1"]

@@ -7,6 +7,7 @@ writes the samples down. A process that gives no sign of using torch gets no thr
 from __future__ import annotations
 
 import _thread
+import contextlib
 import os
 import re
 import sys
@@ -14,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import accumulate, chain, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 from whyidle.probe import postponed_gc
@@ -28,9 +29,6 @@ MIN_PERIOD_S = 0.1
 PERIODS_SO_FAR = 50
 MAX_SAMPLES = 1000
 MAX_SCRIPT_BYTES = 1 << 18
-THREAD_EXIT_TIMEOUT_S = 0.1
-# From this version on, fork() warns if the process has another thread.
-FORK_WARNS = sys.version_info >= (3, 12)
 
 _IMPORTS_TORCH = (
     rb"(?m)^[ \t]*(?:from|import)[ \t](?:[\w., \t]*[ \t,])?"
@@ -38,9 +36,7 @@ _IMPORTS_TORCH = (
 )
 _NEEDS_ONE_THREAD = rb"\b(?:unshare|setns)\b"
 _position = attrgetter("f_code", "f_lasti")
-# The job may mock these.
-_time = time.time
-_sleep = time.sleep
+_time = time.time  # The job may mock it.
 
 
 class StartupSampler:
@@ -56,42 +52,27 @@ class StartupSampler:
         self._started_unix_s = _time()
         self._last_unix_s = 0.0
         self._sample_count = 0
-        self._wake: _thread.LockType | None = None  # Releasing it ends the thread.
-        self._native_id = 0
+        self._wake = _thread.allocate_lock()  # Releasing it ends the thread.
 
     def start(self) -> None:
         if self.has_started or self._has_stopped:
             return
         self.has_started = True
         self._last_unix_s = _time()
-        self._start_thread()
-
-    def stop(self) -> None:
-        self._has_stopped = True
-        self._end_thread()
-
-    def _start_thread(self) -> None:
-        if self._has_stopped:
-            return
-        wake = _thread.allocate_lock()
-        wake.acquire()
-        self._wake = wake
-        self._native_id = 0
+        self._wake.acquire()
         try:
-            start_hidden_thread(lambda: self._run(wake))
+            start_hidden_thread(self._run)
         except RuntimeError:  # No more threads are allowed.
             self.stop()
 
-    def _end_thread(self) -> None:
-        wake = self._wake
-        self._wake = None
-        if wake is not None and wake.locked():
-            wake.release()
+    def stop(self) -> None:
+        self._has_stopped = True
+        with contextlib.suppress(RuntimeError):  # It has not started, or has been stopped.
+            self._wake.release()
 
-    def _run(self, wake: _thread.LockType) -> None:
-        self._native_id = _thread.get_native_id()
+    def _run(self) -> None:
         try:
-            while not wake.acquire(timeout=self._period_s()):
+            while not self._wake.acquire(timeout=self._period_s()):
                 self._sample()
         except Exception:  # noqa: BLE001  (No guard exists yet, and the report does without.)
             self._has_stopped = True
@@ -111,33 +92,9 @@ class StartupSampler:
         finally:
             postponed_gc.resume()
 
-    def leave_for_a_fork(self) -> None:
-        """End the thread, if it alone would make fork() warn, until that call has returned."""
-        if not FORK_WARNS or self._wake is None or _thread._count() > 1:
-            return
-        self._end_thread()
-        for _ in range(round(THREAD_EXIT_TIMEOUT_S / 0.001)):
-            if self._native_id and not os.path.exists(f"/proc/self/task/{self._native_id}"):
-                break
-            _sleep(0.001)
-        if sys.getprofile() is not None:  # The job's own.
-            self.stop()
-            return
-        # Handlers that run after a fork still come before its warning. The caller's next call
-        # does not.
-        caller = id(sys._getframe().f_back)
-
-        def come_back(frame: FrameType, event: str, argument: object) -> None:
-            if id(frame) == caller:
-                sys.setprofile(None)
-                self._start_thread()
-
-        sys.setprofile(come_back)
-
     def forget(self) -> None:
         """Drop what a forked child has inherited."""
         self._has_stopped = True
-        self._wake = None
         self.samples.clear()
 
 
@@ -172,6 +129,4 @@ def begin() -> Callable[[], None]:
 
 startup_sampler = StartupSampler()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=startup_sampler.leave_for_a_fork, after_in_child=startup_sampler.forget
-    )
+    os.register_at_fork(after_in_child=startup_sampler.forget)
