@@ -84,6 +84,29 @@ UNCHANGED = {
         train(untraced)
         signal.setitimer(signal.ITIMER_REAL, 0)
     """,
+    "profilers inside backward": """
+        os.environ["KINETO_LOG_LEVEL"] = "6"
+        def operators(profiler):
+            with profiler:
+                with torch.no_grad():
+                    nn.ReLU()(torch.ones(2))
+            events = getattr(profiler, "events", lambda: profiler.function_events)()
+            return [event.name for event in events]
+        def forward(x):
+            y = model(x)
+            if not sampled_step.has_a_profiler:
+                return y
+            z = y * 2  # Its node runs first.
+            z.register_hook(lambda _: seen.append(operators(torch.profiler.profile())))
+            z.register_hook(lambda _: built.append(torch.autograd.profiler.profile()))
+            y.register_hook(lambda _: seen.append(operators(built.pop())))
+            return z
+        seen, built = [], []
+        train(forward)
+        assert not torch._C._autograd._profiler_enabled()
+        afterwards = operators(torch.profiler.profile())
+        assert seen == [afterwards] * 2 and "aten::relu" in afterwards, seen
+    """,
     "a breakpoint": """
         import pdb
         def stops(step):

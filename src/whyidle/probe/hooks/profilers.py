@@ -31,10 +31,16 @@ def _yield_to(owner: Any, method: str) -> None:
     pickling.patch(owner, method, after_stepping_aside)
 
 
+def _yield_to_one_of_autograds(owner: type) -> None:
+    _yield_to(owner, "__init__")
+    _yield_to(owner, "__enter__")  # It may be built in one node of a backward pass, for another.
+
+
 def install() -> None:
+    _yield_to(torch.profiler.profile, "__init__")
     autograd = torch.autograd.profiler
-    for owner in (torch.profiler.profile, autograd.profile, autograd.emit_nvtx, autograd.emit_itt):
-        _yield_to(owner, "__init__")
+    for owner in (autograd.profile, autograd.emit_nvtx, autograd.emit_itt):
+        _yield_to_one_of_autograds(owner)
     when_imported("torch.autograd.profiler_legacy", lambda _: guard.run(_yield_to_the_legacy_one))
     if profiling.after_steps:
         run_after(torch.optim.Optimizer, "__init__", guard, expect_training)
@@ -42,4 +48,4 @@ def install() -> None:
 
 
 def _yield_to_the_legacy_one() -> None:
-    _yield_to(sys.modules["torch.autograd.profiler_legacy"].profile, "__init__")
+    _yield_to_one_of_autograds(sys.modules["torch.autograd.profiler_legacy"].profile)

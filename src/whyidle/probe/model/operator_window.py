@@ -55,7 +55,7 @@ class OperatorWindow(Instrument):
     """Runs the profiler while the sample has a scope.
 
     The profiler's state belongs to the training thread, and may be swapped while native code is
-    on its stack. So it starts and stops only at marks, and elsewhere it can only be muted.
+    on its stack. So it starts and stops only at marks, and elsewhere it is only muted.
     """
 
     name = "the model's operators"
@@ -65,6 +65,7 @@ class OperatorWindow(Instrument):
         self.event_count = 0
         self._events: list[Any] = []
         self._is_muted = False
+        self._has_left_a_node = False
         self._gradient_masks: dict[int, list[Any]] = {}  # Of convolutions, by sequence number.
         self._unwatch: Callable[[], None] = lambda: None
 
@@ -84,14 +85,34 @@ class OperatorWindow(Instrument):
         if sampled_step.has_a_profiler and torch._C._autograd._profiler_enabled():
             for of_a_thread in _autograd._disable_profiler_legacy():
                 self._events += of_a_thread
+            if self._has_left_a_node:
+                torch._C._autograd._clear_callbacks()  # type: ignore[attr-defined]
         sampled_step.has_a_profiler = False
 
     def mute(self) -> None:
-        self._is_muted = True
-        _autograd._enable_record_function(False)
+        if not self._has_left_a_node:  # Else it might mute the job's profiler.
+            self._is_muted = True
+            _autograd._enable_record_function(False)
+
+    def leave_this_node(self) -> None:
+        """Make room for another profiler, for the rest of the autograd node that is running.
+
+        The engine gives each node a copy of the thread's state, and then restores that. So the
+        profiler is on again in the next node and after the pass, but knows its callback no more.
+        That callback would take the next profiler's state for its own, and crash.
+        """
+        is_ours = torch._C._autograd._profiler_type() == _profiler.ActiveProfilerType.LEGACY
+        if not sampled_step.has_a_profiler or not is_ours:
+            return
+        self._has_left_a_node = True
+        _autograd._disable_profiler_legacy()
+        torch._C._autograd._clear_callbacks()  # type: ignore[attr-defined]
+        if self._is_muted:
+            _autograd._enable_record_function(True)
 
     def enter(self, scope: int, activity: int) -> None:
-        _add_event(f"{_SCOPE_PREFIX}{scope}")
+        if not self._has_left_a_node:
+            _add_event(f"{_SCOPE_PREFIX}{scope}")
 
     def module_begins(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if not issubclass(type(module), torch.nn.modules.conv._ConvNd):

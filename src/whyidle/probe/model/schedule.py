@@ -277,6 +277,10 @@ class Schedule:
         """Open no more windows. A profiler that has been built may start at any moment."""
         self._has_met_a_profiler = True
         self.stop()
+        sample = self.running
+        if sample and sample.window and torch._C._current_graph_task_id() != -1:
+            sample.met_another_tracer()
+            sample.window.leave_this_node()
 
     def stop(self) -> None:
         """End the running sample now, if this thread can."""
