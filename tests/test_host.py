@@ -79,12 +79,12 @@ def test_too_many_workers(real):
     assert found["fix"].startswith(f"DataLoader(num_workers=1) at {job.line()}")
 
 
-def test_fewer_workers_are_not_sold_as_a_cure_for_their_work(real):
-    job = real("""
+def test_fewer_workers_are_not_sold_as_a_cure_for_their_work(virtual):
+    job = virtual("""
+        import support.virtual_workers
         def gather(rows):
-            end_s = time.thread_time() + 0.04
-            while time.thread_time() < end_s:
-                pass
+            spend(40)
+            wait_for_a_core(60)
             return torch.stack(rows)
         for x in batches(25, num_workers=5, collate_fn=gather):
             model(x)
@@ -94,10 +94,11 @@ def test_fewer_workers_are_not_sold_as_a_cure_for_their_work(real):
     assert found["fix"].startswith("Do less work per sample")
 
 
-def test_workers_that_sleep_are_not_blamed_for_a_neighbours_load(real):
-    job = real("""
+def test_workers_that_sleep_are_not_blamed_for_a_neighbours_load(virtual):
+    job = virtual("""
+        import support.virtual_workers
         def gather(rows):
-            time.sleep(0.1)
+            block(100)
             return torch.stack(rows)
         for x in batches(40, num_workers=5, collate_fn=gather):
             model(x)

@@ -168,11 +168,13 @@ IN_WORKERS = """
             return 48
         def __getitem__(self, index):
             slow(range(400_000))
-            return torch.ones(8)
+            return index
     if __name__ == "__main__":
         optimizer = sgd()
-        for x in DataLoader(Data(), 4, num_workers=1, multiprocessing_context="{method}"):
-            model(x).sum().backward()
+        # No tensors. Handing one over takes several turns of each process, so load slows it most.
+        options = dict(collate_fn=len, multiprocessing_context="{method}")
+        for rows in DataLoader(Data(), 4, num_workers=1, **options):
+            model(torch.ones(rows, 8)).sum().backward()
             optimizer.step()
 """
 
@@ -180,9 +182,9 @@ IN_WORKERS = """
 @pytest.mark.parametrize(
     ("method", "work", "cause"),
     [
-        ("fork", "time.sleep(0.02)", "storage"),
+        ("fork", "time.sleep(0.05)", "storage"),
         ("spawn", "return [value * value for value in values]", "preprocessing"),
-        pytest.param("forkserver", "time.sleep(0.02)", "storage", marks=pytest.mark.slow),
+        pytest.param("forkserver", "time.sleep(0.05)", "storage", marks=pytest.mark.slow),
     ],
 )
 def test_inside_real_workers(project, method, work, cause):
@@ -204,10 +206,11 @@ def test_a_workers_start_is_no_room_for_a_quicker_hand_off(batch_ms, expected):
 def test_workers_that_start_slowly_in_each_epoch(real):
     job = real("""
         optimizer, connect = sgd(), lambda _: time.sleep(0.3)
-        loader = DataLoader(torch.ones(3, 8), num_workers=1, worker_init_fn=connect)  # blame
+        options = dict(collate_fn=len, worker_init_fn=connect)
+        loader = DataLoader(range(3), num_workers=1, **options)  # blame
         for epoch in range(5):
-            for x in loader:
-                model(x).sum().backward()
+            for rows in loader:
+                model(torch.ones(rows, 8)).sum().backward()
                 optimizer.step()
     """)
     assert (job.said, job.verdict["where"]) == (["INPUT_BOUND worker_startup"], job.line())
@@ -245,21 +248,22 @@ def test_workers_that_cost_more_than_they_save_are_dropped(real, monkeypatch):
     assert job.verdict["speedup"] > 2
 
 
-def test_the_loader_is_the_next_bottleneck(real):
-    job = real("""
+def test_the_loader_is_the_next_bottleneck(virtual):
+    job = virtual("""
+        import support.virtual_workers
+        support.virtual_workers.handoff_ms = 1
         def gather(rows):
-            time.sleep(0.05)
+            block(50)
             return torch.stack(rows)
-        optimizer = sgd()
+        net = Net(6)
         for x in batches(12, num_workers=1, collate_fn=gather):
-            model(x).sum().backward()
-            optimizer.step()
-            time.sleep(0.1)
+            learn(net, net(x))
+            spend(100)
     """)
     found = next(f for f in job.report["findings"] if f["cause"] == "user_code")
     batch_ms = job.report["loader"]["batch_ms"]
     floor_ms = sum(batch_ms.values()) - batch_ms["waiting_for_core"]
-    assert floor_ms >= 50
+    assert floor_ms == pytest.approx(50)
     assert found["speedup"] == pytest.approx(job.step_ms / floor_ms)
     assert "the loader would set the pace" in found["evidence"]
 

@@ -1,4 +1,7 @@
-"""Who everyone waits for, in real gloo jobs, and in the same jobs on the simulator's NCCL."""
+"""Who everyone waits for, in real gloo jobs, and in the same jobs on the simulator's NCCL.
+
+Most run on the virtual clock: on a busy machine, gloo's own time can rightly be the finding.
+"""
 
 from functools import partial
 
@@ -6,8 +9,10 @@ import pytest
 from support.jobs import SHARDS_ON_THE_CPU, need_the_simulator
 
 RANKS = "from support.ranks import *"
-NCCL_RANKS = "from support.nccl_ranks import *"
-gloo_only = pytest.mark.parametrize("collectives", ["gloo"])
+VIRTUAL_RANKS = {
+    "gloo": "from support.virtual_ranks import *",
+    "nccl": "from support.nccl_ranks import *",
+}
 nccl_only = pytest.mark.parametrize("collectives", ["nccl"])
 
 JOB = """
@@ -48,10 +53,11 @@ def collectives(request):
 
 @pytest.fixture
 def script(collectives, request):
-    if collectives == "gloo":
+    if collectives == "gloo in real time":
         return partial(request.getfixturevalue("real"), RANKS)
-    need_the_simulator()
-    return partial(request.getfixturevalue("virtual"), NCCL_RANKS)
+    if collectives == "nccl":
+        need_the_simulator()
+    return partial(request.getfixturevalue("virtual"), VIRTUAL_RANKS[collectives])
 
 
 @pytest.fixture
@@ -100,6 +106,23 @@ def test_a_slow_disk_on_one_rank(ranks, model, collectives):
         assert total_ms == pytest.approx(rank["steps"]["time_ms"]["mean"], rel=0.1)
 
 
+@pytest.mark.parametrize("collectives", ["gloo in real time"])
+@pytest.mark.parametrize("model", ["ddp", "fsdp"])
+def test_gloo_s_real_waits_lie_inside_the_marks(ranks, model):
+    fault = """
+        Rows.__len__ = lambda _: 4 * 12
+        def read(rank, step):
+            time.sleep(0.125 * (rank == 1))  # blame
+    """
+    job = ranks(fault, MODELS[model], count=2)
+    report = job.report
+    assert blamed(report["verdict"]) == ("INPUT_STRAGGLER", "storage", 1)
+    assert report["verdict"]["where"] == job.line()
+    input_ms = report["steps"]["phases_ms"]["input"]
+    waiting_ms = [rank["waiting_ms"] for rank in report["ranks"]]
+    assert waiting_ms == pytest.approx([input_ms, 0], abs=0.25 * input_ms)
+
+
 @pytest.mark.parametrize("model", ["DDP(Net(forward_s=0.15))", "sharded(Net(forward_s=0.25))"])
 def test_a_balanced_job_raises_no_warning(ranks, model):
     report = ranks("def after(rank, step): dist.barrier()", model, count=2).report
@@ -145,15 +168,11 @@ def test_a_rank_that_is_slow_in_backward(ranks, collectives):
         assert job.verdict["where"] == job.line()
 
 
-@gloo_only  # It takes real time.
 def test_a_rank_that_collects_garbage(ranks):
     job = ranks("""
-        import gc
-        gc.freeze()  # Walking all of torch's objects takes several times as long as is needed.
-        kept = [[] for _ in range(1000)] * 20_000
         def after(rank, step):
             if rank == 1:
-                gc.collect()
+                collect(100)
     """)
     assert blamed(job.verdict) == ("STRAGGLER", "gc", 1)
 
@@ -232,6 +251,9 @@ def test_accumulation_without_no_sync(script, no_sync):
     )
 
 
+@pytest.mark.parametrize(
+    "collectives", ["gloo in real time", pytest.param("nccl", marks=pytest.mark.slow)]
+)
 def test_many_small_collectives(ranks):
     fault = """
         from torch.distributed import all_reduce
