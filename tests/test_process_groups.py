@@ -89,6 +89,29 @@ def test_groups_made_by_hand_as_megatron_does(real):
     assert report["verdict"]["ranks"] == [3]
 
 
+@pytest.mark.parametrize(
+    "meeting",
+    [
+        "dist.monitored_barrier()",
+        "functional.all_reduce_coalesced([x, x + 1], 'sum', dist.group.WORLD)[1].sum()",
+    ],
+)
+def test_less_usual_ways_to_wait(virtual, meeting):
+    job = virtual("from support.virtual_ranks import *", f"""
+        from torch.distributed import _functional_collectives as functional
+        def train(rank):
+            net = Net()
+            optimizer = sgd(net)
+            for x in batches(12):
+                learn(optimizer, net(x))
+                time.sleep(0.1 * rank)  # blame
+                {meeting}
+        on_ranks(2, train)
+    """)  # fmt: skip
+    assert [rank["waiting_ms"] for rank in job.report["ranks"]] == pytest.approx([100, 0], abs=1)
+    assert job.verdict["where"] == job.line()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "names", "sharded", "expected"),

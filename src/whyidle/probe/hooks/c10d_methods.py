@@ -26,13 +26,16 @@ from whyidle.probe.import_hook import when_imported
 # Methods of ProcessGroup, each with the name of the function that calls it. Versions differ.
 _METHODS = {
     "barrier": "barrier",
+    "monitored_barrier": "barrier",
     "broadcast": "broadcast",
     "reduce": "reduce",
     "gather": "gather",
+    "gather_single": "gather",
     "scatter": "scatter",
     "allreduce": "all_reduce",
     "allreduce_coalesced": "all_reduce",
     "allgather": "all_gather",
+    "allgather_coalesced": "all_gather",
     "_allgather_base": "all_gather",
     "all_gather_single": "all_gather",
     "allgather_into_tensor_coalesced": "all_gather",

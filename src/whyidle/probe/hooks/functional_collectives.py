@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,14 +35,27 @@ _OPERATORS = {
     "all_to_all_single": "all_to_all",
     "broadcast": "broadcast",
     "broadcast_": "broadcast",
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
 }
 # A policy: more than this many are results that the job dropped without waiting for them.
 MAX_PENDING = 4096
 
 guard = Guard("functional collectives")
-# By its result's storage, as torch keeps them: each collective under way, with its bytes, its
-# splits and its key.
-_pending: dict[int, tuple[Call, int, Args, int]] = {}
+
+
+class _Started(NamedTuple):
+    """A collective that has not been waited for."""
+
+    call: Call
+    size_bytes: int
+    splits: Args
+    key: int
+    storages: list[int]  # Of its results. Waiting for any one is waiting for all.
+
+
+_pending: dict[int, _Started] = {}  # By each of those, as torch keeps them.
 
 
 class _Operator(PicklesAsOriginal):
@@ -57,15 +70,16 @@ def _is_plain(value: Any) -> bool:
     return type(value) is torch.Tensor or type(value) is torch.nn.Parameter
 
 
-def _storage_of(tensor: torch.Tensor) -> int:
-    return torch._C._storage_id(tensor)  # type: ignore[attr-defined, no-any-return]
+def _storages_in(value: Any) -> list[int]:
+    """Return those of a real tensor, or of the real tensors in a list."""
+    if type(value) not in (list, tuple):
+        value = [value]
+    return [torch._C._storage_id(each) for each in value if _is_plain(each)]  # type: ignore[attr-defined]
 
 
 def _note_start(operation: str, group_at: int, args: Args, kwargs: Kwargs, result: Any) -> None:
-    first = result
-    if type(result) is list and result:  # Waiting for one is waiting for all.
-        first = result[0]
-    if not _is_plain(first) or not args or torch.compiler.is_compiling():
+    storages = _storages_in(result)
+    if not storages or not args or torch.compiler.is_compiling():
         return
     group_name = kwargs.get("group_name")
     if group_at < len(args):
@@ -77,7 +91,8 @@ def _note_start(operation: str, group_at: int, args: Args, kwargs: Kwargs, resul
     if operation == "all_to_all":
         splits = args[1:3]
     size_bytes = max(collectives.bytes_in(args[0]), collectives.bytes_in(result))
-    _pending[_storage_of(first)] = call, size_bytes, splits, collectives.key_of(call)
+    started = _Started(call, size_bytes, splits, collectives.key_of(call), storages)
+    _pending.update(dict.fromkeys(storages, started))
 
 
 def _starting(original: Callable[..., Any], operation: str, group_at: int) -> Callable[..., Any]:
@@ -91,12 +106,13 @@ def _starting(original: Callable[..., Any], operation: str, group_at: int) -> Ca
 
 
 def _begin_wait(args: Args) -> collectives.Begun | None:
-    if not args or not _is_plain(args[0]):
-        return None
-    started = _pending.pop(_storage_of(args[0]), None)
+    awaited = map(_pending.get, _storages_in(next(iter(args), None)))
+    started = next(filter(None, awaited), None)
     if started is None:  # It has been waited for already.
         return None
-    return collectives.begin(*started)
+    for storage in started.storages:
+        _pending.pop(storage, None)
+    return collectives.begin(started.call, started.size_bytes, started.splits, started.key)
 
 
 def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,7 +159,9 @@ def install() -> None:
                 continue
             group_at = [arg.name for arg in packet.default._schema.arguments].index("group_name")
             _wrap(packet, functools.partial(_starting, operation=operation, group_at=group_at))
-    _wrap(torch.ops._c10d_functional.wait_tensor, _waiting)
+    for name in ("wait_tensor", "wait_tensors"):
+        if hasattr(torch.ops._c10d_functional, name):
+            _wrap(getattr(torch.ops._c10d_functional, name), _waiting)
     # DTensor moves a shard to another dimension with this one, which does its own waiting.
     packet = getattr(torch.ops._dtensor, "shard_dim_alltoall", None)
     if packet is not None:
