@@ -57,6 +57,22 @@ def test_requests_are_the_steps_and_are_split_exactly(project):
     assert summary["verdict"]["where"] == project.line_of("max_new_tokens=11")
 
 
+def test_tokens_that_an_assistant_has_drafted_all_count(project):
+    summary = project.train(
+        VIRTUAL_TIME,
+        LANGUAGE_MODEL,
+        COSTS,
+        """
+        assistant = transformers.AutoModelForCausalLM.from_pretrained("saved")
+        assistant.generation_config.assistant_confidence_threshold = 0
+        for _ in range(3):
+            batch = tokenizer(PROMPT, return_tensors="pt")
+            lm.generate(**batch, max_new_tokens=11, assistant_model=assistant)
+        """,
+    )
+    assert summary["serving"]["generated_tokens"] == 3 * 11
+
+
 def test_a_pipeline_with_a_slow_tokenizer(project):
     summary = project.train(
         VIRTUAL_TIME,

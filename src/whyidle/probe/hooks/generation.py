@@ -31,6 +31,7 @@ class _GenerationState(threading.local):
     # The length of the sequences after the first token was chosen, and after the latest.
     first_length = 0
     last_length = 0
+    prompt_length = 0  # If the sequences begin with the prompt.
 
 
 _state = _GenerationState()
@@ -70,11 +71,14 @@ def _begin_generate(args: Args, kwargs: Kwargs) -> Ending:
     _state.depth += 1
     if _state.depth == 1:
         _state.first_length = 0
+        _state.prompt_length = 0
         _mark(marks.GENERATING, line_key())
         given = (*args[1:2], kwargs.get("inputs"), kwargs.get("input_ids"))
         prompt = next((value for value in given if isinstance(value, torch.Tensor)), None)
         if prompt is not None and prompt.ndim == 2 and not prompt.is_floating_point():
             _mark(marks.PROMPT, prompt.shape[1])
+            if not getattr(vars(args[0]).get("config"), "is_encoder_decoder", True):
+                _state.prompt_length = prompt.shape[1]
     return _end_generate
 
 
@@ -83,7 +87,9 @@ def _end_generate(result: Any) -> None:
     sequences = getattr(result, "sequences", result)
     if _state.depth == 0 and _state.first_length and isinstance(sequences, torch.Tensor):
         _mark(marks.SEQUENCES, sequences.shape[0])
-        _mark(marks.GENERATED, _state.last_length - _state.first_length + 1)
+        # With an assistant, the first choice can be several tokens.
+        given = min(_state.prompt_length or _state.first_length, _state.first_length - 1)
+        _mark(marks.GENERATED, _state.last_length - given)
         thread = recorder.current_thread()
         if thread is not None:
             thread.resolve_events()
