@@ -53,6 +53,14 @@ PADDED = (0.875, 14)
 BATCHES = {
     "a mask that is set on padding": ("dict(input_ids=ids, key_padding_mask=ids == 0)", PADDED),
     "a pad id on the left, with no mask": ("[padded(texts[:4], pad_id=1).flip(1)]", PADDED),
+    "Longformer's global tokens": (
+        "dict(input_ids=ids, attention_mask=ids > 0, global_attention_mask=ids == ids[:, :1])",
+        PADDED,
+    ),
+    "lengths from before the rows were cut": (
+        "dict(input_ids=ids[:, :5], lengths=lengths)",
+        (0, 5),
+    ),
     "a prompt's labels": ("[packed, packed.masked_fill(torch.arange(76) < 60, -100)]", (0, 76)),
     "black pixels": ("[(torch.arange(76) % 19 == 9).long().repeat(4, 1)]", None),
     "ids that are all alike": ("[torch.ones_like(ids)]", None),
@@ -65,6 +73,29 @@ def test_the_share_of_padding(virtual, name):
     job = virtual(TEXT, f"train([{batch}] * 9)")
     assert padding_of(job) == expected
     assert bool(finding_of(job)) == (expected == PADDED)
+
+
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [
+        ("frames", PADDED),
+        ("frames[:, :14].transpose(1, 2)", None),  # As a Conv1d takes them.
+        ("torch.rand(4, 14 * 160)", None),  # Samples of sound, where the lengths count frames.
+    ],
+)
+def test_named_lengths_must_fit_the_features(virtual, features, expected):
+    job = virtual(
+        TEXT,
+        f"""
+        class Listener(nn.Linear):
+            def forward(self, features, input_lengths):
+                compute(5)
+                return self.weight * features.sum()
+        frames = torch.rand(4, 76, 80) * (ids > 0)[:, :, None]
+        train([dict(features={features}, input_lengths=lengths)] * 9, Listener(1, 1))
+        """,
+    )
+    assert padding_of(job) == expected
 
 
 @pytest.mark.parametrize("batch", ["[ids]", "[ids, lengths]"])

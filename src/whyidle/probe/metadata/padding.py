@@ -20,6 +20,7 @@ ONE_THREAD_ELEMENTS = 32768  # torch's grain size. More would wake its pool of t
 FEATURES_READ = 4  # Of each position, where a search must copy the data from a device.
 
 _MASK_SUFFIX = "attention_mask"  # Hugging Face's, which is set where a token is real.
+_GLOBAL_TOKENS = "global_attention_mask"  # Longformer's, which is no such mask.
 _PADDING_MASKS = ("key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")  # torch's.
 _LENGTHS = ("lengths", "input_lengths", "src_lengths", "seq_lengths", "seq_lens")
 _PACKED_ROW = ("position_ids", "cu_seqlens", "cu_seq_lens_q")
@@ -60,6 +61,11 @@ def unpadded(tokens: int) -> Part:
 
 def totals(shapes: list[list[int]], lengths: list[list[int]]) -> dict[str, Any]:
     """Return the fields of a batch's note, from each part's shape and its rows' real lengths."""
+    # A job's own lengths may date from before its rows were cut.
+    lengths = [
+        [min(length, width) for length in each]
+        for (_, width), each in zip(shapes, lengths, strict=True)
+    ]
     return {
         "real": sum(map(sum, lengths)),
         "padded": sum(rows * width for rows, width in shapes),
@@ -156,7 +162,7 @@ def _structure_of(named: Named) -> object:
 def _by_masks(named: Named) -> list[Part]:
     parts = []
     for name, mask in named:
-        if mask.dtype not in _READABLE or not mask.numel():
+        if mask.dtype not in _READABLE or not mask.numel() or name == _GLOBAL_TOKENS:
             continue
         is_real = name.endswith(_MASK_SUFFIX) and not mask.is_floating_point()
         if (is_real or name in _PADDING_MASKS) and _covers_an_input(mask, named):
@@ -180,10 +186,13 @@ def _fits(mask: torch.Tensor, data: torch.Tensor) -> bool:
 
 
 def _by_other_names(named: Named, data: torch.Tensor) -> list[Part]:
+    """Trust them only beside token ids. Features may have time last, or at another rate."""
+    if data.dtype not in WHOLE_NUMBERS:
+        return []
     for name, tensor in named:
         if name in _LENGTHS and _may_be_lengths(tensor, data):
             return [_by_lengths(tensor, data)]
-        if name in _PACKED_ROW and data.shape[0] == 1 and data.dtype in WHOLE_NUMBERS:
+        if name in _PACKED_ROW and data.shape[0] == 1:
             return [unpadded(data.numel())]
     return []
 
