@@ -19,7 +19,7 @@ slow-tests: .venv/dev .venv/deepspeed
 
 # The probe's tests on the oldest Python and torch that whyidle supports, and on the newest.
 PROBE_TESTS := $(patsubst %,tests/test_%.py,accounting api device_causes device_clock failing_hooks \
-	hangs harmless launchers loader_causes mishaps model_sampling over_time process_groups profile \
+	fork_warning hangs harmless launchers loader_causes mishaps model_sampling over_time process_groups profile \
 	quick_paths real_pipelines residual_causes sampled_events sampling_limits settings sharding steps \
 	stragglers trial_files wrapped_errors)
 TEST_NEEDS := --editable . accelerate safetensors tokenizers hypothesis ipython pytest pytest-xdist setuptools tqdm
