@@ -104,11 +104,14 @@ def test_a_server_that_idles_between_requests_has_no_fault_and_the_same_answers(
             for prompt in [PROMPT] * 8 + [None]:
                 time.sleep(0.3)
                 requests.put(prompt)
+                requests.join()  # So that it idles as long, however slowly it answers.
 
         threading.Thread(target=client).start()
         while prompt := requests.get():
             ids = tokenizer(prompt, return_tensors="pt").input_ids
             answers.append(lm.generate(ids, max_new_tokens=8, do_sample=True).tolist())
+            requests.task_done()
+        requests.task_done()
         print(json.dumps(answers))
         """,
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-RANKS = "from support.ranks import *"
+RANKS = "from support.virtual_ranks import *"
 EXPERTS = """
     class Layer(nn.Linear):
         def forward(self, x, sent, received, rank):
@@ -47,11 +47,15 @@ TEXTS = """
         def forward(self, ids):
             time.sleep(ids.numel() / 8000)
             return super().forward(ids)
+    def gather(rows):
+        block(1)  # A loader that takes no time at all is not named.
+        return torch.stack(rows)
     def train(rank):
         net = DDP(Encoder(1000, 8))
         optimizer = sgd(net)
         lengths = [200 if long_on(step) == rank else 20 for step in range(16) for _ in range(4)]
-        loader = DataLoader([torch.randint(1000, (each,)) for each in lengths], 4)  # blame
+        texts = [torch.randint(1000, (each,)) for each in lengths]
+        loader = DataLoader(texts, 4, collate_fn=gather)  # blame
         for ids in loader:
             learn(optimizer, net(ids))
     on_ranks(2, train)
@@ -66,35 +70,35 @@ def blamed(verdict):
     "form",
     ["splits", *(pytest.param(each, marks=pytest.mark.slow) for each in ("arrays", "functional"))],
 )
-def test_a_skewed_router(real, form):
-    job = real(RANKS, USUAL, EXCHANGES[form], EXPERTS)
+def test_a_skewed_router(virtual, form):
+    job = virtual(RANKS, USUAL, EXCHANGES[form], EXPERTS)
     assert blamed(job.verdict) == ("COMPUTE_STRAGGLER", "uneven_experts", 1)
     assert "gets 180 tokens" in job.verdict["evidence"]
     assert job.verdict["where"] == job.line()
 
 
 @pytest.mark.slow
-def test_a_router_that_drifts(real):
+def test_a_router_that_drifts(virtual):
     fault = "def routed(step): return [[10, 90], [90, 10]][step % 2]"
-    job = real(RANKS, USUAL, fault, EXCHANGES["splits"], EXPERTS)
+    job = virtual(RANKS, USUAL, fault, EXCHANGES["splits"], EXPERTS)
     assert blamed(job.verdict) == ("COMPUTE_STRAGGLER", "uneven_experts", None)
 
 
 @pytest.mark.slow
-def test_a_slow_rank_with_even_experts(real):
+def test_a_slow_rank_with_even_experts(virtual):
     fault = """
         def routed(step): return [49, 51]
         def seconds_per_token(rank): return [0.0003, 0.001][rank]
     """
-    verdict = real(RANKS, USUAL, fault, EXCHANGES["splits"], EXPERTS).verdict
+    verdict = virtual(RANKS, USUAL, fault, EXCHANGES["splits"], EXPERTS).verdict
     assert verdict["rank"] == 1
     assert verdict["cause"] != "uneven_experts"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("long_on", "rank"), [("step % 2", None), (1, 1)])
-def test_texts_of_uneven_lengths(real, long_on, rank):
-    job = real(RANKS, f"def long_on(step): return {long_on}", TEXTS)
+def test_texts_of_uneven_lengths(virtual, long_on, rank):
+    job = virtual(RANKS, f"def long_on(step): return {long_on}", TEXTS)
     assert blamed(job.verdict) == ("COMPUTE_STRAGGLER", "uneven_tokens", rank)
     assert "800 tokens" in job.verdict["evidence"]
     assert job.verdict["where"] == job.line()
