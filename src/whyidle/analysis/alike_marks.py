@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Callable
-from copy import copy
 from dataclasses import is_dataclass
 from typing import Any, TypeVar, cast
 
@@ -26,7 +25,7 @@ MAX_RESULTS = 2
 def same_for_alike_marks(function: F) -> F:
     """Remember the last results of a function whose first argument is a timeline.
 
-    It may read only the timeline's codes and keys. Each caller gets a copy of the result.
+    It may read only the timeline's codes and keys. The result is shared, and read-only.
     """
     remembered: deque[tuple[Any, Any]] = deque(maxlen=MAX_RESULTS)
 
@@ -39,9 +38,10 @@ def same_for_alike_marks(function: F) -> F:
             return function(timeline, *others)
         for known_key, known in list(remembered):
             if key == known_key:
-                return _copy_of(known)
+                return known
         result = function(timeline, *others)
-        remembered.appendleft((key, _copy_of(result)))
+        _make_read_only(result)
+        remembered.appendleft((key, result))
         return result
 
     return cast(F, remembering)
@@ -64,13 +64,11 @@ def _key_of(values: tuple[Any, ...]) -> list[Any] | None:
     return key
 
 
-def _copy_of(value: Any) -> Any:
+def _make_read_only(value: Any) -> None:
     if isinstance(value, np.ndarray):
-        return value.copy()
-    if isinstance(value, tuple):  # A named one.
-        return type(value)(*map(_copy_of, value))
-    if is_dataclass(value):
-        copied = copy(value)
-        vars(copied).update({name: _copy_of(field) for name, field in vars(value).items()})
-        return copied
-    return copy(value)
+        value.flags.writeable = False
+    elif isinstance(value, tuple):
+        for field in value:
+            _make_read_only(field)
+    elif is_dataclass(value):
+        _make_read_only(tuple(vars(value).values()))

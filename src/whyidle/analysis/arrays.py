@@ -61,6 +61,14 @@ def thinned(values: NDArray[Any], enough: int = PIECE) -> NDArray[Any]:
     return values[:: len(values) // enough | 1]
 
 
+def is_any_of(values: NDArray[Any], *wanted: int) -> Mask:
+    """Return what np.isin does. For a few wanted values, it is far quicker."""
+    found = np.zeros(len(values), dtype=bool)
+    for value in wanted:
+        found |= values == value
+    return found
+
+
 def distinct(values: Ints) -> Ints:
     """Return what np.unique does. For one of many ranks, it is far quicker."""
     ordered = np.sort(values)

@@ -102,7 +102,7 @@ def active_stretch(series: Series) -> Mask:
     has_no_job = series.column("memory_used_bytes") < NO_JOB_MEMORY_SHARE * peak_bytes
     working = np.flatnonzero(util > BUSY_PCT * has_no_job)
     active = np.ones(len(util), dtype=bool)
-    if len(working):
+    if 0 < len(working) < len(util):
         counts = reading_counts(series)
         numbers = counts.cumsum()
         between = numbers[working[1:]] - counts[working[1:]] - numbers[working[:-1]]

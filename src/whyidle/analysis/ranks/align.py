@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyidle.analysis.arrays import sum_between
+from whyidle.analysis.arrays import distinct, is_any_of, sum_between
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps, DrawnSteps
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.alike_steps import same_for_alike_steps
@@ -72,7 +72,8 @@ def _cut(table: StepTable) -> _Cuts | None:
     in_training = timeline.has(marks.WEIGHTS) & ~table.validation
     inputs = np.flatnonzero(timeline.ends(marks.FORWARD, marks.COMPILED) & in_training)
     updates = np.flatnonzero(timeline.completes(marks.OPTIMIZER))
-    keys, kind = np.unique(timeline.key[at], return_inverse=True)
+    keys = distinct(timeline.key[at])
+    kind = keys.searchsorted(timeline.key[at])
     closes = timeline.ends(marks.COLLECTIVE)[at + 1]
     aligned = AlignedSteps(
         timed=_are_timed(table, end_step),
@@ -86,7 +87,7 @@ def _cut(table: StepTable) -> _Cuts | None:
         call_kind=kind.astype(np.int32),
         call_kib=(timeline.size[at] + timeline.size[at + 1] * closes).astype(np.int32),
         kinds=[],
-        kind_in_forward=np.bincount(kind, np.isin(timeline.activity[at], MODEL)) > 0,
+        kind_in_forward=np.bincount(kind, is_any_of(timeline.activity[at], *MODEL)) > 0,
         first=table.trimmed.collective_steps,
     )
     return _Cuts(ends, at, keys.tolist(), aligned)

@@ -68,6 +68,8 @@ class AlignedSteps:
 
     def only(self, chosen: Mask) -> AlignedSteps:
         """Return some of the steps, with their calls."""
+        if chosen.all():
+            return self
         its_calls = np.flatnonzero(chosen.repeat(self.calls))
         rows = np.flatnonzero(chosen)
         columns = {name: getattr(self, name).take(rows, axis=0) for name in _STEP_COLUMNS}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from whyidle.analysis.steps.alike_steps import same_for_alike_steps
+from whyidle.analysis.arrays import is_any_of
 from whyidle.analysis.steps.step_ends import MODEL
 from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
-from whyidle.model.arrays import Ints, Mask
+from whyidle.model.arrays import Mask
 from whyidle.model.process import Process
 
 # A call that only launches takes tens of microseconds. One that the stream waits for takes the
@@ -21,14 +21,6 @@ MAX_WAITING_STEPS_SHARE = 0.25
 _KNOWN_WAITS = (*marks.GRADIENT_REDUCTIONS, marks.FSDP_GATHER, marks.ZERO_GATHER)
 
 
-@same_for_alike_steps
-def _timed_collectives(table: StepTable) -> tuple[Ints, Mask]:
-    """Return the marks that begin them, and which of those the model made."""
-    timeline = table.timeline
-    at = np.flatnonzero(timeline.begins(marks.COLLECTIVE) & table.in_steady & ~table.validation)
-    return at, np.isin(timeline.activity[at], (*MODEL, marks.BACKWARD))
-
-
 def never_waits_in_the_model(table: StepTable, process: Process) -> bool:
     """Return whether the model starts collectives in most steps that never hold up its device.
 
@@ -37,15 +29,13 @@ def never_waits_in_the_model(table: StepTable, process: Process) -> bool:
     timeline = table.timeline
     if table.device is None or not process.world_size or not table.timed_count:
         return False
-    at, in_the_model = _timed_collectives(table)
+    at = np.flatnonzero(timeline.begins(marks.COLLECTIVE) & table.in_steady & ~table.validation)
+    in_the_model = is_any_of(timeline.activity[at], *MODEL, marks.BACKWARD)
     its_keys = timeline.key[at]
 
     def is_among(*operations: str) -> Mask:
-        found = np.zeros(len(at), dtype=bool)
-        for key, call in process.collectives.items():
-            if call.operation in operations:
-                found |= its_keys == key
-        return found
+        keys = (key for key, call in process.collectives.items() if call.operation in operations)
+        return is_any_of(its_keys, *keys)
 
     if is_among(*_KNOWN_WAITS).any() or (is_among(marks.WAIT_FOR_WORK) & ~in_the_model).any():
         return False

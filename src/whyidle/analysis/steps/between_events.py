@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from whyidle.analysis.alike_marks import same_for_alike_marks
-from whyidle.analysis.arrays import PIECE, distinct
+from whyidle.analysis.arrays import PIECE, distinct, is_any_of
+from whyidle.analysis.steps.step_ends import MODEL
 from whyidle.journal import marks
 from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.timeline import DeviceMarks, Timeline
@@ -27,10 +28,6 @@ MIN_MODEL_SPREAD_SHARE = 0.05
 ERROR_SHARE = 0.1
 # Of the first steps, which are all timed, this share may be warm-up.
 WARMUP_SHARE = 0.1
-
-_IN_THE_MODEL = np.isin(
-    range(marks.ACTIVITY_MASK + 1), (marks.FORWARD, marks.BACKWARD, marks.COMPILED)
-)
 
 
 class _Kinds(NamedTuple):
@@ -157,11 +154,11 @@ def _fill(
     base_us[first] = np.maximum(left_us[first], reached_us[starts])
     base_us -= so_far_us - tail_us
     lift_us = (np.arange(len(starts)) * (np.ptp(base_us) + 1)).repeat(lengths)
-    base_us = np.maximum.accumulate(base_us + lift_us) - lift_us
+    base_us = np.fmax.accumulate(base_us + lift_us) - lift_us  # Quicker than np.maximum's.
     ends_us = (base_us + so_far_us).astype(float)
 
     # Each tail's share is its covariance with the whole. The model's tails vary together.
-    in_the_model = _IN_THE_MODEL.take(timeline.activity.take(at))
+    in_the_model = is_any_of(timeline.activity.take(at), *MODEL, marks.BACKWARD)
     error_us = ERROR_SHARE * spread_us * in_the_model
     np.maximum(spread_us, MIN_MODEL_SPREAD_SHARE * tail_us * in_the_model, out=spread_us)
     # A host that took unusually long may have launched unusual work, unless it was fetching.

@@ -52,7 +52,8 @@ def device_times(timeline: Timeline, events: DeviceMarks) -> DeviceTimes:
     reached_us = timeline.host_us.astype(float)
     reached_us[events.mark] = events.device_us + offset_us
     fill_between_events(timeline, events, reached_us)
-    np.maximum.accumulate(reached_us, out=reached_us)
+    if (reached_us[1:] < reached_us[:-1]).any():
+        np.maximum.accumulate(reached_us, out=reached_us)
     return DeviceTimes(reached_us, events, (offset_us.max() - offset_us).astype(np.float32))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from whyidle.analysis.arrays import latest
+from whyidle.analysis.arrays import distinct, latest, quantiles
 from whyidle.analysis.stages import passes
 from whyidle.analysis.steps.alike_steps import same_for_alike_steps
 from whyidle.analysis.steps.cut_steps import BY_HAND
@@ -97,7 +97,7 @@ def _work_in(table: StepTable, process: Process, steady_s: float) -> WorkDone:
     samples, samples_from = _samples_per_step(table, fetches, first_calls)
     sample_count = float(samples[table.timed].sum())
 
-    keys = np.unique(timeline.key[first_calls & table.in_steady])
+    keys = distinct(timeline.key[first_calls & table.in_steady])
     of_first_model = timeline.about(*MODEL) & np.isin(timeline.key, keys)
     call_ends = of_first_model & timeline.has(marks.END) & np.roll(latest(of_first_model, calls), 1)
     elements = _sum_per_step(table, call_ends)[table.timed]
@@ -116,7 +116,7 @@ def _work_in(table: StepTable, process: Process, steady_s: float) -> WorkDone:
     return WorkDone(
         samples_per_s=_ratio(sample_count, steady_s),
         samples_from=samples_from,
-        batch_size=int(np.median(samples[table.timed])) or None,
+        batch_size=int(quantiles(samples[table.timed], 0.5)[0]) or None,
         tokens_per_s=_ratio(token_count, steady_s),
         tokens_from=tokens_from,
         tokens=tokens,

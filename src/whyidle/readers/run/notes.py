@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby, repeat
 from typing import Any
 
 import msgspec
@@ -75,13 +75,10 @@ def pieces_of_columns(bodies: list[bytes]) -> Iterator[Columns]:
 
 
 def _as_arrays(lists: dict[str, list[Any]], count: int) -> Columns:
-    columns = {name: np.full(count, np.nan) for name in lists}
     try:
-        for name, values in lists.items():
-            columns[name][: len(values)] = values
+        return {name: np.fromiter(chain(lists[name], repeat(None)), float, count) for name in lists}
     except (TypeError, ValueError, OverflowError):
         raise malformed() from None
-    return columns
 
 
 def join_columns(pieces: list[Columns]) -> Columns:
