@@ -48,6 +48,8 @@ def main(argv: list[str] | None = None) -> int:
         if owns_the_process:
             gc.freeze()  # Else each full collection, and the exit, walks all that was imported.
         exit_code: int = module.main(argv[1:])
+        if owns_the_process and command == "report":
+            gc.freeze()  # Else the exit walks and frees each rank's objects.
     except WhyidleError as error:
         say(str(error))
         return error.exit_code

@@ -33,6 +33,9 @@ MAX_MAPPING_PROCESSES = 32
 # A process takes some milliseconds to start, which is about what one item usually takes.
 ITEMS_PER_PROCESS = 8
 MAX_ITEMS_PER_MESSAGE = 32
+# glibc keeps up to twice the largest block that was freed. With less than a task takes, it gives
+# the memory back after each task, and the next one faults it in again.
+FIRST_BLOCK_BYTES = 8 << 20
 
 _may_fork = ContextVar("may_fork", default=True)
 
@@ -196,6 +199,7 @@ def _serve(function: Callable[[Any], Any], connection: Connection) -> None:
     """Answer tasks. Any error ends the process in silence, since the parent will meet it too."""
     try:
         gc.freeze()
+        bytes(FIRST_BLOCK_BYTES)
         threading.Thread(target=_end_with_the_parent, daemon=True).start()
         while True:
             connection.send(function(connection.recv()))

@@ -49,7 +49,7 @@ def build_report(facts: Facts, judgement: Judgement) -> Report:
             NotMeasured(id=gap.id.value, what=gap.what, why=gap.why) for gap in judgement.gaps
         ],
     )
-    return _to_builtin_types(report)
+    return cast(Report, _to_builtin_types(report))
 
 
 def _inputs(facts: Facts) -> list[Input]:
@@ -60,6 +60,12 @@ def _inputs(facts: Facts) -> list[Input]:
     return [the_machine, *facts.sources.inputs]
 
 
-def _to_builtin_types(report: Report) -> Report:
+def _to_builtin_types(value: object) -> object:
     """Return a copy that holds no NumPy number, and shares nothing with the facts."""
-    return cast(Report, json.loads(json.dumps(report)))
+    if value is None or type(value) in (float, int, str, bool):
+        return value
+    if isinstance(value, dict):
+        return {name: _to_builtin_types(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_to_builtin_types, value))
+    return json.loads(json.dumps(value))

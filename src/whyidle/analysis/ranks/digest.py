@@ -72,7 +72,7 @@ def _is_sampled(numbers: Ints, stride: int) -> Mask:
 
 def thin(aligned: AlignedSteps, stride: int) -> ThinnedSteps:
     count = len(aligned.timed)
-    sampled = _is_sampled(aligned.first + np.arange(count), stride)
+    sampled = _is_sampled(aligned.first + np.arange(count), stride) & aligned.timed
     if aligned.calls.min() < aligned.calls.max():
         _add_steps_with_rare_calls(sampled, aligned)
     sample = aligned.only(sampled)

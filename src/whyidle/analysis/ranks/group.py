@@ -70,10 +70,13 @@ def compare_ranks(
         stats.process.rank or 0: (stats, steps) for stats, steps in _comparable(rank_stats)
     }
     peers = find_peers({rank: aligned for rank, (_, aligned) in comparable.items()})
-    own_ms = {rank: _own_ms(aligned) for rank, (_, aligned) in comparable.items()}
-    chosen = max(
-        peers.sets, key=lambda ranks: max(map(own_ms.__getitem__, ranks), default=0), default=[]
-    )
+
+    def busiest_ms(ranks: list[int]) -> float:
+        return max((_own_ms(comparable[rank][1]) for rank in ranks), default=0.0)
+
+    chosen = next(iter(peers.sets), [])
+    if len(peers.sets) > 1:
+        chosen = max(peers.sets, key=busiest_ms)
     replica = pipeline and pipeline.late_replica
     if replica:
         chosen = next((ranks for ranks in peers.sets if replica.rank in ranks), chosen)
@@ -83,7 +86,7 @@ def compare_ranks(
     differs = peers.is_a_pipeline or not holds_one_model
     other_stages_ms = 0.0
     if peers.is_a_pipeline:
-        other_stages_ms = max(map(own_ms.__getitem__, others), default=0.0)
+        other_stages_ms = busiest_ms(others)
     comparison = None
     if len(chosen) > 1 and holds_one_model:
         comparison = compare([comparable[rank][1] for rank in chosen], peers, other_stages_ms)
