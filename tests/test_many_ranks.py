@@ -5,12 +5,14 @@ import pytest
 from support.cluster import Cluster
 from support.growing import GrowingRun
 
+from whyidle import journal
 from whyidle.analysis import alike_marks
 from whyidle.analysis.ranks import digest
 from whyidle.analysis.ranks.aligned_steps import AlignedSteps, ThinnedSteps
 from whyidle.analysis.ranks.comparison import compare
 from whyidle.analysis.ranks.peers import Peers
 from whyidle.analysis.steps import phases, step_table
+from whyidle.model.interleaving import interleave
 from whyidle.model.process import Collective
 from whyidle.pipeline import diagnose_paths
 from whyidle.readers.run import many_ranks
@@ -83,6 +85,35 @@ def test_ranks_get_the_same_figures_with_nothing_remembered(tmp_path, monkeypatc
     for module in (alike_marks, step_table):
         monkeypatch.setattr(module, "MAX_MARKS", 0)
     assert diagnose_paths(tmp_path).report == remembering
+
+
+def test_interleaved_ranks_get_the_same_figures_as_alone(tmp_path, monkeypatch):
+    """Their work has more parts or fewer, so they finish out of order."""
+    cluster = Cluster(7, 130)
+    cluster.ms["input"][5] += 25
+    cluster.write(lambda node: tmp_path)
+    for rank, kept_bytes in ((1, 600), (2, 0), (4, 30_000)):
+        path = tmp_path / journal.FOLDER / f"{rank}{journal.SUFFIX}"
+        path.write_bytes(path.read_bytes()[:kept_bytes])
+    monkeypatch.setattr(many_ranks, "MANY_FILES", 0)
+    monkeypatch.setattr(many_ranks, "MAX_INTERLEAVED_JOURNALS", 5)
+    interleaved = diagnose_paths(tmp_path).report
+    assert [rank["rank"] for rank in interleaved["ranks"]] == [0, 3, 4, 5, 6]
+    monkeypatch.setattr(many_ranks, "MAX_INTERLEAVED_JOURNALS", 1)
+    assert diagnose_paths(tmp_path).report == interleaved
+
+
+def test_interleaved_work_takes_turns_and_keeps_its_order():
+    turns = []
+
+    def work(name):
+        for letter in name:
+            turns.append(letter)
+            yield
+        return name
+
+    assert interleave(map(work, ["abc", "", "x"])) == ["abc", "", "x"]
+    assert turns == list("axbc")
 
 
 def with_many_calls(rank, steps=4096):

@@ -10,7 +10,7 @@ from whyidle.analysis.steps.cut_steps import find_steps
 from whyidle.analysis.steps.device_idle import DeviceIdle
 from whyidle.analysis.steps.host_device_overlap import idle_between_kernels
 from whyidle.analysis.steps.step_stats import trainer_of
-from whyidle.analysis.steps.step_table import StepTable
+from whyidle.analysis.steps.step_table import StepTable, usable_device_times
 from whyidle.analysis.traces.idle import charge_idle
 from whyidle.analysis.traces.intervals import Intervals
 from whyidle.analysis.traces.launches import Launches, find_waits
@@ -131,7 +131,9 @@ def replay(trace):
     )
     _, its_turns = trainer_of(process)
     never = np.zeros(len(timeline), dtype=bool)
-    table = StepTable(process, timeline, its_turns, find_steps(timeline, its_turns, never), never)
+    steps = find_steps(timeline, its_turns, never)
+    device = usable_device_times(process, timeline, steps)
+    table = StepTable(process, timeline, its_turns, steps, never, None, device)
     idle = DeviceIdle(table)
 
     def spans(segments):

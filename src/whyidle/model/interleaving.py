@@ -25,3 +25,7 @@ def interleave(works: Iterable[InParts[T]]) -> list[T]:
                 results[at] = end.value
                 del unfinished[at]
     return [results[at] for at in sorted(results)]
+
+
+def finish(work: InParts[T]) -> T:
+    return interleave([work])[0]

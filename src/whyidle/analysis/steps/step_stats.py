@@ -14,7 +14,7 @@ from whyidle.analysis.steps.cut_steps import find_steps
 from whyidle.analysis.steps.stand_ins import has_its_steps
 from whyidle.analysis.steps.steady_state import SteadyState, measure_steady
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds, by_counting, find_step_ends
-from whyidle.analysis.steps.step_table import StepTable
+from whyidle.analysis.steps.step_table import StepTable, usable_device_times
 from whyidle.analysis.steps.steps_with_stacks import (
     SampledSteps,
     count_as_input,
@@ -23,7 +23,7 @@ from whyidle.analysis.steps.steps_with_stacks import (
 )
 from whyidle.analysis.steps.validation import find_validation
 from whyidle.journal import marks
-from whyidle.model.interleaving import InParts, interleave
+from whyidle.model.interleaving import InParts, finish
 from whyidle.model.process import Process
 from whyidle.model.timeline import Timeline
 
@@ -81,31 +81,37 @@ def step_table_of(packed: Process) -> StepTable | None:
     process = packed.unpacked(with_causes=False)
     if not process.timelines:
         return None
-    return _step_table(process, *trainer_of(process))
+    return finish(_step_table(process, *trainer_of(process)))
 
 
-def _step_table(process: Process, timeline: Timeline, step_ends: StepEnds) -> StepTable | None:
+def _step_table(
+    process: Process, timeline: Timeline, step_ends: StepEnds
+) -> InParts[StepTable | None]:
     validation = find_validation(timeline, step_ends, process.span_names)
     validation, rollouts = split_off_rollouts(process, timeline, step_ends, validation)
     if rollouts and timeline.excerpt:  # A rollout and its updates span many steps.
         process.read_every_mark()
-        return _step_table(process, *trainer_of(process))
+        return (yield from _step_table(process, *trainer_of(process)))
     steps = find_steps(timeline, step_ends, validation)
     if not len(steps):
         return None
-    return StepTable(process, timeline, step_ends, steps, validation, rollouts)
+    yield
+    device = usable_device_times(process, timeline, steps)
+    yield
+    return StepTable(process, timeline, step_ends, steps, validation, rollouts, device)
 
 
 def measure_steps(
     given: Process, keep_samples: bool = False, passes_per_step: int | None = None
 ) -> StepStats | None:
     """Return the process's step stats, or None if it took no step."""
-    return interleave([measure_in_parts(given, keep_samples, passes_per_step)])[0]
+    return finish(measure_in_parts(given, keep_samples, passes_per_step))
 
 
 def measure_in_parts(
     given: Process, keep_samples: bool = False, passes_per_step: int | None = None
 ) -> InParts[StepStats | None]:
+    """As `measure_steps`, for interleaving with other ranks."""
     if isinstance(given.digest, StepStats):
         return given.digest
     process = given.unpacked(with_causes=False)
@@ -115,7 +121,7 @@ def measure_in_parts(
     (timeline, step_ends), *others = _threads_trainer_first(process)
     if passes_per_step:
         step_ends = by_counting(timeline, passes_per_step)
-    table = _step_table(process, timeline, step_ends)
+    table = yield from _step_table(process, timeline, step_ends)
     if table is None:
         return None
     yield

@@ -24,7 +24,7 @@ from whyidle.analysis.steps.work_per_step import input_elements
 from whyidle.journal import marks
 from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.process import Process
-from whyidle.model.timeline import DeviceMarks, Timeline
+from whyidle.model.timeline import Timeline
 
 
 class StepTable:
@@ -45,7 +45,8 @@ class StepTable:
         step_ends: StepEnds,
         steps: StepBoundaries,
         validation: Mask,
-        rollouts: Rollouts | None = None,
+        rollouts: Rollouts | None,
+        device: DeviceTimes | None,
     ) -> None:
         self.timeline = timeline
         self.steps = steps
@@ -75,22 +76,20 @@ class StepTable:
         if profiled_us and profiled_us > self.edges_us[0]:
             self.timed &= self.edges_us[1:] < profiled_us
 
-        self.device: DeviceTimes | None = None
+        self.device = device
         self.clock_us: Floats | Ints = timeline.host_us
-        events = _usable_device_events(process, timeline, steps)
-        if events is not None:
-            self.device = device_times(timeline, events)
-            self.clock_us = self.device.reached_us
-            self.timed &= (edges[1:] <= events.mark[-1])[self.rows]
+        if device:
+            self.clock_us = device.reached_us
+            self.timed &= (edges[1:] <= device.events.mark[-1])[self.rows]
         self.duration_us = durations(self.clock_us)
         self.phases_us = phase_totals_us(self.phase, self.duration_us, edges)
         if self.stand_ins:
             self.phases_us = self.stand_ins.phases_us(self.phases_us)
         self.timed[-1] &= not _ends_in_a_one_off(self.phases_us)
 
-        began_us, ended_us = np.array(process.compiles_us).reshape(-1, 2).T
         self.compile_us: Floats = np.broadcast_to(0.0, len(self.timed))
-        if len(began_us):
+        if process.compiles_us:
+            began_us, ended_us = np.array(process.compiles_us).T
             self.compile_us = sum_between(self.edges_us, began_us, ended_us - began_us)
         elements = input_elements(timeline, edges, validation)[self.rows][self.timed]
         leading = count_warmup(self.timed_phases_us, (self.compile_us > 0)[self.timed], elements)
@@ -231,16 +230,17 @@ def _ends_in_a_one_off(phases_us: Floats) -> bool:
     return bool(over_us > 0 and over_us > np.median(thinned(phases_us[:-1]).sum(axis=1)))
 
 
-def _usable_device_events(
+def usable_device_times(
     process: Process, timeline: Timeline, steps: StepBoundaries
-) -> DeviceMarks | None:
-    """Return the device's event times, unless they failed in the first half of the steps.
+) -> DeviceTimes | None:
+    """Return the device's times, unless its events failed in the first half of the steps.
 
     Events that fail only as the job crashes still leave a good record.
     """
     events = timeline.device_marks
-    if events is None or marks.DEVICE_CLOCK_HOOK not in process.failed_hooks:
-        return events
-    if events.mark[-1] < steps.edges[len(steps) // 2]:
+    if events is None:
         return None
-    return events
+    has_failed = marks.DEVICE_CLOCK_HOOK in process.failed_hooks
+    if has_failed and events.mark[-1] < steps.edges[len(steps) // 2]:
+        return None
+    return device_times(timeline, events)

@@ -29,8 +29,8 @@ MAX_LONG_JOURNALS_IN_TURN = 16
 # A DataLoader worker's journal usually says that it is one within this many bytes.
 WORKER_NOTE_WITHIN_BYTES = 2048
 STARTS_PER_PROCESS = 1024
-# Short journals are interleaved until they have this many marks, which take about 5 MB to measure.
-INTERLEAVED_MARKS = 100_000
+# Short journals are interleaved until they have this many marks, which take about 10 MB to measure.
+INTERLEAVED_MARKS = 200_000
 MAX_INTERLEAVED_JOURNALS = 16
 
 
