@@ -5,15 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import loops
 from support.cluster import Cluster
 
 from whyidle import journal
 from whyidle.analysis.ranks.last_position import find_last_position
 from whyidle.analysis.ranks.time_outs import JobEnd
+from whyidle.analysis.steps.device_clock import MAX_DRIFT
 from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.export import formats, slices
+from whyidle.journal import framing
 from whyidle.pipeline import diagnose_paths
-from whyidle.readers.run import many_ranks, step_choice
+from whyidle.readers.run import folded_fetches, many_ranks, step_choice
 from whyidle.render.html.pages import render_html
 
 ROUNDED = re.compile(r"(?<![:\d])\d[\d,.]*")  # Figures in a sentence, but not a line's number.
@@ -40,14 +43,15 @@ def draw(patch, steps, stretch_steps=16):
     patch.setattr(step_choice, "STRETCH_STEPS", stretch_steps)
     patch.setattr(step_choice, "FEWEST_STAND_INS", 4)
     patch.setattr(step_choice, "MOST_STAND_INS", 8)
-    patch.setattr("whyidle.readers.run.process.MAX_NOTED_STEPS", 8)
+    patch.setattr(step_choice, "MAX_NOTED_STEPS", 8)
+    patch.setattr(folded_fetches, "FOLDED_ROWS", 32)
 
 
 @pytest.fixture
 def excerpted(monkeypatch):
     """Diagnoses a folder with one step in 8 drawn, and checks that against reading all of it."""
 
-    def diagnose(folder, rel=0.02, is_cut=True, stretch_steps=16):
+    def diagnose(folder, rel=0.02, is_cut=True, stretch_steps=16, but=()):
         whole = diagnose_paths(folder)
         with monkeypatch.context() as patch:
             draw(patch, whole.report["steps"]["count"] / 6, stretch_steps)
@@ -58,7 +62,7 @@ def excerpted(monkeypatch):
         gaps = [gap for gap in cut.report["not_measured"] if gap["id"] != "estimated_phases"]
         assert len(cut.report["not_measured"]) - len(gaps) == is_cut
         unlike = differences({**cut.report, "not_measured": gaps}, whole.report, rel)
-        assert not unlike
+        assert not [each for each in unlike if not each[0].startswith(but)]
         # Rank by rank, since of several alike ranks any may be the one that is judged.
         means_ms = ([ms.mean() for ms in step_ms_by_rank(each)] for each in (cut, whole))
         assert next(means_ms) == pytest.approx(next(means_ms), rel=1e-7)
@@ -410,3 +414,139 @@ def test_where_a_rank_stopped_counts_the_steps_left_out(tmp_path, excerpted):
         assert replace(got, process=None, min_time_out_s=0) == replace(
             wanted, process=None, min_time_out_s=0
         )
+
+
+def test_every_call_of_generate_is_timed_on_the_device(tmp_path, monkeypatch):
+    loops.write_loop(tmp_path, loops.requests(1200, tokens=40, idle_s=0.1))
+    whole = diagnose_paths(tmp_path)
+    draw(monkeypatch, 128)
+    monkeypatch.setattr(step_choice, "MAX_PATTERNS", 4)
+    cut = diagnose_paths(tmp_path)
+    assert cut.facts.stats.skipped_count > 400
+    assert said(cut) == said(whole)
+    assert not differences(cut.report["steps"], whole.report["steps"], rel=0.03)
+    for field in ("requests", "generated_tokens", "ttft_ms", "e2e_ms", "decode_tokens_per_s"):
+        got, wanted = (each.report["serving"][field] for each in (cut, whole))
+        assert not differences(got, wanted, rel=2 * MAX_DRIFT)  # Fewer events bound the drift.
+
+
+def test_a_rollout_belongs_to_the_step_after_it(tmp_path, excerpted):
+    loops.write_loop(tmp_path, loops.rollouts(150, actions=64, updates=20, environment_ms=3))
+    cut, whole = excerpted(tmp_path, rel=0.04)
+    assert said(cut)[0] == ("ROLLOUT_BOUND environment", "train.py:1")
+    assert step_ms_by_rank(cut)[0] == pytest.approx(step_ms_by_rank(whole)[0], rel=1e-5)
+
+
+AGENTS = {
+    "on-policy": """
+        for iteration in range(120):
+            seen = []
+            for _ in range(16):
+                with torch.no_grad():
+                    chosen = net(x).argmax(1)
+                x = work(2 + iteration % 3 / 4, chosen)  # blame
+                seen.append(x)
+            for _ in range(10):
+                learn(net, net(torch.cat(seen)))
+    """,
+    "off-policy, with evaluations": """
+        @torch.no_grad()
+        def evaluate():
+            for _ in range(200):
+                work(1, net(x))
+        for step in range(1200):
+            with torch.no_grad():
+                chosen = net(x).argmax()
+            x = work(6, chosen)  # blame
+            learn(net, net(data))
+            if step % 100 == 50:
+                evaluate()
+    """,
+    "a decode loop of varying length, and a reward": """
+        import random
+        lengths = random.Random(0)
+        for step in range(1000):
+            text = torch.ones(4, 1, 8)
+            with torch.no_grad():
+                for _ in range(lengths.randint(5, 7)):
+                    text = torch.cat([text, net(text)[:, -1:]], 1)
+            marks = work(20, text, pause=block)  # blame
+            learn(net, net(text) * marks)
+    """,
+}
+AGENTS_SETUP = """
+    net, x, data = Net(3), torch.ones(1, 8), torch.ones(32, 8)
+    def work(ms, *inputs, pause=spend):
+        pause(ms)
+        return torch.ones(1, 8)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", AGENTS)
+def test_agents(virtual, excerpted, agent):
+    job = virtual(AGENTS_SETUP, AGENTS[agent])
+    cut, _ = excerpted(job.script.parent, rel=0.05)
+    assert (cut.report["verdict"]["kind"], cut.report["verdict"]["where"]) == (
+        "ROLLOUT_BOUND",
+        job.line(),
+    )
+
+
+@pytest.mark.slow
+def test_rollouts_beside_evaluations_are_read_whole(virtual, excerpted):
+    """Neither way of cutting puts an evaluation in the step before, and a rollout in the next."""
+    job = virtual(
+        AGENTS_SETUP,
+        """
+        @torch.no_grad()
+        def evaluate():
+            for _ in range(30):
+                work(1, net(x))
+        for iteration in range(120):
+            seen = []
+            for _ in range(16):
+                with torch.no_grad():
+                    chosen = net(x).argmax(1)
+                x = work(2, chosen)
+                seen.append(x)
+            for _ in range(10):
+                learn(net, net(torch.cat(seen)))
+            if iteration % 2:
+                evaluate()
+        """,
+    )
+    cut, _ = excerpted(job.script.parent, rel=1e-9, is_cut=False)
+    assert cut.report["steps"]["validation_ms"]
+    assert "ROLLOUT_BOUND environment" in dict(said(cut))
+
+
+@pytest.mark.parametrize("is_persistent", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_workers_whose_storage_turns_slow(tmp_path, excerpted, monkeypatch, is_persistent):
+    monkeypatch.setattr(loops, "SAMPLE_US", 2_000_000)  # As in a long run, most batches have none.
+    cluster = loops.ClusterWithWorkers(1, 6000, 50 + 950 * is_persistent, 4, is_persistent)
+    cluster.ms["input"][:, 3000:] += 150
+    cluster.storage_share[3000:] = 0.6
+    # A wait is split by the few batches that are both kept and watched.
+    cut, whole = excerpted(written(cluster, tmp_path), rel=0.05, but=".loader.wait_ms")
+    assert "train.py:3" in [where for _, where in said(cut)]
+    ours, theirs = (each.facts.rank.loader_waits for each in (cut, whole))
+    assert ours.cost.stages_ms == pytest.approx(theirs.cost.stages_ms, rel=1e-3)
+    assert len(ours.workers) == len(theirs.workers)
+    if is_persistent:
+        assert len(ours.workers[0].fetches.index) < len(theirs.workers[0].fetches.index)
+
+
+def test_folded_fetches_keep_their_sums_and_the_rows_that_are_asked_for(monkeypatch):
+    monkeypatch.setattr(folded_fetches, "FOLDED_ROWS", 10)
+    rows = np.zeros((1000, 9), np.int64)
+    rows[:, 0] = 100 * np.arange(1000)
+    rows[:, 2] = np.arange(1000) % 600
+    rows[:, 3] = np.arange(1000) % 7 * 10_000
+    bodies = framing.blocks(journal.table(journal.FETCHES, 1, 0, rows.tobytes())).bodies
+    requested = folded_fetches.Requested(np.array([30_000]), np.array([30_500]), lead_rows=2)
+    fetches = folded_fetches.read_fetches(bodies, np.array([85_050]), requested)
+    whole_rows = fetches.start_us[fetches.counts == 1] // 100
+    assert whole_rows.tolist() == [0, *range(298, 306), 600, 850]
+    assert len(fetches.counts) < 30
+    assert fetches.counts @ fetches.read_wall_us == pytest.approx(rows[:, 3].sum(), rel=1e-4)

@@ -103,6 +103,7 @@ class Cluster:
             + journal.note("loader", key=_LOADER, where="train.py:38", workers=4, persistent=True)
             + journal.note("frame", key=_FRAME, function="<module>", file="train.py", line=39)
             + journal.note("stack", key=_STACK, frames=[_FRAME])
+            + self._more_notes(folder, rank, host_us)
         )
         random = np.random.default_rng(rank)
         for key in range(_STACK + 1, _STACK + STACKS * self.is_noisy):
@@ -133,6 +134,9 @@ class Cluster:
                     written[kind] = stop
             writer.append(b"".join(blocks))
         _end(writer, unix_s=unix_s + host_us[-1] / 1e6)
+
+    def _more_notes(self, folder, rank, host_us):
+        return b""
 
     def _marks(self, rank, host_us):
         rows = np.zeros((self.steps, len(_STEP), 4), dtype=np.int64)

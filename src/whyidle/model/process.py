@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from whyidle.journal import marks
 from whyidle.model.readings import Series
@@ -48,6 +48,13 @@ class Worker:
     samples: Samples | None
     usage: Series | None
     notes: Notes = no_notes
+
+
+class Tables(NamedTuple):
+    """A process's timelines, and its workers' rows for the batches that those ask for."""
+
+    timelines: list[Timeline]
+    workers: dict[int, list[Worker | None]]
 
 
 @dataclass(frozen=True)
@@ -191,8 +198,9 @@ class Process:
     attachment: Attachment | None = None
     # In a large run, timelines and all that explains them stay packed until they are asked for.
     unpack: Callable[[bool], Process] | None = None
-    # Set where one is an excerpt. It takes a time after which marks may be left out.
-    whole_timelines: Callable[[float], list[Timeline]] | None = None
+    # Both are set where one is an excerpt. This takes a time after which marks may be left out.
+    whole_tables: Callable[[float], Tables] | None = None
+    tables_cut_at_first_work: Callable[[], Tables] | None = None
     digest: object = None  # What the analysis made of them while they were being read.
 
     @property
@@ -206,9 +214,18 @@ class Process:
 
     def read_every_mark(self, until_us: float = math.inf) -> None:
         """Replace the excerpts among its timelines, for an analysis that cannot go by those."""
-        if self.whole_timelines:
-            self.timelines = self.whole_timelines(until_us)
-            self.whole_timelines = None
+        if self.whole_tables:
+            self.timelines, self.workers = self.whole_tables(until_us)
+            self.whole_tables = None
+            self.tables_cut_at_first_work = None
+
+    def cut_steps_anew(self) -> None:
+        """Replace its excerpts with ones cut at each step's first work, or else with every mark."""
+        if self.tables_cut_at_first_work:
+            self.timelines, self.workers = self.tables_cut_at_first_work()
+            self.tables_cut_at_first_work = None
+        else:
+            self.read_every_mark()
 
     def unix_s(self, host_us: float) -> float:
         return self.clock_origin_unix_s + host_us / 1e6

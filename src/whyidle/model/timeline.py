@@ -50,6 +50,8 @@ class Fetches:
     collate_wall_us: Ints
     collate_cpu_us: Ints
     collate_queue_us: Ints
+    # Of a worker: how many batches each row holds. It has the first's start, and their mean times.
+    counts: Ints | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,10 @@ class Excerpt:
     request_places: Ints  # For each kept request for a batch: how many its pass made before it.
     sample_steps: Ints  # For each stack sample: its step, if that has a stand-in, or else -1,
     sample_shifts_us: Ints  # and how much later the same moment comes in the stand-in.
+    # Each step begins at the first work after the last anchor, and not a set number of marks
+    # before its own.
+    is_cut_at_first_work: bool
+    moments: Timeline | None  # Where steps are calls of generate(): the marks that time them all.
 
     @property
     def skipped_steps(self) -> int:
@@ -130,6 +136,12 @@ class Timeline:
         if self.excerpt is None:
             return 0
         return self.excerpt.skipped_steps
+
+    def weights(self, at: Ints) -> Ints:
+        """Return how many marks each of these stands for."""
+        if self.excerpt is None:
+            return np.ones(len(at), np.int64)
+        return self.excerpt.weights_at(self.host_us[at])
 
     def count(self, where: Mask) -> int:
         """Return how many of some marks there are, with those that an excerpt left out."""

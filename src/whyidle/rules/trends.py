@@ -45,9 +45,9 @@ def slowing_down(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
         return
     if earlier.has(MODEL_INEFFICIENT, "no_kv_cache") and not rank.stats.trains:
         return  # Each token takes longer than the last.
-    rollouts = rank.sampled.table.rollouts
-    if rollouts and rollouts.lengthen:  # Episodes get longer as an agent learns.
-        return
+    table = rank.sampled.table
+    if table.rollouts and table.rollouts.lengthen(table.rows):
+        return  # Episodes get longer as an agent learns.
     for change in find_sudden_changes(rank):
         if is_a_fault(rank, change):
             yield sudden_claim(rank, change)

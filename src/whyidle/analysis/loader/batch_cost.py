@@ -40,6 +40,8 @@ class BatchProducer(NamedTuple):
 
         Of the trainer's quick fetches, only some are given a row.
         """
+        if self.fetches.counts is not None:
+            return self.fetches.counts * self.counted
         since = np.diff(self.fetches.index, prepend=self.fetches.index[:1])
         # The trainer skips more where steps are very short. Each such fetch has made two marks.
         marked = np.diff(self.fetches.mark, prepend=self.fetches.mark[:1]) // 2

@@ -261,7 +261,9 @@ def _split_with_workers(
     keys, firsts = np.unique(timeline.key[requests], return_index=True)
     is_first[requests[firsts]] = [not timeline.trimmed.fetches.get(key) for key in keys]
     if timeline.excerpt:
-        is_first[requests] = timeline.excerpt.request_places == 0
+        # Of most watched passes it has only the start, so each worker's first batch is set apart.
+        worker_count = max((len(each.batches) for each in shares.values()), default=1)
+        is_first[requests] = timeline.excerpt.request_places < worker_count
 
     observed_us = np.zeros((2, len(WAITS)))  # For later batches, and for each pass's first.
     handoffs_us = []
@@ -336,7 +338,8 @@ def _split_waits_us(timeline: Timeline, at: Ints, fetches: Fetches, rows: Ints) 
     walls_us = ready_us(fetches) - fetches.start_us
     usual_us = np.inf
     if fetches.index.any():
-        usual_us = np.mean(walls_us[fetches.index > 0])
+        batches = BatchProducer(fetches, fetches.index > 0, None).batches
+        usual_us = float(np.average(walls_us, weights=batches))
     # What a worker's first batch takes beyond the usual time is start-up.
     warm_us = np.maximum(fetches.start_us[rows], ready_us(fetches)[rows] - usual_us)
     began_us = np.where(fetches.index[rows] == 0, np.clip(warm_us, asked_us, made_us), asked_us)

@@ -21,6 +21,7 @@ class ModelCalls:
 
     def __init__(self, timeline: Timeline, step_ends: StepEnds) -> None:
         self.at = np.flatnonzero(main_model_calls(timeline) & timeline.begins(*MODEL))
+        self.weights = timeline.weights(self.at)  # How many calls each stands for.
         self.key = timeline.key[self.at]
         self.rows = timeline.size[self.at]
         self.grad = timeline.has(marks.GRAD)[self.at]
@@ -65,6 +66,9 @@ class ModelCalls:
     def may_act(self) -> Mask:
         candidates: Mask = self.repeated | self.small | self.generating
         return candidates
+
+    def count(self, chosen: Mask) -> int:
+        return int(self.weights[chosen].sum())
 
     def up_to_the_next_work(self, chosen: Mask) -> Mask:
         """Return the segments of the chosen calls, and the host's work that follows each."""

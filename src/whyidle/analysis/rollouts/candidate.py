@@ -46,8 +46,9 @@ class Candidate:
         self._evidence = evidence
         self._find_segments(timeline)
         self._sampled = self.segments[evidence.segment]
-        steps = np.unique(calls.step[acting])
-        self._steps_per_rollout = len(step_ends.at) / max(len(steps), 1)
+        steps, firsts = np.unique(calls.step[acting], return_index=True)
+        rollout_count = calls.weights[acting][firsts].sum()
+        self._steps_per_rollout = timeline.weights(step_ends.at).sum() / max(rollout_count, 1)
         # Experience comes before the first update. A live view no longer has that one.
         self._leads = len(steps) > 1 and (steps[0] == 0 or timeline.trimmed.steps > 0)
         self._generates = self._mostly(calls.generating)
@@ -67,6 +68,8 @@ class Candidate:
         )
         self.between &= ~self.in_calls
         time_us = durations(timeline.host_us)
+        if timeline.excerpt:
+            time_us = time_us * timeline.excerpt.weights_at(timeline.host_us)
         self._pauses_between_calls = bool(
             time_us[self.between].sum() > time_us[self.in_calls].sum()
         )
@@ -74,7 +77,7 @@ class Candidate:
         self._follows_a_call = latest(learning | calls, calls) & upcoming(learning, learning)
 
     def _mostly(self, quality: Mask) -> bool:
-        return bool(np.count_nonzero(self._acting & quality) * 2 > np.count_nonzero(self._acting))
+        return self._calls.count(self._acting & quality) * 2 > self._calls.count(self._acting)
 
     def _fills_the_rollouts(self, samples: Mask) -> bool:
         inside = samples & self._sampled
@@ -163,7 +166,7 @@ class Candidate:
         if self._mostly(calls.between_fetches):
             return False
         # A cache of gradients runs each chunk once without them, and once with.
-        if np.count_nonzero(self._acting) < MIN_REPEATS * np.count_nonzero(calls.grad):
+        if calls.count(self._acting) < MIN_REPEATS * calls.count(calls.grad):
             return False
         if self.decodes and self._steps_per_rollout < 2:
             return True

@@ -73,7 +73,7 @@ def measure_rollouts(
     if rollouts is None:
         return None
     evidence = rollouts.evidence
-    steady = table.in_steady[evidence.segment]
+    steady = samples.are_steady
     usable = ~table.validation[evidence.segment] & ~evidence.shows(Sign.EVALUATION)
     environment = _in_the_environment(rollouts) & usable
     reward = _in_the_reward(rollouts) & usable & ~environment
@@ -186,7 +186,7 @@ def _time_of_each_sample(table: StepTable, samples: StackSamples, rollouts: Roll
     for quality in (rollouts.segments, rollouts.between_calls, rollouts.stepping, table.validation):
         kind = kind * 2 + quality
     steady = table.in_steady
-    measured_us = np.bincount(kind[steady], table.duration_us[steady])
+    measured_us = np.bincount(kind[steady], table.duration_us[steady] * table.weights[steady])
     own_us = samples.own_us * samples.working
     of_samples = kind[samples.segment]
     sampled_us = np.bincount(of_samples, own_us + samples.gc_us, len(measured_us))
@@ -202,7 +202,7 @@ def _unseen_ms(table: StepTable, samples: StackSamples, rollouts: Rollouts) -> f
     if rollouts.decodes or rollouts.stepping.any():
         return 0.0
     between = rollouts.between_calls & table.in_steady
-    host_us = table.host_duration_us[between].sum()
+    host_us = table.total(table.host_duration_us, between)
     sampled_us = (samples.own_us + samples.gc_us)[between[samples.segment]].sum()
     if sampled_us >= (1 - MIN_UNSEEN_SHARE) * host_us:
         return 0.0
@@ -229,10 +229,12 @@ def _acting(table: StepTable, rollouts: Rollouts) -> Acting | None:
     of_the_policy = steady & (calls.key == keys[counts.argmax()])
     acting &= of_the_policy
     time_us = table.clock_us[calls.ends_at] - table.clock_us[calls.at]
+    weights = table.weights[calls.at[acting]]
+    _, firsts = np.unique(calls.step[acting], return_index=True)
     return Acting(
-        calls_per_step=np.count_nonzero(acting) / table.timed_count,
+        calls_per_step=int(weights.sum()) / table.timed_count,
         rows=max(int(np.median(calls.rows[acting])), 1),
-        steps_per_rollout=table.timed_count / len(np.unique(calls.step[acting])),
+        steps_per_rollout=table.timed_count / int(weights[firsts].sum()),
         fixed_share=_fixed_share(
             calls.elements[of_the_policy].astype(float),
             time_us[of_the_policy].astype(float),

@@ -14,7 +14,7 @@ from whyidle.analysis.rollouts.stacks import Sign, names_an_environment_or_a_rew
 from whyidle.analysis.steps import validation as validating
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds
 from whyidle.journal import marks
-from whyidle.model.arrays import Mask
+from whyidle.model.arrays import Ints, Mask
 from whyidle.model.process import Process
 from whyidle.model.timeline import Timeline
 
@@ -40,22 +40,27 @@ class Rollouts:
     stepped_at: str | None  # The line that takes most of those steps.
     decodes: bool  # The policy makes text, and there is no environment.
 
-    @property
-    def warmup_steps(self) -> int:
+    def _calls_by_step(self, rows: Ints | slice) -> Ints:
+        """Return how often the policy acts in each step. `rows` are those of a step table."""
+        count = self.calls.step[-1] + 1
+        if not isinstance(rows, slice):
+            count = max(count, rows.max() + 1)
+        return np.bincount(self.calls.step[self.acting], minlength=count)[rows]
+
+    def warmup_steps(self, rows: Ints | slice) -> int:
         """Return the steps that learn from the first rollout, which is not timed.
 
         Timing them without it would make rollouts look cheaper than they are.
         """
-        steps = np.unique(self.calls.step[self.acting])
+        steps = np.flatnonzero(self._calls_by_step(rows))
         if len(steps) < MIN_ROLLOUTS_TO_SKIP_ONE or steps[0] > 0:
             return 0
         return int(steps[1])
 
-    @property
-    def lengthen(self) -> bool:
+    def lengthen(self, rows: Ints | slice) -> bool:
         """Return whether later steps act more, as when episodes grow or exploration ends."""
-        counts = np.bincount(self.calls.step[self.acting], minlength=self.calls.step[-1] + 1)
-        first, _, last = np.array_split(counts[self.warmup_steps or 1 :], 3)
+        counts = self._calls_by_step(rows)
+        first, _, last = np.array_split(counts[self.warmup_steps(rows) or 1 :], 3)
         return bool(last.sum() > LENGTHENING_FACTOR * first.sum())
 
 

@@ -17,7 +17,7 @@ from whyidle.model.summary import Latency, Serving
 from whyidle.model.timeline import Timeline
 
 
-@dataclass
+@dataclass(slots=True)
 class Request:
     """One call of generate(), with the tokenizing before and after it."""
 
@@ -55,6 +55,8 @@ class Generation:
 
 
 def _requests(timeline: Timeline, by_line_us: Counter[int]) -> Iterator[Request]:
+    if timeline.excerpt and timeline.excerpt.moments:
+        timeline = timeline.excerpt.moments
     at = np.flatnonzero(timeline.about(marks.INSTANT) & (timeline.key > 0))
     clock_us = timeline.host_us.astype(float)
     if len(at) and timeline.device_marks is not None:

@@ -45,6 +45,7 @@ class StackSamples:
             table.stand_ins.move_to_their_steps(steps)
             host_us = host_us + table.timeline.excerpt.sample_shifts_us
         kept: Mask = np.append(table.timed, False)[steps]  # The last place is for no step.
+        self.are_steady = kept[samples.mark >= 0]  # For each sample from the first mark on.
         self.step: Ints = steps[kept]
         self.is_thinned = _are_thinned(samples)
         self.stacks = samples.stacks

@@ -19,6 +19,7 @@ from whyidle.model.timeline import Excerpt, Timeline
 
 MAX_FITTED_STEPS = 4096
 USUAL_LENGTH_RATIO = 2  # A policy: a step that is longer than this many median ones holds a pause.
+MAX_MISPLACED_SHARE = 0.01  # A policy: of a run's time, this much may go to a neighbouring step.
 
 
 def has_its_steps(timeline: Timeline, step_ends: StepEnds) -> bool:
@@ -27,7 +28,7 @@ def has_its_steps(timeline: Timeline, step_ends: StepEnds) -> bool:
     if excerpt is None:
         return True
     generates = timeline.about(marks.INSTANT) & (timeline.key == marks.GENERATING)
-    if generates.any() and not timeline.about(marks.BACKWARD).any():
+    if generates.any() and not excerpt.moments and not timeline.about(marks.BACKWARD).any():
         return False  # Its requests are counted and timed one by one.
     at = np.flatnonzero(timeline.begins(marks.STEP))
     if not len(at):
@@ -37,6 +38,21 @@ def has_its_steps(timeline: Timeline, step_ends: StepEnds) -> bool:
     checked = np.flatnonzero(uses[excerpt.numbers] != 1)
     counts = np.diff(np.searchsorted(at, excerpt.anchors))
     return bool((counts[checked] == 1).all() and (counts[checked - 1] == 1).all())
+
+
+def has_its_edges(timeline: Timeline, edges: Ints) -> bool:
+    """Return whether the steps that stand for others begin and end where the reader took them to.
+
+    The reader cannot tell a rollout, which belongs to the step after it, from a validation pass.
+    """
+    excerpt = timeline.excerpt
+    if excerpt is None:
+        return True
+    others = np.bincount(excerpt.stand_in, minlength=len(excerpt.stand_in))[excerpt.numbers] - 1
+    rows = (np.searchsorted(edges, excerpt.anchors, "right") - 1).clip(0, len(edges) - 2)
+    errors_us = np.diff(timeline.host_us[edges])[rows] - np.diff(excerpt.edges_us)[excerpt.numbers]
+    misplaced_us = (others.clip(0) * np.abs(errors_us)).sum()
+    return bool(misplaced_us <= MAX_MISPLACED_SHARE * np.ptp(excerpt.edges_us))
 
 
 class _Gap(NamedTuple):

@@ -10,8 +10,8 @@ from whyidle.analysis.ranks.routed_calls import RoutedCalls, find_routed_calls
 from whyidle.analysis.ranks.side_streams import never_waits_in_the_model
 from whyidle.analysis.rollouts.find import split_off_rollouts
 from whyidle.analysis.stages.stage_steps import StageSteps, measure_stage
-from whyidle.analysis.steps.cut_steps import find_steps
-from whyidle.analysis.steps.stand_ins import has_its_steps
+from whyidle.analysis.steps.cut_steps import BY_HAND, find_steps
+from whyidle.analysis.steps.stand_ins import has_its_edges, has_its_steps
 from whyidle.analysis.steps.steady_state import SteadyState, measure_steady
 from whyidle.analysis.steps.step_ends import MODEL, StepEnds, by_counting, find_step_ends
 from whyidle.analysis.steps.step_table import StepTable, usable_device_times
@@ -89,12 +89,16 @@ def _step_table(
 ) -> InParts[StepTable | None]:
     validation = find_validation(timeline, step_ends, process.span_names)
     validation, rollouts = split_off_rollouts(process, timeline, step_ends, validation)
-    if rollouts and timeline.excerpt:  # A rollout and its updates span many steps.
-        process.read_every_mark()
-        return (yield from _step_table(process, *trainer_of(process)))
     steps = find_steps(timeline, step_ends, validation)
     if not len(steps):
         return None
+    if timeline.excerpt and (rollouts or timeline.excerpt.is_cut_at_first_work):
+        if steps.found_by == BY_HAND:  # Rollouts are counted by updates.
+            process.read_every_mark()
+        elif not has_its_edges(timeline, steps.edges):
+            process.cut_steps_anew()
+        if not any(timeline is each for each in process.timelines):
+            return (yield from _step_table(process, *trainer_of(process)))
     yield
     device = usable_device_times(process, timeline, steps)
     yield

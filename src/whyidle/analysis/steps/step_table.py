@@ -101,7 +101,7 @@ class StepTable:
         if leading:
             self.warmup_count = int(np.flatnonzero(self.timed)[leading - 1]) + 1
         if rollouts:
-            self.warmup_count = max(self.warmup_count, rollouts.warmup_steps)
+            self.warmup_count = max(self.warmup_count, rollouts.warmup_steps(self.rows))
         if pass_ends(timeline).any():  # A schedule's first pass also runs the model for its shapes.
             self.warmup_count = max(self.warmup_count, 1)
         self.timed[: self.warmup_count] = False

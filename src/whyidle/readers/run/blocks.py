@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from whyidle import journal
-from whyidle.journal import marks
 from whyidle.model.arrays import Ints
-from whyidle.model.timeline import DeviceMarks, Timeline, Trimmed
-from whyidle.readers.run.excerpts import probe_if_long, read_excerpt
-from whyidle.readers.run.mark_pieces import mark_columns, mark_pieces
+from whyidle.model.timeline import Fetches, Timeline, Trimmed
+from whyidle.readers.run.excerpts import Plan, probe_if_long, read_excerpt
+from whyidle.readers.run.folded_fetches import Requested, read_fetches
+from whyidle.readers.run.mark_pieces import device_marks, mark_columns, mark_pieces
 from whyidle.readers.run.step_scan import Anchor
 from whyidle.readers.run.stored import Blocks
 from whyidle.readers.run.tables import batches, decode, extent, joined
@@ -53,28 +53,40 @@ class Contents(Blocks):
             if kind in (journal.MARKS, journal.SAMPLES)
         )
 
+    def first_fetches_us(self) -> list[int]:
+        """Return when each thread that fetches began its first batch."""
+        tables = self._tables.items()
+        return [extent(each[0]).first[0] for (_, kind), each in tables if kind == journal.FETCHES]
+
     def long_step_count(self) -> int:
         """Return about how many steps its timelines have, of those that are read as excerpts."""
         timelines = (bodies for (_, kind), bodies in self._tables.items() if kind == journal.MARKS)
         return sum(long.step_count for long in map(probe_if_long, timelines) if long)
 
     def threads(
-        self,
-        with_causes: bool = True,
-        wanted_us: Callable[[], Ints] | None = None,
-        until_us: float = math.inf,
+        self, with_causes: bool = True, plan: Plan | None = None, until_us: float = math.inf
     ) -> Iterator[ThreadTables]:
         """Yield each thread's tables. Stack samples and fetches are decoded only `with_causes`.
 
-        With `wanted_us`, a long timeline is an excerpt, which has the steps at those times. Any
-        other has every mark of the blocks that begin by `until_us`.
+        With a plan, a long timeline is an excerpt. Any other has every mark of the blocks that
+        begin by `until_us`.
         """
         for thread in dict.fromkeys(thread for thread, _ in self._tables):
             bodies = self._tables.get((thread, journal.MARKS), [])
-            if wanted_us and self.takes_excerpts and (long := probe_if_long(bodies)):
-                yield self._excerpt(thread, long.anchor, with_causes, wanted_us())
+            if plan and self.takes_excerpts and (long := probe_if_long(bodies, plan.has_peers)):
+                yield self._excerpt(thread, long.anchor, with_causes, plan)
             else:
                 yield self._whole(thread, with_causes, until_us)
+
+    def fetching_threads(self, requested: Requested) -> Iterator[tuple[Fetches, Ints | None]]:
+        """Yield the fetches and the stack samples of a loader's worker, which makes no marks."""
+        for (thread, kind), bodies in self._tables.items():
+            if kind == journal.FETCHES:
+                samples = self._rows(thread, journal.SAMPLES, range(0))
+                sampled_us: Ints = np.zeros(0, np.int64)
+                if samples is not None:
+                    sampled_us = samples[0]
+                yield read_fetches(bodies, sampled_us, requested), samples
 
     def _whole(self, thread: int, with_causes: bool, until_us: float) -> ThreadTables:
         first_row, trimmed = self._starts.get(thread, (0, Trimmed()))
@@ -90,7 +102,7 @@ class Contents(Blocks):
             host_us, code, key, size = columns
             marks_kept = range(first_row, first_row + len(host_us))
             device_rows = self._rows(thread, journal.DEVICE_TIMES, marks_kept)
-            on_device = _device_marks(device_rows)
+            on_device = device_marks(device_rows)
             tables.timeline = Timeline(
                 host_us, code, key, size, on_device, thread=thread, trimmed=trimmed
             )
@@ -99,9 +111,7 @@ class Contents(Blocks):
             tables.fetches = self._rows(thread, journal.FETCHES, marks_kept)
         return tables
 
-    def _excerpt(
-        self, thread: int, anchor: Anchor, with_causes: bool, wanted_us: Ints
-    ) -> ThreadTables:
+    def _excerpt(self, thread: int, anchor: Anchor, with_causes: bool, plan: Plan) -> ThreadTables:
         bodies = self._tables[thread, journal.MARKS]
         last = extent(bodies[-1])
         all_marks = range(last.first_row + last.row_count)
@@ -111,11 +121,8 @@ class Contents(Blocks):
             samples = self._rows(thread, journal.SAMPLES, all_marks)
             fetches = self._rows(thread, journal.FETCHES, all_marks)
         device_bodies = self._tables.get((thread, journal.DEVICE_TIMES), [])
-        timeline, device_rows = read_excerpt(
-            bodies, anchor, wanted_us, device_bodies, samples, fetches
-        )
-        timeline = replace(timeline, thread=thread, device_marks=_device_marks(device_rows))
-        return ThreadTables(timeline, samples, fetches)
+        timeline = read_excerpt(bodies, anchor, plan, device_bodies, samples, fetches)
+        return ThreadTables(replace(timeline, thread=thread), samples, fetches)
 
     def _rows(self, thread: int, kind: int, marks_kept: range) -> Ints | None:
         """Return a table without the rows whose marks were trimmed, or lost from a torn file."""
@@ -150,11 +157,3 @@ def read_journal(path: Path, max_bytes: int = -1) -> Contents:
         contents.add(file.read(max_bytes))
     contents.check_version(path)
     return contents
-
-
-def _device_marks(rows: Ints | None) -> DeviceMarks | None:
-    """Return the events of the last card that was timed. An earlier one's have another origin."""
-    if rows is None:
-        return None
-    moves = np.flatnonzero(DeviceMarks(*rows).pending_us == marks.NEW_CARD)
-    return DeviceMarks(*rows[:, moves.max(initial=0) :])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from whyidle.model.interleaving import InParts, interleave
-from whyidle.model.process import Failure, Process, Worker
+from whyidle.model.process import Failure, Process
 from whyidle.model.run import Map
 from whyidle.readers.pool import in_batches, in_parallel
 from whyidle.readers.run.blocks import Contents, read_journal
@@ -71,13 +71,13 @@ def read_processes(
     others = [path for path in paths if ids[path] is None]
 
     @functools.cache
-    def worker(host: str, pid: int) -> Worker | None:
+    def worker(host: str, pid: int) -> ProcessReader | None:
         if (host, pid) not in worker_paths:
             return None
         contents = contents_of(worker_paths[host, pid])
         if contents.damaged:
             on_damage(worker_paths[host, pid])
-        return ProcessReader(contents, cwds).as_worker()
+        return ProcessReader(contents, cwds)
 
     are_long = not held and _are_long(others)
     is_large = are_long or len(others) > MANY_FILES

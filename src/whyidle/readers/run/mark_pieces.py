@@ -11,6 +11,7 @@ import numpy as np
 from whyidle import journal
 from whyidle.journal import marks
 from whyidle.model.arrays import Ints
+from whyidle.model.timeline import DeviceMarks
 from whyidle.readers.run.tables import ROWS_AT_ONCE, batches, decode, first_row_of, joined
 
 # Wanted marks that are closer than this probably share a block, and are decoded together.
@@ -69,3 +70,11 @@ def mark_columns(pieces: Iterable[Ints]) -> list[Any]:
         return []
     # They are emptied column by column, so that none is held twice.
     return [joined([piece.pop(0) for piece in narrow]) for _ in range(len(narrow[0]))]
+
+
+def device_marks(rows: Ints | None) -> DeviceMarks | None:
+    """Return the events of the last card that was timed. An earlier one's have another origin."""
+    if rows is None:
+        return None
+    moves = np.flatnonzero(DeviceMarks(*rows).pending_us == marks.NEW_CARD)
+    return DeviceMarks(*rows[:, moves.max(initial=0) :])

@@ -9,8 +9,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-
 from whyidle.model.arrays import Ints
 from whyidle.model.process import (
     Attachment,
@@ -20,14 +18,16 @@ from whyidle.model.process import (
     ProcessGroup,
     Recompile,
     Settings,
+    Tables,
     Worker,
 )
 from whyidle.model.readings import Series
 from whyidle.model.stack import Frame, Loop, Stack
 from whyidle.model.timeline import Fetches, Samples, Timeline
 from whyidle.readers.run.blocks import Contents, ThreadTables
+from whyidle.readers.run.excerpts import Plan
+from whyidle.readers.run.folded_fetches import Requested, requested_in
 
-MAX_NOTED_STEPS = 512  # A policy, for each kind of note.
 _SWITCHES = ("autocast", "tf32", "cudnn_benchmark", "launch_blocking", "gpu_build")
 
 
@@ -46,33 +46,36 @@ class ProcessReader:
         self._cwd = cwds.get(self.host) or next(iter(cwds.values()), None)
         self._origin_unix_s = header.get("unix_s", 0.0) - header.get("clock_us", 0) / 1e6
 
-    def as_worker(self) -> Worker | None:
+    def as_worker(self, requested: Requested) -> Worker | None:
         """Return the DataLoader worker, or None if it fetched no batch."""
-        for tables in self._contents.threads():
-            if tables.fetches is not None:
-                fetches = Fetches(*tables.fetches)
-                return Worker(fetches, self._samples(tables), self._usage(), self._notes)
+        for fetches, samples in self._contents.fetching_threads(requested):
+            return Worker(fetches, self._samples(samples), self._usage(), self._notes)
         return None
 
     def unpack(
-        self, process: Process, worker: Callable[[str, int], Worker | None], with_causes: bool
+        self,
+        process: Process,
+        workers: Callable[[str, int], ProcessReader | None],
+        with_causes: bool,
     ) -> Process:
         """Return a copy with its timelines. `with_causes` adds stacks, workers and usage."""
         # A pipeline's stages are compared step by step, so they need every mark.
         is_a_stage = any(call.is_point_to_point for call in process.collectives.values())
-        wanted_us = None
+        readers: dict[int, ProcessReader] = {}
+        if with_causes:
+            pids = (pid for note in self._all("workers") for pid in note["pids"])
+            readers = {pid: reader for pid in pids if (reader := workers(self.host, pid))}
+        plan = None
         if not is_a_stage:
-            wanted_us = partial(self._noted_moments_us, process)
-        timelines = self._timelines(with_causes, wanted_us)
-        process = replace(process, unpack=None, digest=None, timelines=timelines)
-        if any(timeline.excerpt for timeline in timelines):
-            process.whole_timelines = partial(self._timelines, with_causes, None)
+            noted_us = partial(self._noted_moments_us, process, readers)
+            plan = Plan(noted_us, has_peers=bool(process.collectives))
+        read = partial(self._tables, process.loaders, readers, with_causes)
+        process = replace(process, unpack=None, digest=None, **read(plan)._asdict())
+        if plan and any(timeline.excerpt for timeline in process.timelines):
+            process.whole_tables = partial(read, None)
+            process.tables_cut_at_first_work = partial(read, plan._replace(cuts_at_first_work=True))
         if not with_causes:
             return process
-        process.workers = {
-            note["key"]: [worker(self.host, pid) for pid in note["pids"]]
-            for note in self._all("workers")
-        }
         process.model_calls = [self._frame(note) for note in self._all("model_call")]
         process.new_shapes_us = [note["at_us"] for note in self._all("new_shape")]
         process.usage = self._usage()
@@ -88,31 +91,49 @@ class ProcessReader:
         process.takes_tokens = first_input.get("is_whole", False)
         return process
 
-    def _timelines(
-        self, with_causes: bool, wanted_us: Callable[[], Ints] | None, until_us: float = math.inf
-    ) -> list[Timeline]:
-        return [
+    def _tables(
+        self,
+        loaders: dict[int, Loader],
+        workers: dict[int, ProcessReader],
+        with_causes: bool,
+        plan: Plan | None,
+        until_us: float = math.inf,
+    ) -> Tables:
+        timelines = [
             self._timeline(tables, tables.timeline)
-            for tables in self._contents.threads(with_causes, wanted_us, until_us)
+            for tables in self._contents.threads(with_causes, plan, until_us)
             if tables.timeline
         ]
+        if not with_causes:
+            return Tables(timelines, {})
+        requested = requested_in(timelines, loaders)
+        by_pid = {pid: reader.as_worker(requested) for pid, reader in workers.items()}
+        by_pass = {
+            note["key"]: list(map(by_pid.get, note["pids"])) for note in self._all("workers")
+        }
+        return Tables(timelines, by_pass)
 
-    def _noted_moments_us(self, process: Process) -> Ints:
-        """Return times whose steps an excerpt must keep, since notes tell more of those."""
+    def _noted_moments_us(
+        self, process: Process, workers: dict[int, ProcessReader]
+    ) -> list[list[int]]:
+        """Return, for each kind of note, the times of the steps that it tells more of."""
         kinds = [
             [note["at_us"] for note in self._all(name)]
             for name in ("tokens", "pad_id", "new_shape", "decoder_input")
         ]
-        for spans_us in (process.sampled_us, process.compiles_us):
-            kinds.append([span_us[0] for span_us in spans_us])
-        moments_us = [at for times in kinds for at in times[:: len(times) // MAX_NOTED_STEPS + 1]]
-        return np.array(moments_us, dtype=np.int64)
+        kinds.append([began_us for began_us, _ in process.compiles_us])
+        kinds += [[span_us[0]] for span_us in process.sampled_us]  # They are few, and all needed.
+        # Only some passes have their workers recorded, and each of those must be seen.
+        kinds.append(
+            [at for worker in workers.values() for at in worker._contents.first_fetches_us()]
+        )
+        return kinds
 
     def _timeline(self, tables: ThreadTables, timeline: Timeline) -> Timeline:
         fetches = None
         if tables.fetches is not None:
             fetches = Fetches(*tables.fetches)
-        return replace(timeline, samples=self._samples(tables), fetches=fetches)
+        return replace(timeline, samples=self._samples(tables.samples), fetches=fetches)
 
     def failures(self) -> list[dict[str, Any]]:
         """Return this process's notes on its children that failed."""
@@ -173,7 +194,7 @@ class ProcessReader:
         note = self._last("attached")
         if not note:
             return {}
-        threads = filter(None, map(self._samples, self._contents.threads()))
+        threads = filter(None, (self._samples(each.samples) for each in self._contents.threads()))
         attachment = Attachment(
             threads=list(threads),
             rate_hz=note["rate_hz"],
@@ -223,10 +244,10 @@ class ProcessReader:
             is_a_call=note.get("is_a_call", False),
         )
 
-    def _samples(self, tables: ThreadTables) -> Samples | None:
-        if tables.samples is None:
+    def _samples(self, rows: Ints | None) -> Samples | None:
+        if rows is None:
             return None
-        host_us, mark, stack, state, elapsed_us, gc_us = tables.samples
+        host_us, mark, stack, state, elapsed_us, gc_us = rows
         return Samples(host_us, mark, stack, state, elapsed_us, gc_us, self._stacks)
 
     @cached_property

@@ -21,12 +21,14 @@ MIN_PROBED_STEPS = 8
 
 _SUBJECT = marks.ACTIVITY_MASK << marks.SUBJECT_SHIFT
 _SUBJECT_AND_END = _SUBJECT | marks.END
+_INSTANT = marks.INSTANT << marks.SUBJECT_SHIFT
 _WORK = (marks.INPUT, marks.H2D, marks.FORWARD, marks.COMPILED, marks.BACKWARD, marks.OPTIMIZER)
 # What comes once in a step, strongest evidence first: a subject, and whether it is its end.
 _ANCHORS = (
     (marks.STEP, 0),
     (marks.OPTIMIZER, marks.END),
     (marks.BACKWARD, marks.END),
+    (marks.INSTANT, 0),  # The end of a call of generate().
     (marks.FORWARD, marks.END),
     (marks.COMPILED, marks.END),
 )
@@ -38,8 +40,13 @@ class Anchor(NamedTuple):
     """A mark that seems to come once in each step. The analysis checks that it does."""
 
     code: int
-    key: int | None  # Only where several optimizers or models take turns.
-    lead: int  # How many marks of a usual step come before it.
+    key: int | None  # Only of a moment, or where several optimizers or models take turns.
+    # How many marks of a usual step come before it. If None, each step begins at its first work.
+    lead: int | None
+
+    @property
+    def ends_a_request(self) -> bool:
+        return self.code == _INSTANT
 
     def find(self, code: Ints, key: Ints) -> Ints:
         at = np.flatnonzero(code & (_SUBJECT_AND_END | marks.RAISED) == self.code)
@@ -62,6 +69,7 @@ class Scan:
     collectives: Counter[int]  # How many began, by key.
     requests: Ints  # The marks that ask a loader for a batch,
     request_keys: Ints  # and the pass of each.
+    moments: Ints  # Those of generate(), if its calls are the steps.
     # Of the marks that were asked about.
     asked_us: Ints
     asked_codes: Ints
@@ -77,6 +85,8 @@ def find_anchor(probes: list[Ints]) -> Anchor | None:
     """Return the anchor that these stretches of a timeline show, if any does."""
     for subject, end in _ANCHORS:
         anchor = Anchor(subject << marks.SUBJECT_SHIFT | end, None, 0)
+        if anchor.ends_a_request:
+            anchor = Anchor(anchor.code, marks.GENERATED, None)
         _, code, key, _ = max(probes, key=lambda rows: len(anchor.find(rows[1], rows[2])))
         at = anchor.find(code, key)
         if not len(at):
@@ -88,7 +98,7 @@ def find_anchor(probes: list[Ints]) -> Anchor | None:
                 at = anchor.find(code, key)
         if len(at) < MIN_PROBED_STEPS:
             return None
-        if subject == marks.STEP:
+        if subject in (marks.STEP, marks.INSTANT):
             return anchor
         return anchor._replace(lead=_usual_lead(code, at))
     return None
@@ -103,6 +113,15 @@ def _usual_lead(code: Ints, anchors: Ints) -> int:
         if lead > 0:
             return lead
     return 0
+
+
+def _work_begins(code: Ints) -> Ints:
+    """Return the marks that begin a fetch, a copy, a backward, an update or a call with weights."""
+    what = code & _SUBJECT_AND_END
+    is_a_call = np.isin(what, _codes_of((marks.FORWARD, marks.COMPILED)))
+    has_weights = code & marks.WEIGHTS != 0
+    is_minor = is_a_call & ~has_weights & (is_a_call & has_weights).any()
+    return np.flatnonzero(np.isin(what, _codes_of(_WORK)) & ~is_minor)
 
 
 def _codes_of(subjects: tuple[int, ...]) -> list[int]:
@@ -158,11 +177,19 @@ class _Scanner:
         self.collectives.update(dict(zip(keys.tolist(), counts.tolist(), strict=True)))
         at = np.flatnonzero(code & (_SUBJECT_AND_END | marks.OPENING) == request)
         self._note(requests=first + at, request_keys=key[at].astype(np.int32))
+        at = at[:0]
+        if self._anchor.ends_a_request:
+            at = np.flatnonzero((code & _SUBJECT == _INSTANT) & (key > 0))
+        self._note(moments=first + at)
 
     def _cut(self, anchors: Ints) -> None:
         host_us, code = map(np.concatenate, zip(*self._held, strict=True))
         earliest = np.append(self._last_anchor, anchors[:-1]) + 1 - self._held_from
-        edges = np.maximum(anchors - self._held_from - self._anchor.lead, earliest)
+        if self._anchor.lead is None:
+            work = np.append(_work_begins(code), len(code))
+            edges = np.minimum(work[np.searchsorted(work, earliest)], anchors - self._held_from)
+        else:
+            edges = np.maximum(anchors - self._held_from - self._anchor.lead, earliest)
         if self._anchor.lead:  # Opening a loader is part of the step that it serves.
             opens = code[np.maximum(edges - 1, 0)] & marks.OPENING != 0
             edges = np.maximum(edges - 2 * opens, earliest)
