@@ -18,10 +18,16 @@ slow-tests: .venv/dev .venv/deepspeed
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 # The probe's tests on the oldest Python and torch that whyidle supports, and on the newest.
-PROBE_TESTS := $(patsubst %,tests/test_%.py,accounting api device_causes device_clock failing_hooks \
-	fork_warning hangs harmless launchers loader_causes mishaps model_sampling over_time process_groups profile \
-	quick_paths real_pipelines residual_causes sampled_events sampling_limits settings sharding steps \
-	stragglers trial_files wrapped_errors)
+PROBE_TESTS := tests/analysis/steps/test_accounting.py tests/analysis/steps/test_steps.py \
+	tests/api/test_api.py tests/launch/test_launchers.py tests/launch/test_mishaps.py \
+	tests/probe/test_device_clock.py tests/probe/test_failing_hooks.py tests/probe/test_fork_warning.py \
+	tests/probe/test_harmless.py tests/probe/test_model_sampling.py tests/probe/test_process_groups.py \
+	tests/probe/test_profile.py tests/probe/test_quick_paths.py tests/probe/test_sampled_events.py \
+	tests/probe/test_sampling_limits.py tests/probe/test_wrapped_errors.py \
+	tests/rules/device/test_device_causes.py tests/rules/frameworks/test_sharding.py \
+	tests/rules/input/test_loader_causes.py tests/rules/ranks/test_real_pipelines.py \
+	tests/rules/ranks/test_stragglers.py tests/rules/stops/test_hangs.py tests/rules/test_over_time.py \
+	tests/rules/test_residual_causes.py tests/rules/test_settings.py tests/tune/test_trial_files.py
 TEST_NEEDS := --editable . accelerate safetensors tokenizers hypothesis ipython pytest pytest-xdist setuptools tqdm
 
 versions: .venv/oldest/installed .venv/newest/installed
@@ -74,7 +80,7 @@ tuning: .venv/dev .venv/peers/installed
 	$(BIN)/python benchmarks/faults/tuning.py --peers .venv/peers/bin
 
 servers: .venv/dev .venv/llama/bin/llama-server .venv/vllm/installed
-	$(BIN)/pytest -m '' tests/test_llama_server.py tests/test_vllm_server.py
+	$(BIN)/pytest -m '' tests/watch/test_llama_server.py tests/rules/serving/test_vllm_server.py
 
 # Every check that needs a GPU. It installs nothing and uses no network.
 # STAGES= and JOBS= pick some, and RESULTS= is the folder that takes what it finds.

@@ -31,18 +31,17 @@ def test_the_quick_part_of_the_rehearsal(project):
 def test_every_file_with_a_gpu_test_is_in_a_stage_and_needs_only_that_machine(project, suite):
     stages = suite("stages")
     staged = [
-        f"test_{name}.py"
+        path
         for stage in stages.STAGES.values()
         if isinstance(stage, stages.Tests)
-        for name in stage.files
+        for path in stage.paths()
     ]
-    marked = [f.name for f in ROOT.glob("tests/*.py") if "mark" + ".gpu" in f.read_text()]
+    marked = [f for f in ROOT.glob("tests/**/*.py") if "mark" + ".gpu" in f.read_text()]
     assert sorted(staged) == sorted(marked)
 
     rehearsal = suite("rehearse")
     rehearsal.link((*rehearsal.ON_THE_MACHINE, *rehearsal.CARRIED), project.path / "site-packages")
-    files = [ROOT / "tests" / name for name in staged]
-    words = "-S", "-m", "pytest", "-p", "no:cacheprovider", "--co", "-q", "-m", "gpu", *files
+    words = "-S", "-m", "pytest", "-p", "no:cacheprovider", "--co", "-q", "-m", "gpu", *staged
     result = project.call(
         sys.executable, *words, env={"PYTHONPATH": f"site-packages:{ROOT / 'src'}"}
     )

@@ -54,10 +54,13 @@ class Tests:
     stand_ins: str  # A -k expression: the same checks on the simulator or the CPU.
     workers: int = 0  # Tests that time nothing may share the card.
 
+    def paths(self) -> list[Path]:
+        return [path for name in self.files for path in ROOT.glob(f"tests/**/test_{name}.py")]
+
     def __call__(self, folder: Path, options: Options) -> list[Command]:
         report = folder / "tests.xml"
         pytest = ["-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
-        pytest += [f"tests/test_{name}.py" for name in self.files]
+        pytest += self.paths()
         running = [*pytest, "-v", f"--basetemp={folder / 'runs'}", f"--junitxml={report}"]
         if not options.is_a_rehearsal:
             words = [*running, "-m", "gpu", "-n", self.workers]

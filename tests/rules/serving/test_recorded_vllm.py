@@ -1,13 +1,12 @@
 """Scrapes and logs of vLLM 0.36.0, recorded under the loads of test_vllm_server.py."""
 
-from pathlib import Path
-
 import pytest
+from support.jobs import ROOT
 from support.servers import said
 
 from whyidle.pipeline import report_on
 
-RECORDED = Path(__file__).parent / "recorded_vllm"
+RECORDED = ROOT / "tests/recorded_vllm"
 
 
 @pytest.mark.parametrize(

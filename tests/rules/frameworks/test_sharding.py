@@ -6,8 +6,8 @@ import sys
 import pytest
 from support.cluster import Cluster
 from support.jobs import PRELUDE, need_the_simulator
-from test_out_of_memory import JOB as OUT_OF_MEMORY
-from test_out_of_memory import TRAIN
+from support.out_of_memory_job import JOB as OUT_OF_MEMORY
+from support.out_of_memory_job import TRAIN
 
 from whyidle.model.process import Collective
 from whyidle.pipeline import diagnose_run
@@ -108,7 +108,7 @@ def test_precision_is_judged_and_advised_in_fsdp_s_terms(on_streams, wrap, setti
     assert setting in job.verdict["fix"]
 
 
-# ZeRO's ways, in a few lines: tests/test_deepspeed.py has the real one.
+# ZeRO's ways, in a few lines: tests/rules/frameworks/test_deepspeed.py has the real one.
 ENGINE = """
     import torch
     class DeepSpeedEngine(torch.nn.Module):
