@@ -69,14 +69,14 @@ def _first(stack: Stack, test: Callable[[Frame], bool]) -> int | None:
     return next((index for index, frame in enumerate(stack) if test(frame)), None)
 
 
-def _is_in(frame: Frame, modules: tuple[str, ...]) -> bool:
-    return (frame.module or "").startswith(modules)
+def _has_prefix(frame: Frame, prefixes: tuple[str, ...]) -> bool:
+    return (frame.module or "").startswith(prefixes)
 
 
 def _loads(frame: Frame) -> bool:
     if frame.module == _DATALOADER:
         return call_of(frame) in ("__next__", *_OPENING_CALLS)
-    return _is_in(frame, _LOADERS) and call_of(frame) in ("__iter__", "__next__")
+    return _has_prefix(frame, _LOADERS) and call_of(frame) in ("__iter__", "__next__")
 
 
 def _runs_the_model(frame: Frame) -> bool:
@@ -84,35 +84,37 @@ def _runs_the_model(frame: Frame) -> bool:
         return call_of(frame) == "_call_impl"
     if frame.module == "torch._dynamo.eval_frame":
         return call_of(frame) == "compile_wrapper"
-    return call_of(frame) == "forward" or _is_in(frame, _COMPILED)
+    return call_of(frame) == "forward" or _has_prefix(frame, _COMPILED)
 
 
 def _runs_backward(frame: Frame) -> bool:
-    is_torchs = _is_in(frame, ("torch.autograd", "torch._tensor"))
+    is_torchs = _has_prefix(frame, ("torch.autograd", "torch._tensor"))
     return is_torchs and call_of(frame) in ("backward", "grad", "_engine_run_backward")
 
 
 def _updates(frame: Frame) -> bool:
     call = call_of(frame)
-    if _is_in(frame, ("torch.optim.lr_scheduler",)):
+    if _has_prefix(frame, ("torch.optim.lr_scheduler",)):
         return False
-    if _is_in(frame, ("torch.optim", "torch.amp.grad_scaler")):
+    if _has_prefix(frame, ("torch.optim", "torch.amp.grad_scaler")):
         return call in ("wrapper", "step")
-    return _is_in(frame, ("deepspeed",)) and call == "_take_model_step"
+    return _has_prefix(frame, ("deepspeed",)) and call == "_take_model_step"
 
 
 def _clips(frame: Frame) -> bool:
-    return _is_in(frame, ("torch.nn.utils.clip_grad",)) or call_of(frame) == "unscale_"
+    return _has_prefix(frame, ("torch.nn.utils.clip_grad",)) or call_of(frame) == "unscale_"
 
 
 def activity_of(stack: Stack) -> Activity:
-    if any(_is_in(frame, _STARTING) for frame in stack):
+    if any(_has_prefix(frame, _STARTING) for frame in stack):
         return Activity.STARTING
     if any(frame.module and call_of(frame) in _COPY_CALLS for frame in stack):
         return Activity.COPY
     if any(map(_loads, stack)):  # Transforms are often modules too.
         return Activity.INPUT
-    if any(_is_in(frame, _COLLECTIVES) for frame in stack) and not classify.direct_cause(stack):
+    if any(_has_prefix(frame, _COLLECTIVES) for frame in stack) and not classify.direct_cause(
+        stack
+    ):
         return Activity.COLLECTIVE
     if any(map(_runs_backward, stack)):
         return Activity.BACKWARD
@@ -122,7 +124,7 @@ def activity_of(stack: Stack) -> Activity:
     if any(map(_clips, stack)):
         return Activity.CLIP
     call = _first(stack, _runs_the_model)
-    if call is not None and not any(_is_in(frame, _NOT_MODELS) for frame in stack[: call + 2]):
+    if call is not None and not any(_has_prefix(frame, _NOT_MODELS) for frame in stack[: call + 2]):
         return Activity.FORWARD
     return Activity.OTHER
 
@@ -149,16 +151,16 @@ def site_of(stack: Stack) -> tuple[str | None, ...]:
 
 def computes_a_loss(stack: Stack) -> bool:
     """Return whether it is a loss, or a tensor's operator in the step that a trainer calls."""
-    names = (call_of(frame) for frame in stack if frame.file or _is_in(frame, ("torch.nn",)))
+    names = (call_of(frame) for frame in stack if frame.file or _has_prefix(frame, ("torch.nn",)))
     if any(_LOSS_NAMES.search(name) and not name.startswith(("log", "plot")) for name in names):
         return True
     users = users_frames(stack)
-    is_torchs = all(_is_in(frame, ("torch.",)) for frame in beneath_the_user(stack))
+    is_torchs = all(_has_prefix(frame, ("torch.",)) for frame in beneath_the_user(stack))
     return bool(users) and call_of(users[-1]) == "training_step" and is_torchs
 
 
 def is_distributed(stack: Stack) -> bool:
-    return any(_is_in(frame, _DISTRIBUTED) for frame in stack)
+    return any(_has_prefix(frame, _DISTRIBUTED) for frame in stack)
 
 
 def is_named_validation(stack: Stack) -> bool:
@@ -180,7 +182,7 @@ def is_under_hf_trainer(stack: Stack) -> bool:
 def collects_experience(stack: Stack) -> bool:
     """Return whether it steps an environment or generates, which validation may be mistaken for."""
     steps_one = any({"env", "envs"} & frame.uses and "step" in frame.uses for frame in stack)
-    return steps_one or any(_is_in(frame, _ENVIRONMENTS) for frame in stack)
+    return steps_one or any(_has_prefix(frame, _ENVIRONMENTS) for frame in stack)
 
 
 def may_sync(stack: Stack) -> bool:
@@ -189,7 +191,7 @@ def may_sync(stack: Stack) -> bool:
         return True
     below = beneath_the_user(stack)
     if below:  # A trainer's own lines are not read, and its logging calls .item().
-        is_printing = any(_is_in(frame, ("torch._tensor",)) for frame in below)
+        is_printing = any(_has_prefix(frame, ("torch._tensor",)) for frame in below)
         return is_printing or (_is_under_a_framework(below) and not classify.direct_cause(stack))
     # A line has no names if its source could not be read.
     return any(not frame.uses or _SYNCING_NAMES & frame.uses for frame in stack[-1:])
@@ -197,7 +199,7 @@ def may_sync(stack: Stack) -> bool:
 
 def _is_under_a_framework(frames: Stack) -> bool:
     frameworks = ("torch", "transformers", "lightning", "pytorch_lightning", "accelerate")
-    return _is_in(frames[-1], (*frameworks, "deepspeed"))
+    return _has_prefix(frames[-1], (*frameworks, "deepspeed"))
 
 
 def copies(stack: Stack) -> bool:
@@ -234,7 +236,7 @@ def waits_on_a_queue(stack: Stack) -> bool:
     """Return whether it waits for another thread or process of the job."""
     below = beneath_the_user(stack)
     is_waiting = any(call_of(frame) in _WAITING_CALLS for frame in below[-2:])
-    return is_waiting and any(_is_in(frame, _QUEUES) for frame in below)
+    return is_waiting and any(_has_prefix(frame, _QUEUES) for frame in below)
 
 
 def passes_a_batch_on(stack: Stack) -> bool:

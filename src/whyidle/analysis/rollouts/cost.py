@@ -8,8 +8,15 @@ import numpy as np
 
 from whyidle.analysis.rollouts.candidate import MIN_SAMPLES
 from whyidle.analysis.rollouts.find import Rollouts
-from whyidle.analysis.rollouts.stacks import LoopReader, Sign, above_the_model
-from whyidle.analysis.stacks.hotspots import Hotspot, Weights, hottest, totals, users_frames
+from whyidle.analysis.rollouts.stacks import LoopReader, Sign
+from whyidle.analysis.stacks.hotspots import (
+    Hotspot,
+    Weights,
+    above_the_model,
+    hottest,
+    totals,
+    users_frames,
+)
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.analysis.steps import phases
 from whyidle.analysis.steps.device_idle import DeviceIdle

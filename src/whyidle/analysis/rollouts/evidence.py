@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from whyidle.analysis.rollouts.calls import ModelCalls
-from whyidle.analysis.rollouts.stacks import LoopReader, Sign, above_the_model
+from whyidle.analysis.rollouts.stacks import LoopReader, Sign
+from whyidle.analysis.stacks.hotspots import above_the_model
 from whyidle.journal import marks
 from whyidle.model.arrays import Ints, Mask
 from whyidle.model.process import Process

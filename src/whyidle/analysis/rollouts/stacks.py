@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from enum import IntFlag, auto
 
-from whyidle.analysis.stacks.classify import direct_cause
-from whyidle.journal import marks
+from whyidle.analysis.stacks.classify import direct_cause, is_in
+from whyidle.analysis.stacks.hotspots import above_the_model
 from whyidle.model.stack import Frame, Stack
 
 _ENVIRONMENT_MODULES = (
@@ -55,21 +55,10 @@ def _function_of(frame: Frame) -> Function:
     return frame.file or frame.module, frame.function
 
 
-def _is_in(frames: Iterable[Frame], modules: tuple[str, ...]) -> bool:
-    dotted = tuple(f"{module}." for module in modules)
-    return any(f"{frame.module}.".startswith(dotted) for frame in frames)
-
-
-def above_the_model(stack: Stack) -> Stack:
-    """Return the frames that lead to a timed call, or all of them if there is none."""
-    timed = (i for i, frame in enumerate(stack) if frame.function in marks.BOUNDARIES)
-    return stack[: next(timed, len(stack))]
-
-
 def _lines_by_function(frames: Iterable[Frame]) -> dict[Function, set[int]]:
     lines: dict[Function, set[int]] = {}
     for frame in frames:
-        if not _is_in([frame], _TENSOR_MODULES):
+        if not is_in([frame], _TENSOR_MODULES):
             lines.setdefault(_function_of(frame), set()).add(frame.line)
     return lines
 
@@ -113,7 +102,7 @@ class LoopReader:
             signs |= Sign.ENVIRONMENT
         if direct_cause(stack):
             signs |= Sign.CHORE
-        if _is_in(stack[-1:], _TENSOR_MODULES):
+        if is_in(stack[-1:], _TENSOR_MODULES):
             signs |= Sign.TORCH
         loop, called = self._split(stack)
         if loop is None:
@@ -156,7 +145,7 @@ def names_an_environment_or_a_reward(stacks: Iterable[Stack]) -> bool:
 
 
 def _steps_an_environment(frame: Frame) -> bool:
-    if _is_in([frame], _ENVIRONMENT_MODULES):
+    if is_in([frame], _ENVIRONMENT_MODULES):
         return True
     owner, _, method = frame.function.rpartition(".")
     if method in ("step", "reset") and _words([owner]) & _ENVIRONMENT_WORDS:
@@ -169,7 +158,7 @@ def _steps_an_environment(frame: Frame) -> bool:
 def _signs_of_the_callee(called: Stack) -> Sign:
     # A comprehension is part of its line.
     named = [frame for frame in called if not frame.function.endswith(">")]
-    if not named or _is_in(named[:1], _TENSOR_MODULES) or _is_in(named, ("torch.distributions",)):
+    if not named or is_in(named[:1], _TENSOR_MODULES) or is_in(named, ("torch.distributions",)):
         return Sign(0)
     signs = Sign.HELPER
     words = _words(frame.function.rpartition("<locals>.")[2] for frame in named[:2])
@@ -179,6 +168,6 @@ def _signs_of_the_callee(called: Stack) -> Sign:
         signs |= Sign.REWARD
     elif words & _REPLAY_WORDS:
         signs |= Sign.REPLAY
-    if _is_in(named, ("multiprocessing",)):
+    if is_in(named, ("multiprocessing",)):
         signs |= Sign.SUBPROCESS
     return signs

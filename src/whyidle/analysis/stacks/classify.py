@@ -53,7 +53,7 @@ _LISTENING_MODULES = ("selectors", "socketserver", "queue", "concurrent.futures"
 _LISTENING_CALLS = {"input", "stdin", "accept", "select"}
 
 
-def _is_in(stack: Iterable[Frame], modules: tuple[str, ...]) -> bool:
+def is_in(stack: Iterable[Frame], modules: tuple[str, ...]) -> bool:
     """Return whether any frame belongs to one of these modules, or to a submodule."""
     dotted = tuple(f"{module}." for module in modules)
     return any(f"{frame.module}.".startswith(dotted) for frame in stack)
@@ -69,9 +69,9 @@ def direct_cause(stack: Stack) -> str | None:
         on_the_line = users[-1].uses
     if "empty_cache" in in_libraries | on_the_line:
         return "empty_cache"
-    if _is_in(stack, _CHECKPOINT_MODULES):
+    if is_in(stack, _CHECKPOINT_MODULES):
         return "checkpoint"
-    if _is_in(stack, _LOGGING_MODULES):
+    if is_in(stack, _LOGGING_MODULES):
         return "logging"
     if {"gc", "collect"} <= on_the_line:
         return "gc"
@@ -97,15 +97,15 @@ def slow_task(stack: Stack) -> str | None:
 
     Function names count as evidence here, since a wrong guess only puts off a hang alarm.
     """
-    if _is_in(stack, _DEBUGGER_MODULES):
+    if is_in(stack, _DEBUGGER_MODULES):
         return PAUSED
-    if _is_in(stack, _COMPILER_MODULES):
+    if is_in(stack, _COMPILER_MODULES):
         return "the compiler"
     helpers = [frame for frame in users_frames(stack)[1:] if "backward" not in frame.function_uses]
     if "checkpoint" in (direct_cause(stack), _cause_by_purpose(helpers[-2:], None)):
         return "a checkpoint"
     # Activation checkpointing is torch's, and saves no file.
-    names = " ".join(frame.function for frame in stack if not _is_in([frame], ("torch",)))
+    names = " ".join(frame.function for frame in stack if not is_in([frame], ("torch",)))
     return next((task for task, words in _SLOW_TASK_NAMES.items() if words.search(names)), None)
 
 
@@ -117,7 +117,7 @@ def may_wait_for_the_device(stack: Stack) -> bool:
         return True
     if not users or _SYNCING_CALLS.isdisjoint(users[-1].uses):
         return False
-    return all(_is_in([frame], _THIN_WRAPPERS) for frame in below)
+    return all(is_in([frame], _THIN_WRAPPERS) for frame in below)
 
 
 def is_own_python(stack: Stack) -> bool:
@@ -127,12 +127,12 @@ def is_own_python(stack: Stack) -> bool:
     if inside:
         called = stack[inside[0] :]
     below = beneath_the_user(called)
-    return bool(users_frames(called)) and not _is_in(below, ("torch", "whyidle", "importlib"))
+    return bool(users_frames(called)) and not is_in(below, ("torch", "whyidle", "importlib"))
 
 
 def captures_a_traceback(stack: Stack) -> bool:
     """Return whether the stack records a traceback, as anomaly detection does at each operator."""
-    return _is_in(stack, ("traceback", "torch.fx.traceback"))
+    return is_in(stack, ("traceback", "torch.fx.traceback"))
 
 
 def collates(stack: Stack) -> bool:
@@ -140,14 +140,14 @@ def collates(stack: Stack) -> bool:
 
 
 def hands_a_batch_over(stack: Stack) -> bool:
-    return _is_in(stack, _HANDOFF_MODULES)
+    return is_in(stack, _HANDOFF_MODULES)
 
 
 def listens(stack: Stack) -> bool:
     """Return whether a blocked thread's stack waits on a socket or a queue."""
     users = users_frames(stack)
     below = beneath_the_user(stack) or stack[-1:]
-    if _is_in(below, _LISTENING_MODULES) and not _is_in(below, _LOGGING_MODULES):
+    if is_in(below, _LISTENING_MODULES) and not is_in(below, _LOGGING_MODULES):
         return True
     return not users or not _LISTENING_CALLS.isdisjoint(users[-1].uses)
 
@@ -157,7 +157,7 @@ def sleeps(stack: Stack) -> bool:
 
 
 def generates(stack: Stack) -> bool:
-    return _is_in(stack, ("transformers.generation", "transformers.tokenization_utils_base"))
+    return is_in(stack, ("transformers.generation", "transformers.tokenization_utils_base"))
 
 
 def is_one_requests_thread(stack: Stack) -> bool:
@@ -166,7 +166,7 @@ def is_one_requests_thread(stack: Stack) -> bool:
 
 
 def uses_autocast(stack: Stack) -> bool:
-    return _is_in(stack, ("torch.amp",)) or any("autocast" in f.function_uses for f in stack)
+    return is_in(stack, ("torch.amp",)) or any("autocast" in f.function_uses for f in stack)
 
 
 class _Group(NamedTuple):

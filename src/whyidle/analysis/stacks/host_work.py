@@ -8,7 +8,14 @@ import numpy as np
 
 from whyidle.analysis.stacks import classify
 from whyidle.analysis.stacks.classify import BATCHES, Classifier
-from whyidle.analysis.stacks.hotspots import Hotspot, Weights, hottest, users_frames, where_of
+from whyidle.analysis.stacks.hotspots import (
+    Hotspot,
+    Weights,
+    above_the_model,
+    hottest,
+    users_frames,
+    where_of,
+)
 from whyidle.analysis.stacks.recurrence import Recurrence, find_recurrence
 from whyidle.analysis.stacks.samples import StackSamples
 from whyidle.analysis.steps import phases
@@ -17,7 +24,6 @@ from whyidle.analysis.steps.step_table import StepTable
 from whyidle.journal import marks
 from whyidle.model.arrays import Floats, Ints, Mask
 from whyidle.model.process import Process
-from whyidle.model.stack import Stack
 from whyidle.model.summary import PHASES
 
 MIN_PHASE_SAMPLES = 3  # With fewer, a phase's time is not shared out.
@@ -230,7 +236,7 @@ def _validation_work(table: StepTable, samples: StackSamples) -> HostWork:
     time_ms = table.mean_ms(table.validation)
     steps = np.flatnonzero(table.steps_with(np.flatnonzero(table.validation)) & table.timed)
     calls: Weights = [
-        (_up_to_the_timed_call(stack), time_us)
+        (above_the_model(stack), time_us)  # So that the line which calls it is blamed.
         for stack, time_us in samples.weights(samples.validating)
     ]
     spot = hottest([pair for pair in calls if users_frames(pair[0])])
@@ -242,9 +248,3 @@ def _validation_work(table: StepTable, samples: StackSamples) -> HostWork:
         _recurrence(table, steps),
         _lines(calls),
     )
-
-
-def _up_to_the_timed_call(stack: Stack) -> Stack:
-    """Return the stack above the model, so that the line which calls the model is blamed."""
-    timed = (i for i, frame in enumerate(stack) if frame.function in marks.BOUNDARIES)
-    return stack[: next(timed, len(stack))]

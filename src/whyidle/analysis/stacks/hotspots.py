@@ -180,3 +180,9 @@ def _caller_of(stack: Stack) -> str | None:
     users = users_frames(stack)
     outer = (f.where for f in reversed(users) if not users[-1].function.startswith(f.function))
     return next((where for where in outer if where != users[-1].where), None)
+
+
+def above_the_model(stack: Stack) -> Stack:
+    """Return the frames that lead to a timed call, or all of them if there is none."""
+    timed = (i for i, frame in enumerate(stack) if frame.function in marks.BOUNDARIES)
+    return stack[: next(timed, len(stack))]

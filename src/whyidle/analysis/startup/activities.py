@@ -6,6 +6,7 @@ import re
 from enum import Enum, auto
 from itertools import pairwise
 
+from whyidle.analysis.stacks.classify import is_in
 from whyidle.analysis.stacks.hotspots import beneath_the_user, users_frames
 from whyidle.journal import marks
 from whyidle.model.stack import Frame, Stack
@@ -59,17 +60,17 @@ _EVALUATION_WORDS = re.compile(r"(?<![a-z])(eval|validat|sanity)")
 def activity_of(stack: Stack, has_other_ranks: bool) -> Activity:
     users = users_frames(stack)
     inner = beneath_the_user(stack)
-    if _is_in(stack, _COMPILER):
+    if _runs_in(stack, _COMPILER):
         return Activity.COMPILING
     library = imported_library(stack)
     if library == "torch":
         return Activity.IMPORTING_TORCH
     if library is not None:
         return Activity.LIBRARY_IMPORTS
-    if has_other_ranks and (_is_in(inner, _RANKS) or _polls_for_a_file(users)):
+    if has_other_ranks and (_runs_in(inner, _RANKS) or _polls_for_a_file(users)):
         return Activity.WAITING_FOR_RANKS
     is_in_a_timed_call = any(frame.function == marks.CALL_BOUNDARY for frame in stack)
-    is_loading = _is_in(stack, ("torch.utils.data.dataloader",))
+    is_loading = _runs_in(stack, ("torch.utils.data.dataloader",))
     if is_in_a_timed_call and any(_EVALUATION_WORDS.search(f.function.lower()) for f in stack):
         return Activity.EVALUATING
     if is_loading:
@@ -80,16 +81,16 @@ def activity_of(stack: Stack, has_other_ranks: bool) -> Activity:
 
 
 def _by_library(inner: Stack, users: list[Frame]) -> Activity | None:
-    if _is_in(inner, _DATA_LIBRARIES):
+    if _runs_in(inner, _DATA_LIBRARIES):
         return Activity.PREPARING_DATA
-    if _is_in(inner, _ARRAY_FILES):
-        is_torchs = _is_in(inner, ("torch.serialization",))
+    if _runs_in(inner, _ARRAY_FILES):
+        is_torchs = _runs_in(inner, ("torch.serialization",))
         if _by_name(users) is Activity.PREPARING_DATA or not is_torchs:
             return Activity.READING_DATA
         return Activity.LOADING_WEIGHTS
-    if _is_in(inner, _WEIGHT_FILES) or any("from_pretrained" in f.function for f in inner):
+    if _runs_in(inner, _WEIGHT_FILES) or any("from_pretrained" in f.function for f in inner):
         return Activity.LOADING_WEIGHTS
-    if _is_in(inner, ("torch.nn.init",)):
+    if _runs_in(inner, ("torch.nn.init",)):
         return Activity.INITIALIZING_WEIGHTS
     return None
 
@@ -134,7 +135,7 @@ def builds_a_data_set(stack: Stack, loader_lines: set[str]) -> bool:
 
 def generates_code(stack: Stack) -> bool:
     """Return whether this is the part of compiling that a filled cache skips."""
-    return _is_in(stack, _CODE_GENERATION)
+    return _runs_in(stack, _CODE_GENERATION)
 
 
 def imported_library(stack: Stack) -> str | None:
@@ -149,9 +150,6 @@ def imported_library(stack: Stack) -> str | None:
     return None
 
 
-def _is_in(stack: Stack, packages: tuple[str, ...]) -> bool:
-    return any(_belongs_to(frame, packages) for frame in stack if frame.function != "<module>")
-
-
-def _belongs_to(frame: Frame, packages: tuple[str, ...]) -> bool:
-    return f"{frame.module}.".startswith(tuple(f"{package}." for package in packages))
+def _runs_in(stack: Stack, packages: tuple[str, ...]) -> bool:
+    """Return whether a function of these packages is running. Importing them does not count."""
+    return is_in((frame for frame in stack if frame.function != "<module>"), packages)
