@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MAX_RANK_RANGES = 4
 GIB = 1 << 30
@@ -129,3 +129,11 @@ def percent_text(pct: float) -> str:
     if pct >= 9.95:
         return f"{pct:.0f}%"
     return f"{number(pct)}%"
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """Return a phrase such as "a, b and 3 more"."""
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most:,} more"
+    return text

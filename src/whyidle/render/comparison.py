@@ -12,6 +12,7 @@ from whyidle.render.model import BASIS_WORDS
 from whyidle.render.style import Style, kind_title, paragraph
 from whyidle.units import (
     count,
+    first_few,
     flops_text,
     milliseconds,
     money,
@@ -109,18 +110,11 @@ def side_names(comparison: Comparison) -> list[tuple[str, str]]:
 
 
 def _side_name(side: Side) -> str:
-    paths = _listed(side["paths"])
-    scripts = _listed(side["scripts"])
+    paths = first_few(side["paths"], NAMED_RUNS)
+    scripts = first_few(side["scripts"], NAMED_RUNS)
     if paths and scripts:
         return f"{paths} ({scripts})"
     return paths or scripts
-
-
-def _listed(names: list[str]) -> str:
-    text = ", ".join(names[:NAMED_RUNS])
-    if len(names) > NAMED_RUNS:
-        text += f" and {len(names) - NAMED_RUNS:,} more"
-    return text
 
 
 def comparison_rows(comparison: Comparison) -> list[Row]:

@@ -9,7 +9,7 @@ from whyidle.escaping import printable
 from whyidle.model.history import Group, Grouping, History, ListedRun, Regression, Remedy
 from whyidle.render.comparison import change_notes
 from whyidle.render.style import WIDTH, Style, kind_title, paragraph
-from whyidle.units import count, money, number, percent_text
+from whyidle.units import count, first_few, money, number, percent_text
 
 MAX_ROWS = 10
 MAX_REGRESSIONS = 5
@@ -99,9 +99,7 @@ def remedy_gain(remedy: Remedy) -> str:
     text = f"about {hours_text(remedy['saved_hours'])}"
     if remedy["saved_cost"] is not None:
         text += f", worth {money(remedy['saved_cost'])},"
-    scripts = ", ".join(remedy["scripts"][:MAX_SCRIPTS])
-    if len(remedy["scripts"]) > MAX_SCRIPTS:
-        scripts += f" and {len(remedy['scripts']) - MAX_SCRIPTS:,} more"
+    scripts = first_few(remedy["scripts"], MAX_SCRIPTS)
     return f"{text} in {count(remedy['runs'], 'run')} of {scripts}"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from whyidle.model.gaps import GapId
 from whyidle.model.summary import Input, Report
-from whyidle.units import duration
+from whyidle.units import duration, first_few
 
 NAMED_INPUTS = 2
 
@@ -37,10 +37,7 @@ def title_line(report: Report) -> str:
 def _inputs_text(inputs: list[Input]) -> str:
     if len(inputs) == 1:
         return f"{inputs[0]['name']} is {inputs[0]['format']}"
-    text = "read " + ", ".join(file["name"] for file in inputs[:NAMED_INPUTS])
-    if len(inputs) > NAMED_INPUTS:
-        text += f" and {len(inputs) - NAMED_INPUTS:,} more"
-    return text
+    return "read " + first_few([file["name"] for file in inputs], NAMED_INPUTS)
 
 
 def outcome_text(report: Report) -> str:

@@ -21,7 +21,7 @@ from whyidle.rules.explanation import Explanation, loss_claim
 from whyidle.rules.machine import idle_ends
 from whyidle.rules.machine.monitors import advice_on
 from whyidle.rules.wording import of_the_traced_step
-from whyidle.units import count
+from whyidle.units import count, first_few
 
 # The same bands as TraceML's, whose users know them.
 LOW_PCT = 30
@@ -104,10 +104,7 @@ def likewise(names: list[str]) -> str:
     """Return a sentence that names further GPUs with the same fault."""
     if not names:
         return ""
-    text = ", ".join(names[:MAX_NAMED_GPUS])
-    if len(names) > MAX_NAMED_GPUS:
-        text += f" and {len(names) - MAX_NAMED_GPUS} more"
-    return f" Likewise {text}."
+    return f" Likewise {first_few(names, MAX_NAMED_GPUS)}."
 
 
 def _underused(log: LogFacts) -> list[GpuHealth]:

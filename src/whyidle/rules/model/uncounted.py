@@ -9,6 +9,7 @@ from whyidle.analysis.model.model_facts import AT_LEAST_SHARE, ModelFacts
 from whyidle.model.claims import Source
 from whyidle.model.gaps import Gap, GapId
 from whyidle.rules.earlier import Earlier
+from whyidle.units import first_few
 
 MAX_NAMES = 3
 MAX_NAME_CHARACTERS = 60
@@ -57,9 +58,7 @@ def _why_operators_are_uncounted(model: ModelFacts) -> str:
     if profile.source is Source.TRACE and not any(each.shapes for each in profile.operators):
         return "the trace has no shapes; record it with record_shapes=True, or with --profile"
     names = [name[:MAX_NAME_CHARACTERS] for name in model.uncounted_ms]
-    listed = ", ".join(names[:MAX_NAMES])
-    if len(names) > MAX_NAMES:
-        listed += f" and {len(names) - MAX_NAMES} more"
+    listed = first_few(names, MAX_NAMES)
     share = profile.baseline.share(sum(model.uncounted_ms.values()))
     return f"{share:.0%} of the time is in operators with no formula or no shapes: {listed}"
 
