@@ -26,7 +26,6 @@ class Figures:
     """The probe's note. What it could not measure is None, or else zero."""
 
     where: str | None = None
-    is_uncaught: bool = True
     is_on_the_host: bool = False
     # From the error's message.
     requested_bytes: int | None = None

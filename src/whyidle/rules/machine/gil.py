@@ -50,7 +50,7 @@ def gil_contention(facts: Facts, earlier: Earlier) -> Iterator[Claim]:
         where=wait.spot.where,
         lost_ms=gain.ms,
         gain=gain,
-        explains=_explained_ms(rank, wait, wait_ms),
+        explains=_explained_ms(wait, wait_ms),
     )
 
 
@@ -76,7 +76,7 @@ def _fix(wait: GilWait) -> Fix:
     )
 
 
-def _explained_ms(rank: RankFacts, wait: GilWait, wait_ms: float) -> dict[Bucket, float]:
+def _explained_ms(wait: GilWait, wait_ms: float) -> dict[Bucket, float]:
     explains = {Bucket(phase): share * wait_ms for phase, share in wait.phase_shares.items()}
     in_the_model = (Bucket.BACKWARD, Bucket.OPTIMIZER)  # LAUNCH_BOUND takes forward's off itself.
     explains[Bucket.LAUNCHES] = sum(explains.get(bucket, 0.0) for bucket in in_the_model)
