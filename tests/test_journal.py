@@ -13,9 +13,9 @@ from support.cluster import Cluster
 from support.fuzz import damaged, fuzz
 
 from whyidle import journal
-from whyidle.analysis.arrays import count_of, during, mean_of
 from whyidle.analysis.machine.gpu_health import active_stretch, measure_health
 from whyidle.analysis.machine.readings import host_readings, readings_of
+from whyidle.analysis.series import count_of, during, mean_of
 from whyidle.analysis.serving.metrics import measure_scrapes
 from whyidle.cli import main
 from whyidle.errors import UnreadableError

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from whyidle.analysis.arrays import Window
 from whyidle.analysis.attached.job import AttachedJob, measure_attached
 from whyidle.analysis.attached.rank import AttachedRank
 from whyidle.analysis.breakdown import Breakdown, attached_losses, break_down
@@ -20,6 +19,7 @@ from whyidle.analysis.post_mortem.facts import PostMortem, examine
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.ranks.group import RankGroup
 from whyidle.analysis.ranks.selection import RankSelection, select_ranks
+from whyidle.analysis.series import Window
 from whyidle.analysis.serving.serving_facts import ServingFacts, measure_serving
 from whyidle.analysis.sources import Sources
 from whyidle.analysis.steps.sampling_cost import MIN_TIMED_STEPS

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from whyidle.analysis.arrays import Window, quantiles
+from whyidle.analysis.arrays import quantiles
 from whyidle.analysis.frameworks import Framework, sharding_of
 from whyidle.analysis.loader.waits import LoaderWaits, measure_loader_waits
 from whyidle.analysis.machine import readings
 from whyidle.analysis.machine.cores import Cores, measure_cores
+from whyidle.analysis.series import Window
 from whyidle.analysis.stacks import classify
 from whyidle.analysis.stacks.host_work import HostWork
 from whyidle.analysis.stacks.hotspots import Hotspot, hottest

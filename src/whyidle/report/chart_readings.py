@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyidle.analysis.arrays import mean_of
 from whyidle.analysis.machine.gpu_health import gpu_name
+from whyidle.analysis.series import mean_of
 from whyidle.analysis.steps.step_chart import stretch_starts
 from whyidle.model.arrays import Floats, Ints
 from whyidle.model.charts import MOST_POINTS, Axis, Readings

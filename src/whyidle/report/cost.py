@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from statistics import fmean
 
-from whyidle.analysis.arrays import FEWEST_SAMPLES
+from whyidle.analysis.series import FEWEST_SAMPLES
 from whyidle.model.summary import Finding, Report, RunCost
 from whyidle.report.throughput import rank_count, rate_per_s
 

@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from whyidle.analysis.arrays import Window, growth_of, last_of, max_of
 from whyidle.analysis.machine.creep import find_creep
+from whyidle.analysis.series import Window, growth_of, last_of, max_of
 from whyidle.analysis.steps.slow_stretch import find_slow_stretch
 from whyidle.model.arrays import Floats
 from whyidle.model.readings import Series

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.arrays import during
 from whyidle.analysis.facts import Facts
+from whyidle.analysis.series import during
 from whyidle.analysis.traces.ranks import MIN_COMPARED_STEPS
 from whyidle.analysis.traces.stages import hand_overs_of
 from whyidle.analysis.traces.totals import DeviceTotals, TraceTotals

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.arrays import known_at_s
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.series import known_at_s
 from whyidle.analysis.steps.steady_state import SteadyState
 from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.model.gaps import Gap, GapId, no_gpu_readings

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from whyidle.analysis.arrays import FEWEST_SAMPLES
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.machine.log_facts import LogFacts
 from whyidle.analysis.rank_facts import RankFacts
 from whyidle.analysis.ranks.group import RankGroup
+from whyidle.analysis.series import FEWEST_SAMPLES
 from whyidle.analysis.stages.bubble import PipelineTimes
 from whyidle.analysis.steps.step_stats import StepStats
 from whyidle.analysis.traces.totals import DeviceTotals, HostTotals, TraceTotals

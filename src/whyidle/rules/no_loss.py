@@ -7,9 +7,9 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
-from whyidle.analysis.arrays import count_of
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.rank_facts import DOUBTFUL_SHARE, MODEL_SHARE, RankFacts
+from whyidle.analysis.series import count_of
 from whyidle.analysis.traces.trace_facts import NOTABLE_SHARE
 from whyidle.model import kinds
 from whyidle.model.claims import Basis, Claim, Fix, Gain, Limit, Source

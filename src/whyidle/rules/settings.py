@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyidle.analysis.arrays import max_of
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.frameworks import DEEPSPEED
 from whyidle.analysis.model.memory import measure_memory
 from whyidle.analysis.model.operator_kinds import KINDS_WITH_FLOPS
 from whyidle.analysis.model.profile import ModelProfile
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.series import max_of
 from whyidle.analysis.stacks import classify
 from whyidle.analysis.traces.totals import DeviceTotals
 from whyidle.changes import ANOMALY

@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from whyidle.analysis.arrays import Window, during, mean_of
 from whyidle.analysis.attached import activities
 from whyidle.analysis.attached.activities import Activity
 from whyidle.analysis.attached.input_wait import Feeding, InputWait, measure_input_wait
@@ -17,6 +16,7 @@ from whyidle.analysis.attached.thread_time import ThreadTime
 from whyidle.analysis.machine import readings
 from whyidle.analysis.machine.cores import Cores, measure_cores
 from whyidle.analysis.rank_facts import MIN_LOSS_MS
+from whyidle.analysis.series import Window, during, mean_of
 from whyidle.analysis.stacks.host_work import MAX_HOST_WORK_GROUPS, HostWork
 from whyidle.analysis.stacks.hotspots import Hotspot, Weights, hottest, users_frames, where_of
 from whyidle.analysis.stacks.recurrence import Pattern, Recurrence, find_recurrence

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.analysis.arrays import Window, during, growth_of, last_of, mean_of
+from whyidle.analysis.series import Window, during, growth_of, last_of, mean_of
 from whyidle.model.process import Process
 from whyidle.model.readings import Series
 

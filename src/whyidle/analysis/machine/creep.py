@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.analysis.arrays import Window
+from whyidle.analysis.series import Window
 from whyidle.model.arrays import Floats
 from whyidle.model.readings import Series
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.analysis.arrays import count_of, max_of, mean_of, reading_counts
+from whyidle.analysis.series import count_of, max_of, mean_of, reading_counts
 from whyidle.journal import readings
 from whyidle.model.arrays import Floats, Mask
 from whyidle.model.readings import Gpu, Monitor, Series

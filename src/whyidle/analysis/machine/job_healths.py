@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from whyidle.analysis.arrays import Window, during
 from whyidle.analysis.machine.gpu_health import GpuHealth, measure_health
+from whyidle.analysis.series import Window, during
 from whyidle.model.readings import Series
 from whyidle.model.run import Run
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whyidle.analysis.arrays import Window, during, mean_of, reading_counts
 from whyidle.analysis.machine.gpu_health import THROTTLE_BITS
+from whyidle.analysis.series import Window, during, mean_of, reading_counts
 from whyidle.model.readings import Gpu
 
 # In one direction. NVLink's is that of Volta to Hopper; Blackwell's is twice as much.

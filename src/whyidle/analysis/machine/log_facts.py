@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from whyidle.analysis.arrays import FEWEST_SAMPLES, Window, mean_of
 from whyidle.analysis.machine.gpu_health import GpuHealth, active_stretch, busy_pct, measure_health
+from whyidle.analysis.series import FEWEST_SAMPLES, Window, mean_of
 from whyidle.model.arrays import Floats
 from whyidle.model.gaps import Gap
 from whyidle.model.log import FIRST_DATED_S, Log, with_clocks_not_put_back

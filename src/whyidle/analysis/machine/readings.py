@@ -7,8 +7,8 @@ from statistics import fmean
 
 import numpy as np
 
-from whyidle.analysis.arrays import Window, count_of, during, max_of, mean_of
 from whyidle.analysis.machine.gpu_health import active_stretch
+from whyidle.analysis.series import Window, count_of, during, max_of, mean_of
 from whyidle.model.log import Log
 from whyidle.model.process import Process
 from whyidle.model.readings import Gpu, Series

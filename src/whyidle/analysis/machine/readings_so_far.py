@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from whyidle.analysis.arrays import Window, last_of
 from whyidle.analysis.machine import readings
 from whyidle.analysis.machine.gpu_health import active_stretch, busy_pct
+from whyidle.analysis.series import Window, last_of
 from whyidle.model.arrays import Mask
 from whyidle.model.readings import Gpu, Series
 from whyidle.model.summary import GpuReadings, HostReadings

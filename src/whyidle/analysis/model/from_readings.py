@@ -11,9 +11,9 @@ from statistics import fmean
 
 import numpy as np
 
-from whyidle.analysis.arrays import count_of, during, reading_counts
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.machine.gpu_health import active_stretch
+from whyidle.analysis.series import count_of, during, reading_counts
 from whyidle.model.arrays import Mask
 from whyidle.model.readings import Gpu
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from whyidle.analysis.arrays import last_of, max_of
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.series import last_of, max_of
 from whyidle.analysis.steps.step_ends import main_model_calls
 from whyidle.analysis.steps.work_per_step import MIN_WORK_GROWTH, MODEL_EXPONENT
 from whyidle.journal import marks

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whyidle.analysis.arrays import between, mean_of
 from whyidle.analysis.loader.batch_cost import BatchCost, BatchProducer, measure_batch_cost
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.series import between, mean_of
 from whyidle.analysis.stacks.hotspots import Hotspot, hottest
 from whyidle.analysis.stacks.samples import MIN_THINNED_SAMPLES
 from whyidle.analysis.steps import phases

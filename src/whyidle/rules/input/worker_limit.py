@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from whyidle.analysis.arrays import last_of, max_of
 from whyidle.analysis.attached.rank import AttachedRank
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.series import last_of, max_of
 
 # Policies. A blocked worker needs no core of its own, but it is still a process to start, feed
 # and keep in memory, and storage does not serve any number of readers at once.

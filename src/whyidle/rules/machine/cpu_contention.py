@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from whyidle.analysis.arrays import during, mean_of
 from whyidle.analysis.attached.rank import AttachedRank
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.loader.waits import LoaderWaits
 from whyidle.analysis.machine.cores import Cores
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.series import during, mean_of
 from whyidle.changes import Changes
 from whyidle.model.claims import Basis, Bucket, Claim, Fix, Gain, Source
 from whyidle.model.kinds import CPU_CONTENTION

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from whyidle.analysis.arrays import during, max_of, mean_of
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.machine.log_facts import LogFacts
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.series import during, max_of, mean_of
 from whyidle.model.arrays import Mask
 from whyidle.model.claims import Claim, Fix, Source
 from whyidle.model.kinds import HOST_PRESSURE, INPUT_BOUND

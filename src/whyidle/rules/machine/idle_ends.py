@@ -6,8 +6,8 @@ from statistics import fmean
 
 import numpy as np
 
-from whyidle.analysis.arrays import count_of
 from whyidle.analysis.machine.gpu_health import GpuHealth, busy_pct, measure_health
+from whyidle.analysis.series import count_of
 from whyidle.model.summary import MIN_ACTIVE_SHARE
 
 

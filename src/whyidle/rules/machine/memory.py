@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from whyidle.analysis.arrays import Window, growth_of, last_of, max_of
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.machine.creep import Creep, find_creep
 from whyidle.analysis.machine.leaks import Holder, find_holder
 from whyidle.analysis.model.memory import measure_memory, ram_bytes
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.series import Window, growth_of, last_of, max_of
 from whyidle.model.claims import Claim, Fix
 from whyidle.model.kinds import MEMORY_CREEP, MEMORY_PRESSURE
 from whyidle.model.process import Process, Worker

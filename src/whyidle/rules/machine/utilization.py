@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
 
-from whyidle.analysis.arrays import during, mean_of
 from whyidle.analysis.facts import Facts
 from whyidle.analysis.machine import readings
 from whyidle.analysis.machine.gpu_health import BUSY_PCT, IDLE_PCT, GpuHealth
 from whyidle.analysis.machine.log_facts import LogFacts
 from whyidle.analysis.rank_facts import RankFacts
+from whyidle.analysis.series import during, mean_of
 from whyidle.analysis.traces.totals import DeviceTotals
 from whyidle.model import kinds
 from whyidle.model.claims import Basis, Bucket, Claim, Fix, Gain, Source
