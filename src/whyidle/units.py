@@ -137,3 +137,7 @@ def first_few(names: Sequence[str], most: int) -> str:
     if len(names) > most:
         text += f" and {len(names) - most:,} more"
     return text
+
+
+def memory_text(used_bytes: float, total_bytes: float) -> str:
+    return f"{used_bytes / GIB:.1f}/{total_bytes / GIB:.0f} GiB"

@@ -25,3 +25,8 @@ class Share(NamedTuple):
 
 def phrases(figures: Iterable[Figure], separator: str = ", ") -> str:
     return separator.join(figure.phrase.format(figure.value) for figure in figures)
+
+
+def known(values: Iterable[float | None]) -> list[float]:
+    """Return the values that were measured."""
+    return [value for value in values if value is not None]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from whyidle.model.live import LatestReadings
 from whyidle.render.figures import Figure
-from whyidle.render.usage_lines import memory_text
-from whyidle.units import number
+from whyidle.units import memory_text, number
 
 # The host's readings, with the most useful first: a format, and a factor to its unit.
 _HOST_FORMATS = {
@@ -17,7 +16,7 @@ _HOST_FORMATS = {
 }
 
 
-def percent_text(pct: float | None) -> str:
+def busy_text(pct: float | None) -> str:
     if pct is None:
         return "?"
     return f"{pct:.0f}%"

@@ -6,11 +6,10 @@ from whyidle.escaping import printable
 from whyidle.model.kinds import HANG
 from whyidle.model.live import LatestReadings, View
 from whyidle.model.summary import Report
-from whyidle.render.figures import phrases
+from whyidle.render.figures import known, phrases
 from whyidle.render.findings import titled_headline
-from whyidle.render.live_readings import percent_text, server_figures
+from whyidle.render.live_readings import busy_text, server_figures
 from whyidle.render.outcome import has_failed, outcome_text
-from whyidle.render.usage_lines import known
 from whyidle.units import count, duration, milliseconds
 
 GPUS_IN_A_NODE = 8
@@ -90,7 +89,7 @@ def _facts(view: View) -> list[str]:
     if view.gpus:
         facts.append(f"GPU {_utilization_text(view.gpus)}")
     if view.host and "cpu_pct" in view.host.latest:
-        facts.append(f"CPU {percent_text(view.host.latest['cpu_pct'])}")
+        facts.append(f"CPU {busy_text(view.host.latest['cpu_pct'])}")
     return facts
 
 
@@ -99,5 +98,5 @@ def _utilization_text(gpus: list[LatestReadings]) -> str:
     utils_pct = [gpu.latest.get("util_pct") for gpu in gpus]
     known_pct = known(utils_pct)
     if len(known_pct) > GPUS_IN_A_NODE:
-        return f"{percent_text(min(known_pct))} to {percent_text(max(known_pct))}"
-    return " ".join(map(percent_text, utils_pct))
+        return f"{busy_text(min(known_pct))} to {busy_text(max(known_pct))}"
+    return " ".join(map(busy_text, utils_pct))

@@ -16,11 +16,10 @@ from whyidle.escaping import printable
 from whyidle.model.live import LatestReadings, View
 from whyidle.model.summary import Report
 from whyidle.render import live_readings
-from whyidle.render.figures import phrases
+from whyidle.render.figures import known, phrases
 from whyidle.render.ranks import compared_ranks, rank_rows
 from whyidle.render.serving import latency_rows
 from whyidle.render.steps import origin_text, phase_shares, rate_figures
-from whyidle.render.usage_lines import known
 from whyidle.units import count, milliseconds, phase_label
 
 LONGEST_CHART = 120
@@ -226,7 +225,7 @@ def _usage_table(rows: list[_UsageRow], width: int) -> Table:
     for row in rows:
         cells: list[RenderableType] = [
             line(row.name),
-            line(live_readings.percent_text(row.busy_pct)),
+            line(live_readings.busy_text(row.busy_pct)),
             row.history,
         ]
         table.add_row(*cells, *(line(f" {row.details[index]}") for index in shown_details))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from statistics import fmean
 
 from whyidle.model.summary import (
@@ -14,12 +13,8 @@ from whyidle.model.summary import (
     Stages,
     working_util_pct,
 )
-from whyidle.units import GIB, cores_text, count, duration, money, number
-
-
-def known(values: Iterable[float | None]) -> list[float]:
-    """Return the values that were measured."""
-    return [value for value in values if value is not None]
+from whyidle.render.figures import known
+from whyidle.units import GIB, cores_text, count, duration, memory_text, money, number
 
 
 def cost_text(cost: RunCost | None) -> str:
@@ -132,10 +127,6 @@ def _was_mostly_idle(gpu: GpuReadings) -> bool:
 
 def _pct_range_text(values_pct: list[float]) -> str:
     return _range_text(f"{min(values_pct):.0f}", f"{max(values_pct):.0f}") + "%"
-
-
-def memory_text(used_bytes: float, total_bytes: float) -> str:
-    return f"{used_bytes / GIB:.1f}/{total_bytes / GIB:.0f} GiB"
 
 
 def host_text(host: HostReadings | None) -> str:

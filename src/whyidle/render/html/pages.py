@@ -87,13 +87,13 @@ def _latest_variables(view: View) -> dict[str, object]:
     rows = [
         (
             f"{gpu.host or ''} GPU {gpu.index}",
-            live_readings.percent_text(gpu.latest.get("util_pct")),
+            live_readings.busy_text(gpu.latest.get("util_pct")),
             live_readings.gpu_details(gpu),
         )
         for gpu in gpus
     ]
     if view.host:
-        busy = live_readings.percent_text(view.host.latest.get("cpu_pct"))
+        busy = live_readings.busy_text(view.host.latest.get("cpu_pct"))
         rows.append(("CPU", busy, live_readings.host_details(view.host)))
     server_figures = []
     if view.server:
