@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 Reading = dict[str, Any]
@@ -39,6 +41,11 @@ def thinned_before(newest_unix_s: float) -> float:
 
 def columns_of(notes: list[Reading]) -> dict[str, list[Any]]:
     """Return the notes' fields as columns, with None where a note lacks one."""
+    if len(set(map(len, notes))) == 1 and len(notes[0]) > 1:
+        with contextlib.suppress(KeyError):  # Mostly they have the same fields, which is quicker.
+            columns = zip(*map(itemgetter(*notes[0]), notes), strict=True)
+            named = zip(notes[0], map(list, columns), strict=True)
+            return {name: column for name, column in named if name != "note"}
     names = dict.fromkeys(chain.from_iterable(notes))
     return {name: [note.get(name) for note in notes] for name in names if name != "note"}
 

@@ -15,7 +15,7 @@ from whyidle.model.process import Process
 from whyidle.model.readings import Gpu, Series, fit_in_32_bits
 from whyidle.model.run import Node
 from whyidle.model.serving import Scrape
-from whyidle.readers.run.blocks import Contents, read_journal
+from whyidle.readers.run.blocks import Contents
 from whyidle.readers.run.notes import Columns, join_columns
 from whyidle.readers.upgrade import read_gap
 from whyidle.units import count
@@ -39,18 +39,47 @@ class Launcher:
     written_unix_s: float
 
 
+class _Readings:
+    """Pieces of the host's columns, and of each GPU's by its index."""
+
+    def __init__(self) -> None:
+        self.host: list[Columns] = []
+        self.gpus: defaultdict[float, list[Columns]] = defaultdict(list)
+
+    def add(self, contents: Contents) -> None:
+        self.host += contents.pieces_of_columns("host")
+        for columns in contents.pieces_of_columns("gpu"):
+            indices = columns.pop("index", np.zeros(0))
+            for index in np.unique(indices).tolist():
+                rows = np.flatnonzero(indices == index)
+                self.gpus[index].append({name: column[rows] for name, column in columns.items()})
+
+
 def read_launcher(path: Path) -> Launcher:
-    return launcher_of(read_journal(path), path.stat().st_mtime)
+    """Turn readings into columns as they are read. As notes, a day's take 250 MB in format 1."""
+    contents = Contents()
+    readings = _Readings()
+    for _ in contents.catch_up(path):
+        readings.add(contents)
+        contents.forget_notes("host")
+        contents.forget_notes("gpu")
+    return _launcher(contents, readings, path.stat().st_mtime)
 
 
 def launcher_of(contents: Contents, written_unix_s: float) -> Launcher:
+    readings = _Readings()
+    readings.add(contents)
+    return _launcher(contents, readings, written_unix_s)
+
+
+def _launcher(contents: Contents, readings: _Readings, written_unix_s: float) -> Launcher:
     return Launcher(
         header=contents.last("header"),
         ending=contents.last("exit"),
         gaps=[read_gap(note) for note in contents.all("gap")] + _failed_scrape_gaps(contents),
         scrapes=_scrapes(contents),
-        gpus=_gpus(contents),
-        host=_series(contents.columns("host")),
+        gpus=_gpus(contents, readings.gpus),
+        host=_series(join_columns(readings.host)),
         conditions=dict(
             sorted(pair for note in contents.all("conditions") for pair in note["found"].items())
         ),
@@ -92,13 +121,7 @@ def _series(columns: Columns) -> Series | None:
     return Series(unix_s, columns)
 
 
-def _gpus(contents: Contents) -> list[Gpu]:
-    pieces: defaultdict[float, list[Columns]] = defaultdict(list)
-    for columns in contents.pieces_of_columns("gpu"):
-        indices = columns.pop("index", np.zeros(0))
-        for index in np.unique(indices).tolist():
-            rows = np.flatnonzero(indices == index)
-            pieces[index].append({name: column[rows] for name, column in columns.items()})
+def _gpus(contents: Contents, pieces: dict[float, list[Columns]]) -> list[Gpu]:
     programs = {note["index"]: tuple(note["programs"]) for note in contents.all("gpu_programs")}
     gpus = []
     for card in contents.all("gpu_card"):

@@ -87,6 +87,10 @@ class Blocks:
     def pieces_of_columns(self, name: str) -> Iterator[notes.Columns]:
         return notes.pieces_of_columns(self._notes.get(name.encode(), []))
 
+    def forget_notes(self, name: str) -> None:
+        """Drop the notes with this name so far. A reader that goes on following may not."""
+        self._notes.pop(name.encode(), None)
+
     def read(self, path: Path) -> None:
         """Read a journal once, and keep only its whole blocks."""
         for _ in self.catch_up(path):
