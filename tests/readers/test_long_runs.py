@@ -16,7 +16,8 @@ from whyidle.analysis.steps.step_stats import step_table_of
 from whyidle.export import formats, slices
 from whyidle.journal import framing
 from whyidle.pipeline import diagnose_paths
-from whyidle.readers.run import folded_fetches, many_ranks, step_choice
+from whyidle.readers.run import folded_fetches, launchers, many_ranks, step_choice, stored
+from whyidle.readers.run.blocks import read_journal
 from whyidle.render.html.pages import render_html
 
 ROUNDED = re.compile(r"(?<![:\d])\d[\d,.]*")  # Figures in a sentence, but not a line's number.
@@ -385,8 +386,9 @@ def test_a_thread_that_fetches_and_runs_a_model(virtual, excerpted):
     assert cut.report["loader"]["batches_per_step"] == pytest.approx(1, rel=0.01)
 
 
-def test_each_of_many_long_ranks_is_measured_apart(tmp_path, excerpted, monkeypatch):
-    monkeypatch.setattr(many_ranks, "LONG_JOURNAL_BYTES", 1000)
+@pytest.mark.parametrize("limit", ["LONG_JOURNAL_BYTES", "LONG_JOURNAL_MARKS"])
+def test_each_of_many_long_ranks_is_measured_apart(tmp_path, excerpted, monkeypatch, limit):
+    monkeypatch.setattr(many_ranks, limit, 1000)
     cluster = Cluster(3, 2000)
     always_late(cluster)
     cut, _ = excerpted(written(cluster, tmp_path), rel=0.05)
@@ -550,3 +552,19 @@ def test_folded_fetches_keep_their_sums_and_the_rows_that_are_asked_for(monkeypa
     assert whole_rows.tolist() == [0, *range(298, 306), 600, 850]
     assert len(fetches.counts) < 30
     assert fetches.counts @ fetches.read_wall_us == pytest.approx(rows[:, 3].sum(), rel=1e-4)
+
+
+def test_a_launchers_unmerged_readings_are_the_same_a_chunk_at_a_time(tmp_path):
+    """Those of format 1 were never merged. Some readings lack a field, or have another for it."""
+    path = tmp_path / journal.LAUNCHER
+    fields = [{"util_pct": at % 100} for at in range(20_000)]
+    fields[7] = {"power_w": 300}
+    fields[19_000] = {}
+    notes = [("gpu_card", {"index": 0, "uuid": "GPU-0", "title": "H100"})]
+    notes += [("gpu", {"index": 0, "unix_s": at, **each}) for at, each in enumerate(fields)]
+    path.write_bytes(journal.notes(notes))
+    assert path.stat().st_size > stored.CHUNK_BYTES
+    for launcher in (launchers.read_launcher(path), launchers.launcher_of(read_journal(path), 0)):
+        for name in ("util_pct", "power_w"):
+            wanted = [each.get(name, np.nan) for each in fields]
+            np.testing.assert_array_equal(launcher.gpus[0].series.column(name), wanted)

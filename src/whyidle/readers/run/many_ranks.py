@@ -20,7 +20,9 @@ from whyidle.readers.run.process import ProcessReader
 Digest = Callable[[Process], InParts[object]]
 
 MANY_FILES = 16
+# A journal is long if it has this many bytes or, since even steps pack tightly, this many marks.
 LONG_JOURNAL_BYTES = 2 << 20
+LONG_JOURNAL_MARKS = 500_000
 MAX_LONG_JOURNALS_AT_ONCE = 4  # A policy: each takes much memory while it is measured.
 # Measuring takes about 150 bytes for each step, so the ranks of a week's run are read in turn,
 MAX_STEPS_AT_ONCE = 600_000
@@ -138,7 +140,12 @@ def map_for(processes: list[Process]) -> Map:
 
 def _are_long(paths: list[Path]) -> bool:
     """Return whether several journals are too long to be held together."""
-    return sum(path.stat().st_size > LONG_JOURNAL_BYTES for path in paths) > 1
+    if len(paths) < 2:
+        return False
+    size_bytes, second_largest = sorted((path.stat().st_size, str(path)) for path in paths)[-2]
+    if size_bytes > LONG_JOURNAL_BYTES:
+        return True
+    return read_journal(Path(second_largest)).mark_count() > LONG_JOURNAL_MARKS
 
 
 def _long_journals_at_once(paths: list[Path]) -> int:

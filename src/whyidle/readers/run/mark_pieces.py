@@ -14,7 +14,7 @@ from whyidle.model.arrays import Ints
 from whyidle.model.timeline import DeviceMarks
 from whyidle.readers.run.tables import ROWS_AT_ONCE, batches, decode, first_row_of, joined
 
-# Wanted marks that are closer than this probably share a block, and are decoded together.
+# Wanted marks that are closer than this, or that share a block, are decoded together.
 NEAR_MARKS = 4096
 
 
@@ -50,7 +50,9 @@ def _runs(rows: Ints, counts: list[int], bodies: list[bytes]) -> Iterator[tuple[
 def wanted_pieces(bodies: list[bytes], wanted: Ints) -> Iterator[Ints]:
     """Yield the marks with these indices, in order. Blocks that hold none are not decoded."""
     first_rows = list(map(first_row_of, bodies))
-    for near in np.split(wanted, np.flatnonzero(np.diff(wanted) > NEAR_MARKS) + 1):
+    gaps = np.flatnonzero(np.diff(wanted) > NEAR_MARKS)
+    before, after = np.searchsorted(first_rows, [wanted[gaps], wanted[gaps + 1]], "right")
+    for near in np.split(wanted, gaps[after > before] + 1):  # So that none is decoded twice.
         row = int(near[0])
         first_block = max(bisect_right(first_rows, row) - 1, 0)
         stop_block = bisect_left(first_rows, near[-1] + 1)
