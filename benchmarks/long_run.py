@@ -1,6 +1,7 @@
 """A report's time and memory on long runs, their size on disk, and what summary() costs.
 
 Each run has a planted fault. With --real, a real job of a million steps is recorded too.
+The rows for loader workers, generate() and rollouts are measured only if --only names them.
 """
 
 import argparse
@@ -10,11 +11,13 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import summary
 from scale import RUNS, Cluster, timed_report, watched_report
+from support import loops
 
 DAY_S = 86_400
 MOST_MB = 300
@@ -43,6 +46,11 @@ def late_rank(cluster: Cluster) -> str:
     return "rank 5"
 
 
+def late_loader(cluster: Cluster) -> str:
+    cluster.ms["input"][5] += 75
+    return "rank 5"
+
+
 def sudden_slowdown(cluster: Cluster) -> str:
     first = cluster.steps * 2 // 3
     cluster.ms["residual"][:, first:] += 600
@@ -61,10 +69,11 @@ class Case(NamedTuple):
     ranks: int
     steps: int
     step_ms: float
-    plant: Callable[[Cluster], str]  # It returns what the verdict must say.
+    plant: Callable[[Cluster], str] | None  # It returns what the verdict must say.
     kind: str
     most_s: float
     most_disk_mb: float = float("inf")
+    job: Callable[[int, int], Cluster] = Cluster
 
 
 CASES = {
@@ -73,10 +82,34 @@ CASES = {
     "million": Case("5 ms steps on a GPU", 1, 1_000_000, 5, one_stall, "RESIDUAL_HEAVY", 2),
 }
 
+_WORKERS = Case("", 8, 230_400, 300, late_loader, "INPUT_STRAGGLER", 15)
+MORE_CASES = {
+    "workers": _WORKERS._replace(
+        title="A day on 8 GPUs, with 8 lasting workers each",
+        job=partial(loops.ClusterWithWorkers, epoch_steps=5000, workers=8),
+    ),
+    "restarts": _WORKERS._replace(
+        title="The same, with new workers every 500 steps",
+        job=partial(loops.ClusterWithWorkers, epoch_steps=500, workers=8, is_persistent=False),
+    ),
+    "generate": Case("A day of generate()", 1, 9000, 0, None, "", 3),
+    "grpo": Case("A day of GRPO", 1, 4500, 0, None, "ROLLOUT_BOUND", 3),
+    "ppo": Case("Two hours of PPO", 1, 1350 * 320, 0, None, "ROLLOUT_BOUND", 3),
+}
+LOOPS = {
+    "generate": partial(loops.requests, 9000, tokens=250, idle_s=2),
+    "grpo": partial(loops.completions, 4500, tokens=500, reward_s=3),
+    "ppo": partial(loops.rollouts, 1350, actions=2048, updates=320, environment_ms=1.5),
+}
+
 
 def write(case: Case, folder: Path) -> str:
     """Each phase varies by 2%, and readings, stacks and the device's times vary too."""
-    cluster = Cluster(case.ranks, case.steps)
+    if case.plant is None:
+        if not folder.exists():
+            loops.write_loop(folder, LOOPS[folder.name]())
+        return ""
+    cluster = case.job(case.ranks, case.steps)
     cluster.ms = {phase: ms * case.step_ms / 100 for phase, ms in cluster.ms.items()}
     cluster.communication_ms *= case.step_ms / 100
     cluster.is_noisy = True
@@ -123,11 +156,11 @@ def measure_a_real_job(folder: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     rows = [*CASES, "summary"]
-    parser.add_argument("--only", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--only", nargs="+", choices=[*rows, *MORE_CASES], default=rows)
     parser.add_argument("--real", action="store_true")
     parser.add_argument("--keep", type=Path, help="keep the made-up runs here, and use them again")
     options = parser.parse_args()
-    cases = {name: case for name, case in CASES.items() if name in options.only}
+    cases = {name: case for name, case in (CASES | MORE_CASES).items() if name in options.only}
     with tempfile.TemporaryDirectory() as temporary:
         folders = [(options.keep or Path(temporary)) / name for name in cases]
         with ProcessPoolExecutor(2) as pool:
