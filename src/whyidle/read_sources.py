@@ -45,8 +45,9 @@ def read_sources(
         run_folders = [path for path in paths if journals_in(path)]
         files = _Files(layout, progress)
         files.measure_ahead(paths)
+        recorded = set(run_folders)
         for path in paths:
-            if path not in run_folders:
+            if path not in recorded:
                 files.add(_summary_or_itself(path), may_be_a_summary=len(paths) == 1)
         run = None
         if run_folders:

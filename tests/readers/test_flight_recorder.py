@@ -327,10 +327,11 @@ START = b"\x80\x02}X\x07\0\0\0entries"
         (START + b"X\xff\xff\xff\xff", "cut short"),
         (START + b"]r\xff\xff\xff\xff", "cut short"),  # The standard unpickler makes room for it.
         (START + b")" + b"\x85" * 1500 + b"s.", "unknown layout"),
-        (b'{"pg_config": ' + b"[" * 100_000, "objects"),
+        (b'{"pg_config": ' + b"[" * 100_000, "200 levels of nesting"),
+        (b'{"pg_config": [' + b"[]," * 2000, "objects"),
         (b'{"pg_config": {}, "entries": [{"profiling_name": 3}]}', "unknown layout"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_every_cost_has_a_limit(tmp_path, monkeypatch, content, cause):
     monkeypatch.setattr(plain_pickle, "MAX_OBJECTS", 1000)

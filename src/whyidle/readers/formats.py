@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +13,16 @@ from whyidle.model.serving import ServerFile
 from whyidle.model.summary import Report
 from whyidle.model.table import Table
 from whyidle.model.trace import Trace
-from whyidle.readers.logs import LogSearch, notebook, screen
+from whyidle.readers.json_values import whole_json
+from whyidle.readers.logs import LogSearch, limits, notebook, screen
 from whyidle.readers.logs.amd.json_objects import holds_amd_json
 from whyidle.readers.logs.blocks import blocks_of
-from whyidle.readers.logs.lines import JSON_LINE, LONGEST_LINE_CHARS, WholeLines, lines_of
+from whyidle.readers.logs.lines import JSON_LINE, LONGEST_LINE_CHARS, lines_of
 from whyidle.readers.post_mortem import job_log
 from whyidle.readers.serving import benchmark, metrics, server_log
 from whyidle.readers.stream import InputFile, Progress, open_input
 from whyidle.readers.summary import read_summary
-from whyidle.readers.tables import scan_for_tables, tables_in, within_the_limit
+from whyidle.readers.tables import feed_within_limits, scan_for_tables, tables_in
 from whyidle.readers.traces import PYTORCH_TRACE
 from whyidle.readers.trackers import read_export
 from whyidle.readers.trackers.export import Export
@@ -104,9 +104,12 @@ def read_file(
         if export:
             return export
         if notebook.is_a_notebook(file.head):
-            file.convert(notebook.outputs, "a notebook")
+            file.go_on_with(
+                notebook.outputs(whole_json(file, "a notebook", notebook.LARGEST_BYTES))
+            )
         elif screen.is_drawn_on_a_screen(file.head):
-            file.convert(screen.screens, "a terminal's screens")
+            drawing = file.chunks("a terminal's screens", screen.LARGEST_BYTES)
+            file.go_on_with(screen.screens(drawing, path))
         elif _JSON_START.match(file.head) and not _is_a_log_in_json(file.head):
             return _read_json(file)
         _refuse_unsupported_format(file)
@@ -133,8 +136,7 @@ def _read_text(file: InputFile, layout: Layout) -> Text:
     server_scanner = server_log.ServerLogScanner(file)
     log_search = LogSearch(file, layout)
     for block in blocks_of(file):
-        with within_the_limit(file):
-            table_scanner.feed(block)
+        feed_within_limits(table_scanner, block, file)
         job_scanner.feed(block)
         server_scanner.feed(block)
         log_search.feed(block)
@@ -170,13 +172,19 @@ def _read_json(file: InputFile) -> Report | TraceMLSummary | Traces | ServerFile
 
 
 def _read_metrics(file: InputFile) -> ServerFile:
-    lines = _all_lines(file.chunks("a server's metrics", metrics.LARGEST_BYTES))
+    file.limit_lines(LONGEST_LINE_BYTES)
+    pieces = limits.whole_lines_of(file, limits.METRICS)
+    lines = (line for data, _ in pieces for line in lines_of(data) if line)
     try:
         scrapes, garbled_count = metrics.read_scrapes(lines)
     except metrics.TooManyMetricsError as error:
         raise file.error(str(error)) from None
     if not scrapes:
-        raise file.error("a server's metrics, but none on requests or tokens")
+        cause = "a server's metrics, but none on requests or tokens"
+        if garbled_count:
+            longest = f"{metrics.LONGEST_SERIES_CHARS:,} characters"
+            cause += f"; its lines on those are garbled, or over the limit of {longest}"
+        raise file.error(cause)
     gaps = []
     if file.is_cut_short:
         gaps.append(file.truncation_gap())
@@ -184,13 +192,6 @@ def _read_metrics(file: InputFile) -> ServerFile:
         what = count(garbled_count, "garbled line")
         gaps.append(Gap(GapId.UNREADABLE_LINES, what=what, why=f"In {file.path.name}."))
     return ServerFile(f"{scrapes[0].server}'s metrics", scrapes, gaps=gaps)
-
-
-def _all_lines(chunks: Iterable[bytes]) -> Iterator[str]:
-    whole_lines = WholeLines()
-    for chunk in chunks:
-        yield from lines_of(whole_lines.ended_by(chunk))
-    yield from lines_of(whole_lines.rest)
 
 
 def _refuse_unsupported_format(file: InputFile) -> None:

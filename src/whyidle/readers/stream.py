@@ -20,7 +20,6 @@ Progress = Callable[[Path, float], None]  # Is called with the share of a file t
 
 CHUNK_BYTES = 1 << 20
 LARGEST_BYTES = 64 << 30
-CONVERTED_BYTES = 128 << 20
 # The logs of an idle GPU pack up to about 100 to 1, and gzip can reach 1,000. Data that is packed
 # tighter than this is held back from the readers, and refused once there is so much of it.
 MOST_PACKING_FACTOR = 200
@@ -118,9 +117,9 @@ class InputFile:
 
         self._text = limited(self._text)
 
-    def convert(self, converted: Callable[[Iterable[bytes]], Iterable[bytes]], what: str) -> None:
-        """Go on with the text that `converted` makes of this one."""
-        self._text = _in_full_chunks(converted(self.chunks(what, CONVERTED_BYTES)))
+    def go_on_with(self, text: Iterable[bytes]) -> None:
+        """Replace the text by one that is made from its chunks."""
+        self._text = _in_full_chunks(text)
         del self.head
 
     def check_size(self, what: str, largest_bytes: int) -> None:

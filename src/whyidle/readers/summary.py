@@ -41,7 +41,7 @@ def read_summary(file: InputFile) -> Report | TraceMLSummary:
             parse_float=_parse_bounded_float,
             parse_int=_parse_bounded_int,
         )
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise file.error(f"the summary is damaged (not JSON: {error})") from None
     if is_traceml_summary(fields):
         return read_traceml(fields)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -102,20 +103,21 @@ def _has_its_host_s_readings(log: Log) -> bool:
 
 def _join_gpus(logs: list[Log]) -> list[Gpu]:
     """Return one series for each card, though its snapshots or days may lie in a file each."""
-    cards: dict[tuple[object, ...], list[list[Gpu]]] = {}  # Those that are named alike, in parts.
+    cards: dict[tuple[object, ...], list[_Card]] = {}  # Those that are named alike.
     for log in logs:
         uuid_counts = Counter(gpu.uuid for gpu in log.gpus)
         for gpu in log.gpus:
             key: tuple[object, ...] = (log.format, gpu.host, gpu.index, gpu.uuid, gpu.name)
             if gpu.uuid and uuid_counts[gpu.uuid] == 1:
                 key = (log.format, gpu.host, gpu.uuid)  # Its index can change between two files.
+            card = _Card(replace(gpu, host=gpu.host or log.name))
             alike = cards.setdefault(key, [])
-            parts = next((parts for parts in alike if _is_more_of(parts, gpu)), [])
-            if not parts:
-                alike.append(parts)
-            parts.append(replace(gpu, host=gpu.host or log.name))
+            if not (card.joins_by and any(each.take(card) for each in alike)):
+                alike.append(card)
     gpus = [
-        replace(parts[0], series=_concatenate(parts)) for alike in cards.values() for parts in alike
+        replace(card.parts[0], series=_concatenate(card.parts))
+        for alike in cards.values()
+        for card in alike
     ]
     logged = {gpu.index for gpu in gpus if not _is_a_snapshot(gpu)}
     is_in_one_file = len(logs) == 1
@@ -127,25 +129,34 @@ def _join_gpus(logs: list[Log]) -> list[Gpu]:
     return gpus
 
 
-def _is_more_of(parts: list[Gpu], gpu: Gpu) -> bool:
-    """Return whether this is the same card. The nodes of a job log at the same time."""
-    times_s = gpu.series.unix_s
-    if gpu.uuid or len(times_s) == len(parts[0].series.unix_s) == 1:
+class _Card:
+    """The parts of one card's readings. Only parts with the same `joins_by` may be of one card."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.parts = [gpu]
+        self.joins_by: tuple[object, ...] = ()
+        self._spans_s: list[tuple[float, float]] = []  # In order, if it is joined by time.
+        first_s, last_s = map(float, _span_s(gpu))
+        if gpu.uuid or len(gpu.series.unix_s) == 1:
+            self.joins_by = ("name",)
+        elif gpu.monitor != "tracker" and not _is_a_snapshot(gpu) and first_s > FIRST_DATED_S:
+            total_bytes = gpu.series.column("memory_total_bytes")[0]
+            self.joins_by = ("time", float(np.nan_to_num(total_bytes)))
+            self._spans_s = [(first_s, last_s)]
+
+    def take(self, new: _Card) -> bool:
+        """Add a part if it is of this card. The nodes of a job log at the same time."""
+        if new.joins_by != self.joins_by:
+            return False
+        for span_s in new._spans_s:
+            at = bisect.bisect(self._spans_s, span_s)
+            if at and self._spans_s[at - 1][1] > span_s[0]:
+                return False
+            if at < len(self._spans_s) and self._spans_s[at][0] < span_s[1]:
+                return False
+            self._spans_s.insert(at, span_s)
+        self.parts += new.parts
         return True
-    if gpu.monitor == "tracker" or _is_a_snapshot(gpu) or _is_a_snapshot(parts[0]):
-        return False
-    totals = {
-        np.nan_to_num(each.series.column("memory_total_bytes")[0]) for each in (gpu, parts[0])
-    }
-    first_s, last_s = _span_s(gpu)
-    return (
-        len(totals) == 1
-        and first_s > FIRST_DATED_S
-        and all(
-            FIRST_DATED_S < end_s <= first_s or last_s <= start_s
-            for start_s, end_s in map(_span_s, parts)
-        )
-    )
 
 
 def _span_s(gpu: Gpu) -> tuple[float, float]:

@@ -108,10 +108,18 @@ def _own_groups(dump: Dump) -> list[tuple[int, ...]]:
 def _made_up_numbers(dumps: list[Dump]) -> list[int]:
     """Give each dump a rank that is in all of its groups."""
     numbers: list[int] = []
+    taken: set[int] = set()
+    highest = 0
+    candidates: dict[tuple[tuple[int, ...], ...], Iterator[int]] = {}  # By the groups.
     for dump in dumps:
-        groups = _own_groups(dump) or [tuple(range(len(dumps)))]
-        free = set(groups[0]).intersection(*groups[1:]).difference(numbers)
-        numbers.append(min(free, default=max(numbers, default=0) + 1))
+        groups = tuple(_own_groups(dump))
+        if groups not in candidates:
+            shared = set(groups[0] if groups else range(len(dumps))).intersection(*groups[1:])
+            candidates[groups] = iter(sorted(shared))
+        number = next((rank for rank in candidates[groups] if rank not in taken), highest + 1)
+        numbers.append(number)
+        taken.add(number)
+        highest = max(highest, number)
     return numbers
 
 

@@ -144,7 +144,7 @@ def _judge(wait: _Wait, positions: dict[int, Position]) -> Iterator[Stuck]:
     yield from _mismatch(calls, positions)
     late = [rank for same in _by_source(calls, positions) for rank in issued_late(same)]
     if late:
-        waiting = [rank for rank in wait.waiting if rank not in late]
+        waiting = sorted(set(wait.waiting) - set(late))
         yield Stuck(Outcome.ABSENT, call, waiting or wait.waiting, late, calls[late[0]])
     if wait.blocked or wait.absent:
         return

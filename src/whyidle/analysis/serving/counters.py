@@ -37,25 +37,28 @@ def counters_of(scrape: Scrape) -> Amounts:
 def intervals_of(scrapes: list[Scrape]) -> list[Interval]:
     intervals = []
     known = counters_of(scrapes[0])
+    is_fresh = not any(known.values())
     for last, scrape in pairwise(scrapes):
         now = counters_of(scrape)
         starts = {last.values.get("started_unix_s"), scrape.values.get("started_unix_s")} - {None}
         # A rounded mean can fall a little, and so can what is worked out from it.
-        has_fallen = any(now[n] < known[n] for n in now.keys() & known.keys() - {"sequences"})
+        has_fallen = any(now[n] < known[n] for n in now if n in known and n != "sequences")
         has_restarted = has_fallen or len(starts) > 1
         if has_restarted:
             known = {}
+            is_fresh = True
         time_s = None
         if last.unix_s and scrape.unix_s and scrape.unix_s > last.unix_s:
             time_s = scrape.unix_s - last.unix_s
-        grown = _growth(known, now)
+        grown = _growth(known, now, is_fresh)
         intervals.append(Interval(time_s, grown, last.values, scrape.values, has_restarted))
-        known = known | now
+        known |= now
+        is_fresh = is_fresh and not any(now.values())
     return intervals
 
 
-def _growth(known: Amounts, now: Amounts) -> Amounts:
-    is_fresh = not any(known.values())
+def _growth(known: Amounts, now: Amounts, is_fresh: bool) -> Amounts:
+    """`is_fresh` says that the server had counted nothing yet."""
     grown = {}
     for name, value in now.items():
         if name in known:

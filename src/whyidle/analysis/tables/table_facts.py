@@ -60,20 +60,21 @@ def _profiles(tables: list[Table]) -> list[Table]:
     """Join nsys's reports on one capture, and one profile's tables that are sorted differently."""
     groups: list[list[Table]] = []
     latest: dict[tuple[Tool, str], list[Table]] = {}
+    sections: dict[tuple[Tool, str], set[Section | None]] = {}  # Of each latest group.
     for table in tables:
         key = (table.tool, table.source)
-        if key not in latest or not _belongs_to(latest[key], table):
+        if key not in latest or not _belongs_to(latest[key][0], sections[key], table):
             latest[key] = []
+            sections[key] = set()
             groups.append(latest[key])
         latest[key].append(table)
+        sections[key] |= {row.section for row in table.rows} - {Section.OTHERS}
     return list(map(_joined, groups))
 
 
-def _belongs_to(group: list[Table], table: Table) -> bool:
+def _belongs_to(first: Table, sections: set[Section | None], table: Table) -> bool:
     if table.tool is Tool.NSYS:
-        sections = {row.section for each in group for row in each.rows} - {Section.OTHERS}
         return sections.isdisjoint(row.section for row in table.rows)
-    first = group[0]
     if table.tool is not Tool.TORCH or first.file != table.file or not first.host_us:
         return False
     return (first.host_us, first.device_us) == (table.host_us, table.device_us)
@@ -90,7 +91,7 @@ def _joined(group: list[Table]) -> Table:
             device_us=sum(table.device_us or device_us(*table.rows) for table in group) or None,
         )
     # One table may list a name by shape, and another whole.
-    by_name: dict[tuple[str, bool], list[Row]] = {}
+    by_name: dict[tuple[str, bool], list[list[Row]]] = defaultdict(list)
     # The first events of `prof.events().table()` are no totals.
     averaged = [table for table in group if any(row.calls != 1 for row in table.rows)] or group
     for table in averaged:
@@ -98,8 +99,9 @@ def _joined(group: list[Table]) -> Table:
         for row in table.rows:
             own[row.name, bool(host_us(row))].append(row)
         for key, rows in own.items():
-            by_name[key] = max(by_name.get(key, []), rows, key=_time_us)
-    return replace(averaged[0], rows=[row for rows in by_name.values() for row in rows])
+            by_name[key].append(rows)
+    longest = (max(listings, key=_time_us) for listings in by_name.values())
+    return replace(averaged[0], rows=[row for rows in longest if _time_us(rows) for row in rows])
 
 
 def _time_us(rows: list[Row]) -> float:

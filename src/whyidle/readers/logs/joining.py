@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -105,19 +106,21 @@ def fullest(logs: list[Log]) -> Log:
 def without_copies(logs: list[Log]) -> list[Log]:
     """Return the files' logs, less each that is a copy of another, or of its beginning."""
     originals: dict[tuple[object, ...], list[Log]] = {}  # By their first readings.
-    copies: list[Log] = []
+    copies: set[int] = set()  # Their ids.
     for log in sorted(logs, key=_row_count, reverse=True):
         starts = (_rows_of(gpu, SNAPSHOTS) for gpu in log.gpus)
         alike = originals.setdefault((log.format, *starts), [])
-        original = next((each for each in alike if _is_a_copy(log, each)), None)
+        original = None
+        if alike and _is_distinctive(log):
+            original = next((each for each in alike if _is_a_copy(log, each)), None)
         if original is None:
             alike.append(log)
             continue
-        copies.append(log)
+        copies.add(id(log))
         why = "It has the same readings, so its GPUs are counted once."
         what = f"{log.name}, which is a copy of {original.name}"
         original.gaps.append(Gap(GapId.UNREAD_FILES, what, why))
-    return [log for log in logs if not any(log is copy for copy in copies)]
+    return [log for log in logs if id(log) not in copies]
 
 
 def _rows_of(gpu: Gpu, row_count: int) -> tuple[object, ...]:
@@ -128,11 +131,15 @@ def _rows_of(gpu: Gpu, row_count: int) -> tuple[object, ...]:
 
 
 def _is_a_copy(log: Log, original: Log) -> bool:
-    """Two nodes' readings may be the same too, but not those of a sensor that keeps changing."""
     for gpu, other in zip(log.gpus, original.gpus, strict=True):
         row_count = len(gpu.series.unix_s) - 1  # It may have been copied within its last row.
         if _rows_of(gpu, row_count) != _rows_of(other, row_count):
             return False
+    return True
+
+
+def _is_distinctive(log: Log) -> bool:
+    """Two nodes' readings may be the same too, but not those of a sensor that keeps changing."""
     return any(gpu.uuid or _change_count(gpu) >= CHANGES_OF_A_COPY for gpu in log.gpus)
 
 
@@ -145,38 +152,62 @@ def one_log_a_machine(logs: list[Log]) -> list[Log]:
     """Return the files' logs, with those that two tools took of the same GPUs as one."""
     if len({log.format for log in logs if log.gpus}) < 2:
         return logs
-    machines: list[list[Log]] = []
+    machines: list[list[_Measured]] = []
+    lacking: dict[str, list[list[_Measured]]] = {log.format: [] for log in logs}  # By format.
     for log in logs:
-        same = (each for each in machines if all(_are_two_tools(log, other) for other in each))
-        machine = next(same, [])
-        if not machine:
-            machines.append(machine)
-        machine.append(log)
-    return [fullest(machine) for machine in machines]
+        own = _Measured(log, list(map(_means_of, log.gpus)))
+        others = lacking[log.format]
+        at = next((at for at, machine in enumerate(others) if _is_of(machine, own)), None)
+        if at is not None:
+            others.pop(at).append(own)
+            continue
+        machines.append([own])
+        for format in lacking.keys() - {log.format}:
+            lacking[format].append(machines[-1])
+    return [fullest([each.log for each in machine]) for machine in machines]
 
 
-def _are_two_tools(log: Log, other: Log) -> bool:
-    if log.format == other.format or not log.gpus or len(log.gpus) != len(other.gpus):
+class _Means(NamedTuple):
+    """What tells whether two tools read one GPU."""
+
+    gpu: Gpu
+    first_s: float
+    last_s: float
+    by_column: dict[str, float]
+
+
+class _Measured(NamedTuple):
+    """A log, with the means of each of its GPUs."""
+
+    log: Log
+    means: list[_Means]
+
+
+def _means_of(gpu: Gpu) -> _Means:
+    means = {name: float(gpu.series.column(name).mean()) for name in _SAME_MEANS}
+    known = {name: mean for name, mean in means.items() if not np.isnan(mean)}
+    return _Means(gpu, float(gpu.series.unix_s.min()), float(gpu.series.unix_s.max()), known)
+
+
+def _is_of(machine: list[_Measured], own: _Measured) -> bool:
+    for other in machine:
+        if len(own.means) != len(other.means) or not all(map(_read_alike, own.means, other.means)):
+            return False
+    return bool(own.means)
+
+
+def _read_alike(one: _Means, other: _Means) -> bool:
+    if one.gpu.uuid and other.gpu.uuid:
+        return one.gpu.uuid == other.gpu.uuid
+    if (one.gpu.index, one.gpu.host) != (other.gpu.index, other.gpu.host):
         return False
-    return all(map(_read_alike, log.gpus, other.gpus))
-
-
-def _read_alike(gpu: Gpu, other: Gpu) -> bool:
-    if gpu.uuid and other.uuid:
-        return gpu.uuid == other.uuid
-    if (gpu.index, gpu.host) != (other.index, other.host):
+    are_dated = one.first_s > FIRST_DATED_S and other.first_s > FIRST_DATED_S
+    if are_dated and (one.first_s > other.last_s or other.first_s > one.last_s):
         return False
-    times_s = [each.series.unix_s for each in (gpu, other)]
-    if min(map(np.min, times_s)) > FIRST_DATED_S and max(map(np.min, times_s)) > min(
-        map(np.max, times_s)
-    ):
-        return False
-    differences = {
-        name: abs(gpu.series.column(name).mean() - other.series.column(name).mean())
-        for name in _SAME_MEANS
-    }
-    is_near = [gap <= _SAME_MEANS[name] for name, gap in differences.items() if not np.isnan(gap)]
-    return len(is_near) > 1 and all(is_near)
+    shared = one.by_column.keys() & other.by_column.keys()
+    return len(shared) > 1 and all(
+        abs(one.by_column[name] - other.by_column[name]) <= _SAME_MEANS[name] for name in shared
+    )
 
 
 def _of_all_sources(logs: dict[str, Log]) -> Log:

@@ -24,6 +24,8 @@ class Limits(NamedTuple):
 LOG = Limits("a log", 4 << 30, 40_000_000)
 # Every 15 s on 8 GPUs, W&B writes about 1.2 GiB in a month. MLflow has a line for each value.
 EXPORT = Limits("a tracker's export", 2 << 30, 10_000_000)
+# A day of vLLM's pages, every five seconds, is about 1 GiB in 10 million lines.
+METRICS = Limits("a server's metrics", 1 << 30, 20_000_000)
 
 
 def whole_lines_of(file: InputFile, limits: Limits) -> Iterator[tuple[bytes, bool]]:
@@ -43,12 +45,18 @@ def whole_lines_of(file: InputFile, limits: Limits) -> Iterator[tuple[bytes, boo
     yield whole_lines.rest, True
 
 
+def _count(chunk: bytes, byte: bytes) -> int:
+    if byte not in chunk:
+        return 0
+    return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord(byte)))
+
+
 def _within(file: InputFile, limits: Limits) -> Iterator[tuple[bytes, float]]:
     """Yield each chunk, with the share of the nearer limit that has been used."""
     line_count = 0
     size_bytes = 0
     for chunk in file.chunks(limits.what, limits.size_bytes):
-        line_count += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))
+        line_count += max(_count(chunk, b"\n"), _count(chunk, b"\r"))
         size_bytes += len(chunk)
         if line_count > limits.line_count:
             limit = f"{limits.line_count:,} lines for {limits.what}"

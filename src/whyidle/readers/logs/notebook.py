@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+
+LARGEST_BYTES = 128 << 20
 
 _START = re.compile(rb'\s*\{\s*"(?:cells|nbformat|metadata)"\s*:')
 
@@ -14,7 +16,7 @@ def is_a_notebook(head: bytes) -> bool:
     return bool(_START.match(head)) and b'"cell_type"' in head
 
 
-def outputs(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def outputs(data: bytes) -> Iterator[bytes]:
     """Yield each output's text, after its cell's commands, which may name its columns."""
     texts: list[object] = []
 
@@ -29,8 +31,8 @@ def outputs(chunks: Iterable[bytes]) -> Iterator[bytes]:
         return None
 
     # If the file is cut short, the cells before the cut have been kept.
-    with contextlib.suppress(ValueError, RecursionError):
-        json.loads(b"".join(chunks), object_hook=keep_the_text)
+    with contextlib.suppress(ValueError):
+        json.loads(data, object_hook=keep_the_text)
     for text in texts:
         yield _joined(text).encode(errors="replace") + b"\n"
 

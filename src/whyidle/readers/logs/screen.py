@@ -5,7 +5,13 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
+from whyidle.readers.stream import DENSE_BYTES, OverTheLimit
+
+LARGEST_BYTES = 128 << 20
+# A screen of 10 KB on which only the clock moves is redrawn with about 25 characters.
+MOST_DRAWN_PER_CHARACTER = 1000
 # Far beyond any real terminal.
 MAX_ROWS = 500
 MAX_COLUMNS = 1000
@@ -24,18 +30,27 @@ def is_drawn_on_a_screen(head: bytes) -> bool:
     return bool(cleared and _PLACED.search(head, cleared.end()))
 
 
-def screens(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def screens(chunks: Iterable[bytes], path: Path) -> Iterator[bytes]:
     """Yield the text of each screen in turn."""
     screen = _Screen()
     unfinished = ""
+    room_bytes = DENSE_BYTES
     for text in codecs.iterdecode(chunks, "utf-8", errors="replace"):
         text = unfinished + text
         code = _UNFINISHED_CODE.search(text, max(len(text) - 50, 0))
         end = code.start() if code else len(text)
         unfinished = text[end:]
         for token in _TOKEN.finditer(text, 0, end):
+            room_bytes += MOST_DRAWN_PER_CHARACTER * len(token[0])
             if screen.begins_anew(token):
-                yield screen.take()
+                drawn = screen.take()
+                room_bytes = min(room_bytes, DENSE_BYTES) - len(drawn)
+                if room_bytes < 0:
+                    limit = (
+                        f"{MOST_DRAWN_PER_CHARACTER:,} times its size once its screens are drawn"
+                    )
+                    raise OverTheLimit(f"{path}: over the limit of {limit}")
+                yield drawn
             screen.apply(token)
     yield screen.take()
 

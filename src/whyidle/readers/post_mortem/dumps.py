@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections import Counter
@@ -128,13 +129,27 @@ def _members(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         if isinstance(group, dict):
             listed = group["ranks"]
         if isinstance(listed, str):
-            listed = msgspec.json.decode(listed[: 8 * MAX_RANKS], type=list[int])
-        room -= len(listed)
-        if room < 0 or not all(type(rank) is int and 0 <= rank < MAX_RANKS for rank in listed):
+            ranks = _ranks_in(listed[: 8 * MAX_RANKS])
+        else:
+            ranks = _checked_ranks(listed)
+        room -= len(ranks)
+        if room < 0:
             raise ValueError(f"over {MAX_RANKS:,} ranks")
-        if listed and name:  # gloo gives no name, and one group overwrites another.
-            members[name] = tuple(listed)
+        if ranks and name:  # gloo gives no name, and one group overwrites another.
+            members[name] = ranks
     return members
+
+
+@functools.lru_cache(maxsize=32)
+def _ranks_in(text: str) -> tuple[int, ...]:
+    """Every rank's dump lists every rank, so they share one tuple."""
+    return _checked_ranks(msgspec.json.decode(text, type=list[int]))
+
+
+def _checked_ranks(listed: Any) -> tuple[int, ...]:
+    if not all(type(rank) is int and 0 <= rank < MAX_RANKS for rank in listed):
+        raise ValueError(f"over {MAX_RANKS:,} ranks")
+    return tuple(listed)
 
 
 def _calls(contents: _Contents, members: dict[str, tuple[int, ...]]) -> list[Call]:

@@ -42,12 +42,12 @@ _WORLD_SIZES = {
 _GLOBAL_RANK = re.compile(r"\[rank(\d{1,5})\]:")
 _GLOBAL_RANK_BYTES = re.compile(_GLOBAL_RANK.pattern.encode())
 _TIME = re.compile(r"\b[EWIF](\d{1,2})(\d\d) (\d\d):(\d\d):(\d\d(?:\.\d+)?)")
-_STACK_FRAME = re.compile(r"#(\d+) (\S+) from (.{1,1024}):(\d{1,9})\s*$")
+_STACK_FRAME = re.compile(r"#(\d{1,9}) (\S+) from (.{1,1024}):(\d{1,9})\s*$")
 _TRACEBACK_FRAME = re.compile(r'File "([^"]{1,1024})", line (\d{1,9}), in (\S+)')
 _RAISED = re.compile(r" ?([A-Za-z_][\w.]*)(?::\s*(.*)|\s*$)")
 _UNRANKED_RAISED = re.compile(r"(?<![\w.])([A-Za-z_][\w.]*(?:Error|Exception)): (.*)")
 _WAIT_TIMED_OUT = re.compile(
-    r"Timed out waiting (\d{1,15})ms|setting up NCCL communicator.*(?i:timeout|timed out)"
+    r"Timed out waiting (\d{1,15})ms|setting up NCCL communicator.{0,500}?(?i:timeout|timed out)"
 )
 _FOLLOWS_FROM_A_PEER = re.compile(
     r"Dist(Backend|Network|Store)Error|Connection (closed|reset) by|pair closure|gloo/transport|"

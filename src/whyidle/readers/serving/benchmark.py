@@ -32,19 +32,20 @@ def read_benchmarks(file: InputFile) -> ServerFile:
     text = whole_json(file, "a benchmark", LARGEST_BYTES).decode(errors="replace")
     results = ServerFile("a serving benchmark")
     doubts = []
+    value_count = 0
     try:
-        for fields in _json_values(text):
+        for value_count, fields in enumerate(_json_values(text), 1):
             if isinstance(fields, dict) and _number(fields.get("output_throughput")) is not None:
                 serving, its_doubts = _read_result(fields)
                 results.benchmarks.append(serving)
                 doubts += its_doubts
-            if len(results.benchmarks) > MOST_RESULTS:
+            if value_count > MOST_RESULTS:
                 break
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         if not results.benchmarks:
             raise file.error(f"the benchmark is damaged (not JSON: {error})") from None
         results.gaps.append(file.truncation_gap())
-    if len(results.benchmarks) > MOST_RESULTS:
+    if value_count > MOST_RESULTS:
         raise file.error(f"over the limit of {MOST_RESULTS:,} results for a benchmark")
     if not results.benchmarks:
         raise file.error("a benchmark with no number for output_throughput")

@@ -11,7 +11,8 @@ from whyidle.model.serving import Scrape, is_a_measurement
 
 METRIC = re.compile(r"^[ \t]*(vllm|sglang|llamacpp)[:_](\w+)(?=[{ \t])", re.MULTILINE)
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
-LARGEST_BYTES = 1 << 30  # A day of vLLM's pages, every five seconds.
+# The parser's time grows with the square of a line's length. Real lines have under 300.
+LONGEST_SERIES_CHARS = 4096
 MOST_PAGES = 100_000
 MOST_SERIES = 100_000  # On one page, of the metrics that are read.
 
@@ -125,6 +126,9 @@ def read_scrapes(lines: Iterable[str]) -> tuple[list[Scrape], int]:
             server = None
             name = line.partition(" ")[0]
         else:
+            continue
+        if len(line) > LONGEST_SERIES_CHARS:
+            garbled_count += 1
             continue
         try:
             (family,) = text_string_to_metric_families(line.strip())

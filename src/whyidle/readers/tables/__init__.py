@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 from whyidle.errors import UnreadableError
 from whyidle.model.log import Layout
 from whyidle.model.table import Table
+from whyidle.readers.logs.blocks import Block
 from whyidle.readers.logs.scanner import Scanner
 from whyidle.readers.stream import InputFile, OverTheLimit
 from whyidle.readers.tables.key_averages import KeyAverages
 from whyidle.readers.tables.lightning import AdvancedReport, SimpleReport
 from whyidle.readers.tables.nsys_stats import NsysStats
-from whyidle.readers.tables.reader import MOST_ROWS, TableReader, TooManyRowsError
+from whyidle.readers.tables.reader import TableReader
+
+MOST_ROWS = 500_000  # In one file, with the headers.
 
 
 def scan_for_tables(layout: Layout) -> Scanner[TableReader]:
     return Scanner([KeyAverages, NsysStats, SimpleReport, AdvancedReport], layout)
 
 
-@contextmanager
-def within_the_limit(file: InputFile) -> Iterator[None]:
+def feed_within_limits(scanner: Scanner[TableReader], block: Block, file: InputFile) -> None:
     try:
-        yield
-    except TooManyRowsError:
+        scanner.feed(block)
+    except UnreadableError as error:
+        raise OverTheLimit(f"{file.path}: {error}") from None
+    if sum(reader.row_count for _, reader in scanner.finish()) > MOST_ROWS:
         limit = f"{MOST_ROWS:,} rows for a profiler's tables"
-        raise OverTheLimit(f"{file.path}: over the limit of {limit}") from None
+        raise OverTheLimit(f"{file.path}: over the limit of {limit}")
 
 
 def tables_in(

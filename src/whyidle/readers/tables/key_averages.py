@@ -162,8 +162,11 @@ class KeyAverages(TableReader):
     def _read_row(self, words: list[str]) -> bool:
         if words[0] == "#":  # As pasted into a script.
             del words[0]
-        first = next((at for at in range(1, len(words)) if self._fits(words, at)), None)
-        if first is None or any(map(_CELL.search, words[1:first])):  # Or two rows ran together.
+        # A name holds no cell, unless two rows ran together.
+        ends = (at for at in range(1, len(words)) if _CELL.search(words[at]))
+        last = next(ends, len(words) - 1)
+        first = next((at for at in range(1, last + 1) if self._fits(words, at)), None)
+        if first is None:
             return False
         cells = dict(zip(self._columns, words[first:], strict=False))
         name = " ".join(words[:first])

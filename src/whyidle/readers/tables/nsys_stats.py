@@ -216,7 +216,7 @@ def _row_of(report: _Report, cells: dict[str, str], section: Section, mark: str)
             return None
         times_us[column] = time_us
         if column == "mean":
-            last_digit_us = scale / 10 ** len(found[1].partition(mark)[2])
+            last_digit_us = scale * 10.0 ** -len(found[1].partition(mark)[2])
     calls = _number(cells["calls"], mark)
     total_us = times_us["total"]
     if not calls or calls % 1:

@@ -9,7 +9,6 @@ from whyidle.model.log import Layout
 from whyidle.model.table import Row, Table
 from whyidle.readers.logs.lines import LineReader
 
-MOST_ROWS = 500_000
 NAME_END_CHARS = 200
 # No profile lasts 30 years.
 LONGEST_US = 1e15
@@ -20,33 +19,24 @@ _DECIMAL = re.compile(r"-?\d{1,20}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,2})?")
 _MARKUP = re.compile(r"\*\*|`")
 
 
-class TooManyRowsError(Exception):
-    """One tool's tables have over `MOST_ROWS` rows, their headers included."""
-
-
 class TableReader(LineReader):
     """Collects the tables of one tool."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self.tables: list[Table] = []
-        self._row_count = 0
+        self.row_count = 0  # With the headers.
 
     def begin(self, table: Table) -> None:
-        self._count_a_row()
+        self.row_count += 1
         self.tables.append(table)
 
     def add(self, row: Row) -> None:
         """Add a row to the latest table."""
-        self._count_a_row()
+        self.row_count += 1
         if len(row.name) > 2 * NAME_END_CHARS:  # Both ends say what it is.
             row = replace(row, name=f"{row.name[:NAME_END_CHARS]}...{row.name[-NAME_END_CHARS:]}")
         self.tables[-1].rows.append(row)
-
-    def _count_a_row(self) -> None:
-        self._row_count += 1
-        if self._row_count > MOST_ROWS:
-            raise TooManyRowsError
 
 
 def decimal(text: str, scale: float = 1) -> float | None:

@@ -120,9 +120,6 @@ def _host(metrics: Metrics) -> Series | None:
     if not columns:
         return None
     series = _series(columns)
-    cores = [series.columns.pop(name) for name in columns if name.startswith(CORE_PCT)]
-    if cores:
-        series.columns["cpu_pct"] = np.mean(cores, axis=0)
     _add_the_whole(series, "ram_used_bytes", "ram_used_pct", "ram_total_bytes")
     return series
 
@@ -133,9 +130,16 @@ def _series(columns: dict[str, Points]) -> Series:
     keys = {name: _row_keys(points, has_times) for name, points in columns.items()}
     rows = np.unique(np.concatenate(list(keys.values())))
     values = {}
+    cores = [name for name in columns if name.startswith(CORE_PCT)]
     for name, points in columns.items():
-        values[name] = np.full(len(rows), np.nan)
-        values[name][np.searchsorted(rows, keys[name])] = points.values
+        if not name.startswith(CORE_PCT):
+            values[name] = np.full(len(rows), np.nan)
+            values[name][np.searchsorted(rows, keys[name])] = points.values
+    if cores:  # Only their mean is kept, in the rows that have them all.
+        at = np.searchsorted(rows, np.concatenate([keys[name] for name in cores]))
+        sums_pct = np.bincount(at, np.concatenate([columns[name].values for name in cores]))
+        means_pct = np.where(np.bincount(at) == len(cores), sums_pct / len(cores), np.nan)
+        values["cpu_pct"] = np.append(means_pct, np.full(len(rows) - len(means_pct), np.nan))
     if has_times:
         return Series(rows, values)
     return Series(np.full(len(rows), np.nan), values)

@@ -7,16 +7,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from whyidle.errors import UnreadableError
+from whyidle.readers.json_values import MAX_CONTAINERS
 from whyidle.readers.trackers.export import Export, Run, headings_of
 
 # The deepest that rows lie in what people save: a list of runs, each with its streams.
 MAX_DEPTH = 6
+LONGEST_RUN_NAME_CHARS = 200
 
 
 def read_document(text: str, export: Export) -> None:
     try:
         document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise UnreadableError(f"system metrics in JSON that is damaged ({error})") from None
     _add(document, export, 1, None, MAX_DEPTH)
 
@@ -26,6 +28,8 @@ def read_json_lines(lines: Iterable[str], export: Export) -> None:
         if line.strip():
             try:
                 _add(json.loads(line), export, number, None, MAX_DEPTH)
+            except UnreadableError:  # It is over a limit, and no garbled line.
+                raise
             except (ValueError, RecursionError):
                 export.garbled_lines.append(number)
 
@@ -72,7 +76,7 @@ def _add_object(
         if name or identifier:
             inner = Run(name, identifier)
         elif len(nested) > 1:  # Each of several histories is a run's, under its name.
-            inner = Run(f"{run.name}/{key}" if run else key)
+            inner = Run(f"{run.name[-LONGEST_RUN_NAME_CHARS:]}/{key}" if run else key)
         _add(value, export, line, inner, depth - 1)
 
 
@@ -84,6 +88,8 @@ def _rows_of_columns(members: dict[str, Any], columns: dict[str, Any]) -> list[d
     for name, column in columns.items():
         cells = column.items() if isinstance(column, dict) else enumerate(column)
         for index, cell in cells:
+            if max(len(rows), len(column)) > MAX_CONTAINERS:  # Each row becomes an object.
+                raise UnreadableError(f"over the limit of {MAX_CONTAINERS:,} rows for JSON")
             if isinstance(cell, dict):  # Each metric has a history of its own.
                 rows[name, index] = {**shared, **cell, "key": name}
             else:
