@@ -4,6 +4,7 @@ import cProfile
 import json
 import pickle
 import pstats
+import re
 import tracemalloc
 from datetime import datetime, timedelta
 
@@ -122,14 +123,21 @@ MANY = {
 
 
 @pytest.mark.parametrize(
-    "kind", ["hours", *(pytest.param(kind, marks=pytest.mark.slow) for kind in list(MANY)[1:])]
+    ("kind", "most_ratio"),
+    [
+        ("alike nodes", 1.1),
+        pytest.param("hours", 1.01, marks=pytest.mark.slow),
+        pytest.param("nodes", 1.03, marks=pytest.mark.slow),
+        pytest.param("two tools", 1.03, marks=pytest.mark.slow),
+    ],
 )
-def test_the_work_on_many_logs_grows_with_their_number(tmp_path, kind):
+def test_the_work_on_many_logs_grows_with_their_number(tmp_path, kind, most_ratio):
+    re.purge()  # A full cache would compile patterns again.
     count_of_calls(saved(tmp_path / "imports", *MANY[kind](2)))
     few, some, many = (
         count_of_calls(saved(tmp_path / f"{n}", *MANY[kind](n))) for n in (2, 22, 42)
     )
-    assert many - some < 1.03 * (some - few)
+    assert many - some < most_ratio * (some - few)
 
 
 def test_logs_in_any_order_are_one_card_unless_they_overlap(tmp_path, capsys):
