@@ -19,6 +19,8 @@ from support.corpus import CORPUS
 
 TIMES_FASTER, TIMES_SMALLER = 25, 5
 LARGE_BYTES, LARGE_PEAK_MB = 2e9, 1000
+# A shared machine's speed drifts within the peer's one run, so ours are spread between those.
+OWN_RUNS_PER_ROUND = 5
 # Each copy's ids start this much higher.
 ID_STEP = 10_000_000
 IDS = ("correlation", "External id", "external id", "Python id", "Python parent id", "Ev Idx")
@@ -116,7 +118,7 @@ def main() -> int:
     parser.add_argument("--peer", type=Path, metavar="PYTHON", help="one that has HTA 0.5.0")
     parser.add_argument("--trace", default="ddp-eager-a100", help="a folder of the corpus")
     parser.add_argument("--mb", type=float, default=400, help="the trace's size, to within a copy")
-    parser.add_argument("--rounds", type=int, default=5, help="of whyidle; the peer runs once")
+    parser.add_argument("--rounds", type=int, default=3, help="turns of whyidle and the peer")
     parser.add_argument("--large", action="store_true", help="also read a trace of 2 GB")
     options = parser.parse_args()
     source, meets = CORPUS / "traces" / options.trace / "trace.json.gz", True
@@ -126,10 +128,15 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         kernels = made(source, path, options.mb * 1e6)
-        own = row("whyidle", path, [ours(path, kernels) for _ in range(options.rounds)])
+        own_runs = []
+        peers_runs = []
+        for _ in range(options.rounds):
+            own_runs += [ours(path, kernels) for _ in range(OWN_RUNS_PER_ROUND)]
+            if options.peer:
+                peers_runs.append(measure(options.peer, "-c", PEER, folder)[0])
+        own = row("whyidle", path, own_runs)
         if options.peer:
-            run, _ = measure(options.peer, "-c", PEER, folder)
-            peer = row("Holistic Trace Analysis", path, [run])
+            peer = row("Holistic Trace Analysis", path, peers_runs)
             faster = peer.time_s / own.time_s
             meets = faster >= TIMES_FASTER and peer.peak_mb >= TIMES_SMALLER * own.peak_mb
         if options.large:
