@@ -98,6 +98,20 @@ def test_pauses_at_random_blame_no_rank(report_of, ranks, seed):
 
 
 @pytest.mark.parametrize("ranks", [2, 8])
+def test_one_ranks_rare_pauses_are_not_lost_in_the_jitter(report_of, ranks):
+    cluster = Cluster(ranks, steps=70, jitter=0.25)
+    cluster.ms["residual"][1, 15::10] += 300
+    assert said(report_of(cluster))[0] == ("STRAGGLER", "user_code", [1])
+
+
+def test_jitter_with_rare_pauses_on_both_ranks_blames_neither(report_of):
+    cluster = Cluster(2, steps=70, jitter=0.25)
+    cluster.ms["residual"][1, 15::10] += 300
+    cluster.ms["residual"][0, 18::20] += 300
+    assert said(report_of(cluster)) == [("STRAGGLER", "rotating", None)]
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
 def test_collecting_garbage_together_gains_what_is_forecast(report_of, ranks):
     cluster = Cluster(ranks, steps=40)
     cluster.collects_garbage = True

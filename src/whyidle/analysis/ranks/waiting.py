@@ -22,6 +22,12 @@ LATE_DRAW_ERRORS = 3
 ONE_SIDED_RATIO = 5
 # and such ranks cause this share of all the waiting.
 RARE_PAUSE_LOSS_SHARE = 0.5
+# Jitter puts a rank ahead too. So its pauses are also judged alone: what lies this many median
+# deviations from its usual lag, if that is this share of the step.
+PAUSE_DEVIATIONS = 4
+PAUSE_STEP_SHARE = 0.10
+# Of two like ranks, a given one gets this many pauses in a row once in 32 times.
+MIN_PAUSES = 5
 # Below this correlation, the size of a rank's batch does not explain its time.
 MIN_SIZE_CORRELATION = 0.5
 CELLS_AT_ONCE = 1 << 18  # Of ranks by steps, so that temporary arrays stay small.
@@ -60,6 +66,8 @@ def find_late(comparison: RankComparison) -> Late:
     late = matters & (net_ms >= LATE_STANDARD_ERRORS * error_ms)
     late &= net_ms >= LATE_DRAW_ERRORS * draw_error_ms
     rare = matters & ~late & (net_ms + ahead_ms >= ONE_SIDED_RATIO * ahead_ms)
+    for row in np.flatnonzero(matters & ~late & ~rare):
+        rare[row] = _pauses_alone(own_ms[row].astype(float) - own_ms[typical], comparison.step_ms)
     # Where most ranks have such pauses, the others have only been lucky so far.
     if 0 < np.count_nonzero(rare) <= max(len(own_ms) / 4, 1):
         rest_ms = _slowest_ms(own_ms, ~late)
@@ -79,6 +87,17 @@ def _behind(own_ms: NDArray[Any], typical_ms: NDArray[Any], comparison: RankComp
     ahead_ms = np.maximum(-behind_ms, 0).mean(axis=1)
     draw_error_ms = comparison.draw_error_ms(behind_ms)
     return np.stack([behind_ms.mean(axis=1), ahead_ms, error_ms, draw_error_ms])
+
+
+def _pauses_alone(behind_ms: Floats, step_ms: float) -> bool:
+    """Return whether a rank has long pauses beyond the jitter, and the typical rank few."""
+    off_ms = behind_ms - np.median(behind_ms)
+    pauses_ms = off_ms[np.abs(off_ms) > PAUSE_DEVIATIONS * np.median(np.abs(off_ms))]
+    if np.count_nonzero(pauses_ms > 0) < MIN_PAUSES:
+        return False
+    own_ms = pauses_ms.clip(min=0).sum() / len(off_ms)
+    peers_ms = -pauses_ms.clip(max=0).sum() / len(off_ms)
+    return bool(own_ms >= max(PAUSE_STEP_SHARE * step_ms, ONE_SIDED_RATIO * peers_ms))
 
 
 def _slowest_ms(own_ms: NDArray[Any], ranks: Mask) -> Floats:
