@@ -51,6 +51,14 @@ FIXES: dict[str, tuple[Fix, ...]] = {
             edits=(Edit("main.py", 40, r"\)$", ", num_workers=1, persistent_workers=True)"),),
             environment={"OMP_NUM_THREADS": "1"},
         ),
+        Fix(
+            "The cores are full, so do less work per sample: decode",
+            "Decode once",
+            edits=(
+                Edit("main.py", 38, "datasets", "list(datasets"),
+                Edit("main.py", 39, ",$", "),"),
+            ),
+        ),
     ),
     "tiny_diffusion": (
         Fix("Validate a quarter as often", "Sample a quarter as often", "--save_images_step 4"),
