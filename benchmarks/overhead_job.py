@@ -3,13 +3,16 @@
 import contextlib
 import os
 import sys
+import threading
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 BATCH, SETTLING_STEPS, WAIT_S = 32, 2, 0.019
+THREAD_NAME = "the job's"
 
 
 def layers(count: int, width: int) -> nn.Module:
@@ -84,7 +87,13 @@ def steps(name: str):
     return train()
 
 
+def name_this_thread(*_: object) -> None:
+    sys.setprofile(None)
+    Path("/proc/thread-self/comm").write_text(THREAD_NAME)
+
+
 def in_bursts(name: str) -> None:
+    threading.setprofile(name_this_thread)  # So that none is taken for a tool's.
     losses = steps(name)
     with open("go") as go, open("done", "w", buffering=1) as done:
         print(0, file=done)

@@ -166,9 +166,10 @@ def added(job: str, bare_ns: list[float], its_ns: list[float]) -> Added:
 
 
 def is_hidden(pid: int, thread_id: int) -> bool:
-    """The probe's threads block every signal, and the job's do not."""
+    """The probe's threads block every signal, as does one of a loader worker's own."""
     status = Path(f"/proc/{pid}/task/{thread_id}/status").read_text()
-    return int(status.partition("SigBlk:")[2].split()[0], 16).bit_count() > 32
+    blocked_count = int(status.partition("SigBlk:")[2].split()[0], 16).bit_count()
+    return blocked_count > 32 and overhead_job.THREAD_NAME not in status
 
 
 def whyidles_cpu_ns(copy: Copy) -> dict[int, int]:
