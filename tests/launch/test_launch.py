@@ -143,7 +143,7 @@ def test_the_user_s_sitecustomize_runs_and_the_path_is_unchanged(project):
     project.write("print('mine')", name="site/sitecustomize.py")
     project.write("import sys, sitecustomize; print(sitecustomize.__file__, sys.path)")
     source = Path(whyidle.__file__).parents[1]
-    env = {"PYTHONPATH": f"{source}:{project.path / 'site'}"}
+    env = {"PYTHONPATH": f"{source}:{project.path / 'site'}", "PYTHONUNBUFFERED": "1"}
     bare = project.call(sys.executable, "train.py", env=env).stdout
     project.record("train.py", env=env)
     assert project.result.stdout == "mine\n" + bare  # The launcher is a Python too.

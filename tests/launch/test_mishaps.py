@@ -89,7 +89,8 @@ def test_tqdm_pdb_and_ctrl_c_in_a_terminal(project, launcher):
                 breakpoint()
                 return x
         Stops(8, 8)(torch.ones(4, 8))
-        print("going", "on")
+        import os
+        os.write(1, b"going " + b"on")  # pdb's own print would fail within one of ours.
         while True: learn(4)
     """
     project.write(PRELUDE, LEARN, source)
