@@ -13,19 +13,6 @@ from whyidle.render.text import render_text
 STEP_MS = sum(USUAL_MS.values()) + 5
 
 
-@pytest.fixture
-def report_of(tmp_path_factory):
-    def write_and_read(cluster):
-        folder = tmp_path_factory.mktemp("run")
-        cluster.write(lambda node: folder)
-        report = report_on(folder)
-        lines = render_text(report, Style()).splitlines()
-        assert len(lines) <= 23 and max(map(len, lines)) <= 80
-        return report
-
-    return write_and_read
-
-
 def said(report):
     found = (each for each in report["findings"] if each["severity"] != "info")
     return [(each["kind"], each["cause"], each["ranks"]) for each in found]

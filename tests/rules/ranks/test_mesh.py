@@ -3,23 +3,9 @@
 import pytest
 from support.mesh import LAYERS, Mesh
 
-from whyidle.pipeline import report_on
 from whyidle.render.style import Style
 from whyidle.render.text import render_text
 from whyidle.report.throughput import rate_per_s
-
-
-@pytest.fixture
-def report_of(tmp_path_factory):
-    def write_and_read(mesh):
-        folder = tmp_path_factory.mktemp("run")
-        mesh.write(lambda node: folder)
-        report = report_on(folder)
-        lines = render_text(report, Style()).splitlines()
-        assert len(lines) <= 23 and max(map(len, lines)) <= 80
-        return report
-
-    return write_and_read
 
 
 def said(report):
