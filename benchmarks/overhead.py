@@ -17,7 +17,8 @@ from whyidle.analysis.confidence import t_975
 TINY, START_AND_EXIT = "tiny model", "start and exit"
 MOST_PCT, MOST_OF_THE_PEERS, MOST_START_AND_EXIT_S = 1, 0.2, 1
 FIRST_S = 5
-LATER_S = 60
+LATER_WINDOW_S = (60, 70)
+AGE_S = 75  # The copies take turns only once the other core's run has ended.
 LATER_ROUNDS = 6
 
 Rounds = list[dict[str, parts.Added]]
@@ -47,8 +48,8 @@ def at_first(job: str, options: argparse.Namespace) -> tuple[Rounds, float]:
 def after_a_minute(job: str, options: argparse.Namespace) -> tuple[Rounds, float]:
     """The two parts wait out their minute at once, each on its own core."""
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        beside = pool.apply_async(parts.beside_the_job_pct, (job, LATER_S, LATER_S + 2 * FIRST_S))
-        rounds = parts.in_the_jobs_threads(job, options.steps, LATER_ROUNDS, LATER_S + 3 * FIRST_S)
+        beside = pool.apply_async(parts.beside_the_job_pct, (job, *LATER_WINDOW_S))
+        rounds = parts.in_the_jobs_threads(job, options.steps, LATER_ROUNDS, AGE_S)
         return rounds, beside.get()
 
 
